@@ -1,0 +1,1 @@
+"""Entry points for the hosts and the command line. They import little until enabled."""

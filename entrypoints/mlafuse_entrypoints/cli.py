@@ -1,0 +1,33 @@
+"""The `mlafuse` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mlafuse import __version__
+from mlafuse.errors import InputError
+
+
+def _check(_: argparse.Namespace) -> int:
+    from mlafuse.check import command
+
+    return command.run()
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one subcommand and return the exit status."""
+    parser = argparse.ArgumentParser(prog="mlafuse", description="A fused MLA prologue.")
+    parser.add_argument("--version", action="version", version=__version__)
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "run a built-in MLA layer fused and unfused on this machine"
+    commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
+    arguments = parser.parse_args(argv)
+    try:
+        return int(arguments.run(arguments))
+    except InputError as error:
+        print(f"mlafuse: {error}", file=sys.stderr)
+        return 2
+
+
+if __name__ == "__main__":
+    sys.exit(main())

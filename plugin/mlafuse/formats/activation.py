@@ -1,0 +1,124 @@
+"""How a projection's input is quantised, down to the last bit of its scales."""
+
+import functools
+from dataclasses import dataclass, replace
+from enum import StrEnum
+
+from mlafuse.errors import InputError, unknown
+
+# Hopper's default block GEMM in vLLM changes kernel, and with it quantiser, at this many tokens.
+SWAP_AB_TOKENS = 32
+
+
+class Quant(StrEnum):
+    """The activation that a checkpoint gives a projection."""
+
+    NONE = "none"
+    FP8_STATIC = "fp8-static"
+    FP8_TENSOR = "fp8-tensor"
+    FP8_TOKEN = "fp8-token"
+    FP8_GROUP128 = "fp8-group128"
+    FP8_GROUP64 = "fp8-group64"
+    MXFP8 = "mxfp8"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
+    OTHER = "other"
+
+    @property
+    def group_size(self) -> int | None:
+        """Values that share a scale, for the FP8 group formats."""
+        return {Quant.FP8_GROUP128: 128, Quant.FP8_GROUP64: 64}.get(self)
+
+    @property
+    def is_fp8(self) -> bool:
+        """Whether this is FP8 with ordinary, not microscaling, scales."""
+        return self.startswith("fp8-")
+
+
+class ScaleLayout(StrEnum):
+    """Where the scales of M tokens and G groups lie in memory."""
+
+    ROW = "row"  # float32 [M, G], strides (G, 1)
+    COLUMN = "column"  # float32 [M, G], strides (1, M)
+    TMA = "tma"  # float32 [M, G], strides (1, M rounded up to 4)
+    PACKED = "packed"  # int32 [M, ceil(G / 4)], four UE8M0 exponents each, strides as TMA
+
+
+class Rule(StrEnum):
+    """A quantiser's arithmetic. `a` is the largest magnitude, `F` the FP8 limit, `s` the scale."""
+
+    GROUP = "group"  # s = max(a, 1e-10) / F; x / s
+    FLOORED = "floored"  # s = max(a / F, 1 / (512 F)); x / s
+    RECIPROCAL = "reciprocal"  # s as FLOORED, or given; x * (1 / s)
+    MULTIPLIER = "multiplier"  # m = F / max(a, 1e-10); s = 1 / m; x * m
+
+
+_DEFAULT_RULES = {
+    Quant.FP8_STATIC: Rule.RECIPROCAL,
+    Quant.FP8_TOKEN: Rule.FLOORED,
+    Quant.FP8_GROUP128: Rule.GROUP,
+    Quant.FP8_GROUP64: Rule.GROUP,
+}
+
+
+@dataclass(frozen=True)
+class Activation:
+    """The exact form in which a GEMM takes quantised input.
+
+    `rule` defaults to that of vLLM's CUDA quantiser for `quant`. With `ue8m0`, scales are rounded
+    up to powers of two. With `swap_ab`, batches under SWAP_AB_TOKENS take Rule.MULTIPLIER and
+    unrounded scales instead.
+    """
+
+    quant: Quant
+    layout: ScaleLayout = ScaleLayout.ROW
+    ue8m0: bool = False
+    rule: Rule | None = None
+    swap_ab: bool = False
+
+    def __post_init__(self) -> None:
+        if self.rule is None:
+            object.__setattr__(self, "rule", _DEFAULT_RULES.get(self.quant))
+        if not self.quant.group_size and (
+            self.layout != ScaleLayout.ROW or self.ue8m0 or self.swap_ab
+        ):
+            raise InputError(f"format: {self.quant} has no groups, so it takes no scale options")
+        if self.layout == ScaleLayout.PACKED and (not self.ue8m0 or self.swap_ab):
+            raise InputError("format: packed scales hold exponents, so they need ue8m0 throughout")
+        if self.quant == Quant.FP8_STATIC and self.rule != Rule.RECIPROCAL:
+            raise InputError(f"format: a static scale takes the reciprocal rule, not {self.rule}")
+
+    def __str__(self) -> str:
+        """The name that `parse` reads, such as fp8-group128:tma:ue8m0."""
+        options = {
+            self.layout: self.layout != ScaleLayout.ROW,
+            "ue8m0": self.ue8m0,
+            str(self.rule): self.rule != _DEFAULT_RULES.get(self.quant),
+            "swap_ab": self.swap_ab,
+        }
+        return ":".join([self.quant, *(name for name, present in options.items() if present)])
+
+    @staticmethod
+    @functools.cache
+    def parse(text: str) -> "Activation":
+        """Read a Quant's name, then options, separated by colons."""
+        name, *options = text.split(":")
+        if name not in list(Quant):
+            raise unknown("format", name, Quant)
+        valid = [*ScaleLayout, *Rule, "ue8m0", "swap_ab"]
+        for option in options:
+            if option not in valid:
+                raise unknown("format option", option, valid)
+        return Activation(
+            Quant(name),
+            layout=next((each for each in ScaleLayout if each in options), ScaleLayout.ROW),
+            ue8m0="ue8m0" in options,
+            rule=next((each for each in Rule if each in options), None),
+            swap_ab="swap_ab" in options,
+        )
+
+    def for_tokens(self, tokens: int) -> "Activation":
+        """The form that a batch of this size takes."""
+        if self.swap_ab and tokens < SWAP_AB_TOKENS:
+            return replace(self, ue8m0=False, rule=Rule.MULTIPLIER, swap_ab=False)
+        return self

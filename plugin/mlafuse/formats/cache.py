@@ -1,0 +1,31 @@
+"""The layouts of one token's row in an MLA KV cache."""
+
+from enum import StrEnum
+
+# In the scaled layout, this many latent values share one float32 scale.
+TILE = 128
+_SCALED_WIDTHS = (512, 64)
+
+
+class CacheLayout(StrEnum):
+    """A row layout that mlafuse writes. docs/ops.md shows the bytes."""
+
+    PLAIN = "16-bit"  # latent, RoPE, in the model's dtype
+    FP8 = "fp8"  # latent, RoPE, as FP8 after division by one scale
+    DS_MLA = "fp8_ds_mla"  # FP8 latent, a float32 scale a tile, 16-bit RoPE
+
+    def row_bytes(self, latent: int, rope: int) -> int:
+        """Bytes a token takes in one layer."""
+        if self == CacheLayout.DS_MLA:
+            return latent + 4 * (latent // TILE) + 2 * rope
+        return (latent + rope) * (2 if self == CacheLayout.PLAIN else 1)
+
+    def refusal(self, latent: int, rope: int) -> str | None:
+        """Why this layout cannot hold these widths."""
+        width, rope_width = _SCALED_WIDTHS
+        if self == CacheLayout.DS_MLA and (latent != width or rope not in (0, rope_width)):
+            return (
+                f"{self} needs a latent width of {width} and a RoPE width of {rope_width} or 0, "
+                f"got {latent} and {rope}"
+            )
+        return None

@@ -1,0 +1,98 @@
+"""The Plan: what logs, `explain`, adapters and tests all read."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlafuse import __version__
+from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.hardware import Gpu
+from mlafuse.plan.facts import Launch, Layer, Pattern
+from mlafuse.settings import Backend, Fusion
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A verdict and its reason. `emits` is what an enabled norm fusion hands its readers."""
+
+    enabled: bool
+    reason: str
+    emits: Activation | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        """The decision as plain data."""
+        emits = {"emits": str(self.emits)} if self.emits else {}
+        return {"enabled": self.enabled, "reason": self.reason, **emits}
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    """A layer and the verdict on every fusion."""
+
+    layer: Layer
+    fusions: Mapping[Fusion, Decision]
+
+    def as_json(self) -> dict[str, Any]:
+        """The layer's plan as plain data."""
+        layer = self.layer
+        q_b_proj = layer.mla.q_b_proj if layer.mla else None
+        return {
+            "index": layer.index,
+            "draft": layer.draft,
+            "mla": layer.mla is not None,
+            "input_projection": layer.inputs[0].name if layer.inputs else None,
+            "input_quant": layer.inputs[0].quant if layer.inputs else Quant.NONE,
+            "input_readers": {each.name: each.quant for each in layer.inputs},
+            "q_b_quant": q_b_proj.quant if q_b_proj else None,
+            "fusions": {name: each.as_json() for name, each in self.fusions.items()},
+        }
+
+
+@dataclass(frozen=True)
+class MoeChoice:
+    """The back end for FP8 experts, and why each one before it was passed over."""
+
+    selected: str | None
+    rejected: Mapping[str, str]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Every decision for one model on one GPU in one host. Draft layers come last."""
+
+    gpu: Gpu
+    launch: Launch
+    backend: Backend | None  # None when no implementation of the ops can run
+    layers: tuple[LayerPlan, ...]
+    patterns: Mapping[Pattern, Decision]
+    moe: MoeChoice | None = None
+
+    @property
+    def fuses_anything(self) -> bool:
+        """Whether some layer has a fusion on."""
+        return any(each.enabled for layer in self.layers for each in layer.fusions.values())
+
+    def kv_cache(self) -> dict[str, Any]:
+        """The first MLA layer's cache layout, and the bytes that a token takes in it."""
+        mla = next((each.layer.mla for each in self.layers if each.layer.mla), None)
+        if mla is None:
+            return {"layout": None, "reason": "the model has no MLA cache", "bytes_per_token": None}
+        layout, widths = mla.cache.layout, (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim)
+        size = layout.row_bytes(*widths) if isinstance(layout, CacheLayout) else None
+        return {"layout": layout, "reason": mla.cache.reason, "bytes_per_token": size}
+
+    def as_json(self) -> dict[str, Any]:
+        """The plan as plain data."""
+        moe = self.moe
+        return {
+            "version": __version__,
+            "host": self.launch.host,
+            "gpu": self.gpu.architecture,
+            "fp8_dtype": self.gpu.fp8_dtype,
+            "fp8_gemm": self.gpu.fp8_gemm,
+            "backend": self.backend,
+            "layers": [layer.as_json() for layer in self.layers],
+            "patterns": {name: each.as_json() for name, each in self.patterns.items()},
+            "kv_cache": self.kv_cache(),
+            "moe": {"selected": moe.selected, "rejected": dict(moe.rejected)} if moe else None,
+        }

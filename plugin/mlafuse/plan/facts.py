@@ -1,0 +1,90 @@
+"""What the guards are told: by an adapter about built layers, or by a prediction from files."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.hardware import GPUS
+from mlafuse.settings import Fusion
+
+
+@dataclass(frozen=True)
+class Obstacle:
+    """Something about the host or a layer that rules fusions out."""
+
+    reason: str
+    fusions: frozenset[Fusion] = frozenset(Fusion)
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer that reads a norm's output."""
+
+    name: str
+    quant: Quant = Quant.NONE  # what the checkpoint, after online quantisation, gives it
+    gemm: str = "the 16-bit GEMM"  # the kernel that the host chose, for messages
+    accepts: Activation | None = None  # the one quantised form which that kernel takes from us
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A KV cache's row layout: a CacheLayout, or the host's name for one that we do not write."""
+
+    layout: CacheLayout | str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Mla:
+    """The attention behind a layer's input projection."""
+
+    shape: MlaShape
+    cache: Cache
+    q_b_proj: Projection | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer. `inputs` holds every projection that reads its input norm."""
+
+    index: int
+    hidden_size: int
+    dtype: str
+    inputs: tuple[Projection, ...]
+    mla: Mla | None = None
+    draft: bool = False
+    obstacles: tuple[Obstacle, ...] = ()
+
+
+class Pattern(StrEnum):
+    """The quantisers that the FX pass fuses with the norm before them."""
+
+    STATIC = "static"
+    TOKEN = "token"
+    GROUP = "group"
+    PACKED = "packed"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The host and how it was started.
+
+    `compiled` says that FX passes see the model, and `quantisers` which patterns' ops exist in
+    this build of the host.
+    """
+
+    host: str
+    compiled: bool = False
+    quantisers: frozenset[Pattern] = frozenset(Pattern)
+    obstacles: tuple[Obstacle, ...] = ()
+
+
+@dataclass(frozen=True)
+class Kernels:
+    """What the native library holds. The defaults are a build for every known GPU."""
+
+    architectures: frozenset[str] = frozenset(GPUS)
+    quants: frozenset[Quant] = frozenset(
+        {Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64}
+    )
+    failure: str | None = None  # why the library is absent or cannot be trusted

@@ -1,0 +1,189 @@
+"""The guards. Each returns the reason against a fusion, or None."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
+from mlafuse.formats.shape import norm_refusal
+from mlafuse.hardware import CPU, Gpu
+from mlafuse.plan.decisions import Decision, LayerPlan, MoeChoice, Plan
+from mlafuse.plan.facts import Kernels, Launch, Layer, Mla, Obstacle, Pattern, Projection
+from mlafuse.settings import Backend, Fusion, Settings
+
+_DTYPES = ("bfloat16", "float16")
+_PATTERN_QUANTS = {
+    Pattern.STATIC: Quant.FP8_STATIC,
+    Pattern.TOKEN: Quant.FP8_TOKEN,
+    Pattern.GROUP: Quant.FP8_GROUP128,
+    Pattern.PACKED: Quant.FP8_GROUP128,
+}
+
+
+def decide(
+    layers: Sequence[Layer],
+    gpu: Gpu,
+    launch: Launch,
+    settings: Settings,
+    kernels: Kernels,
+    moe: MoeChoice | None = None,
+) -> Plan:
+    """Decide every fusion of every layer."""
+    guards = _Guards(gpu, launch, settings, kernels)
+    backend = Backend.NATIVE if settings.backend == Backend.AUTO else settings.backend
+    return Plan(
+        gpu=gpu,
+        launch=launch,
+        backend=None if backend_refusal(gpu, settings.backend, kernels) else backend,
+        layers=tuple(guards.layer(layer) for layer in sorted(layers, key=lambda each: each.draft)),
+        patterns={pattern: guards.pattern(pattern) for pattern in Pattern},
+        moe=moe,
+    )
+
+
+def backend_refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
+    """Why `backend` cannot run the ops on `gpu`. `auto` never picks the slow reference."""
+    if backend == Backend.REFERENCE:
+        return None
+    if backend == Backend.TRITON:
+        return "MLAFUSE_BACKEND=triton, and this version has no Triton kernels"
+    if gpu == CPU:
+        return "there is no GPU"
+    if not gpu.known:
+        return f"{gpu.architecture} is not a GPU that mlafuse knows"
+    if kernels.failure:
+        return kernels.failure
+    if gpu.architecture not in kernels.architectures:
+        built = ", ".join(sorted(kernels.architectures))
+        return f"the native library was built for {built}, not {gpu.architecture}"
+    return None
+
+
+def pattern_of(form: Activation) -> Pattern | None:
+    """The FX pattern that produces `form`."""
+    if form.quant.group_size:
+        return Pattern.PACKED if form.layout == ScaleLayout.PACKED else Pattern.GROUP
+    return {Quant.FP8_STATIC: Pattern.STATIC, Quant.FP8_TOKEN: Pattern.TOKEN}.get(form.quant)
+
+
+@dataclass(frozen=True)
+class _Guards:
+    gpu: Gpu
+    launch: Launch
+    settings: Settings
+    kernels: Kernels
+
+    def layer(self, layer: Layer) -> LayerPlan:
+        own = {Fusion.INPUT_NORM_QUANT: self._input_norm(layer)}
+        if layer.mla:
+            own |= self._attention(layer.mla)
+        fusions: dict[Fusion, Decision] = {}
+        for fusion in Fusion:
+            verdict = own.get(fusion, Decision(False, "the layer has no MLA"))
+            against = _first(layer.obstacles, fusion) if fusion in own else None
+            if verdict.enabled:
+                against = against or self._common(fusion)
+                if layer.dtype not in _DTYPES:
+                    against = against or f"the model is {layer.dtype}, not bfloat16 or float16"
+                if fusion == Fusion.DECODE_QUERY and not fusions[Fusion.ROPE_STORE].enabled:
+                    against = against or f"it is part of {Fusion.ROPE_STORE}, which is off"
+            fusions[fusion] = Decision(False, against) if against else verdict
+        return LayerPlan(layer, fusions)
+
+    def pattern(self, pattern: Pattern) -> Decision:
+        if not self.launch.compiled:
+            return Decision(False, f"{self.launch.host} does not compile this model")
+        against = (
+            self._missing_quantiser(pattern)
+            or self._unproducible(_PATTERN_QUANTS[pattern])
+            or self._common(Fusion.INPUT_NORM_QUANT)
+        )
+        return Decision(not against, against or "the host's quantiser and our kernel both exist")
+
+    def _common(self, fusion: Fusion) -> str | None:
+        if fusion in self.settings.disable:
+            return "turned off by MLAFUSE_DISABLE"
+        return _first(self.launch.obstacles, fusion) or backend_refusal(
+            self.gpu, self.settings.backend, self.kernels
+        )
+
+    def _missing_quantiser(self, pattern: Pattern) -> str | None:
+        if pattern not in self.launch.quantisers:
+            return f"{self.launch.host} has no {pattern} quant op on {self.gpu.architecture}"
+        return None
+
+    def _unproducible(self, quant: Quant) -> str | None:
+        if not self.gpu.multiplies(quant):
+            return f"{self.gpu.architecture} has no GEMM for {quant} input"
+        if quant not in self.kernels.quants:
+            return f"mlafuse has no norm kernel that emits {quant}"
+        return None
+
+    def _form_refusal(self, reader: Projection, width: int) -> str | None:
+        """Why a norm of `width` cannot hand `reader` quantised input."""
+        if reader.quant == Quant.NONE:
+            return f"{reader.name} takes 16-bit input"
+        if reader.quant == Quant.OTHER:
+            return f"{reader.name} takes input that is neither FP8 nor FP4"
+        if against := self._unproducible(reader.quant):
+            return against
+        if reader.accepts is None:
+            return f"{reader.name} runs on {reader.gemm}, which takes no ready {reader.quant} input"
+        if reader.accepts.quant != reader.quant:
+            return (
+                f"{reader.name} runs on {reader.gemm}, which takes only {reader.accepts.quant} "
+                f"input, not {reader.quant}"
+            )
+        return norm_refusal(reader.name, width, reader.quant.group_size)
+
+    def _norm(self, readers: Sequence[Projection], width: int) -> Decision:
+        """The first reader decides the form; any other that differs gets a 16-bit copy."""
+        lead = readers[0]
+        if against := self._form_refusal(lead, width):
+            return Decision(False, against)
+        reason = f"{lead.name} runs on {lead.gemm}, which takes {lead.accepts}"
+        for other in readers[1:]:
+            if not shares_input(lead, other):
+                reason += f"; {other.name} gets a 16-bit copy"
+        return Decision(True, reason, lead.accepts)
+
+    def _input_norm(self, layer: Layer) -> Decision:
+        if not layer.inputs:
+            return Decision(False, "no projection that mlafuse knows reads the input norm")
+        verdict = self._norm(layer.inputs, layer.hidden_size)
+        if verdict.emits is None:
+            return verdict
+        if not self.launch.compiled and layer.mla is None:
+            return Decision(False, "a layer without MLA is fused only when the host compiles it")
+        pattern = pattern_of(verdict.emits)
+        if self.launch.compiled and pattern and (against := self._missing_quantiser(pattern)):
+            return Decision(False, against)
+        return verdict
+
+    def _attention(self, mla: Mla) -> dict[Fusion, Decision]:
+        shape, layout = mla.shape, mla.cache.layout
+        if mla.q_b_proj and shape.q_lora_rank:
+            q_norm = self._norm([mla.q_b_proj], shape.q_lora_rank)
+        else:
+            q_norm = Decision(False, "the model has no query latent")
+        widths = shape.refusal()
+        if isinstance(layout, CacheLayout):
+            store = widths or layout.refusal(shape.kv_lora_rank, shape.qk_rope_head_dim)
+        else:
+            store = f"mlafuse does not write the {layout} cache layout"
+        keys = widths or (None if shape.qk_rope_head_dim else "the keys have no RoPE part to join")
+        return {
+            Fusion.Q_NORM_QUANT: q_norm,
+            Fusion.ROPE_STORE: Decision(not store, store or f"the cache layout is {layout}"),
+            Fusion.DECODE_QUERY: Decision(True, "the attention back end takes a prepared query"),
+            Fusion.CONCAT_K: Decision(not keys, keys or "prefill builds keys for each head"),
+        }
+
+
+def shares_input(lead: Projection, other: Projection) -> bool:
+    """Whether `other` can read what is quantised for `lead`. A static scale is a layer's own."""
+    same = (other.quant, other.accepts) == (lead.quant, lead.accepts)
+    return same and lead.quant != Quant.FP8_STATIC
+
+
+def _first(obstacles: Sequence[Obstacle], fusion: Fusion) -> str | None:
+    return next((each.reason for each in obstacles if fusion in each.fusions), None)

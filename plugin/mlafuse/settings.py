@@ -1,0 +1,65 @@
+"""The operator's settings, read from the environment."""
+
+import os
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from mlafuse.errors import unknown
+
+_TRUTH = {"1": True, "true": True, "0": False, "false": False}
+
+
+class Fusion(StrEnum):
+    """The fusions, by the names that logs, plans and MLAFUSE_DISABLE use."""
+
+    INPUT_NORM_QUANT = "input_norm_quant"
+    Q_NORM_QUANT = "q_norm_quant"
+    ROPE_STORE = "rope_store"
+    DECODE_QUERY = "decode_query"
+    CONCAT_K = "concat_k"
+
+
+class Backend(StrEnum):
+    """Which implementation of the ops runs."""
+
+    AUTO = "auto"
+    NATIVE = "native"
+    TRITON = "triton"
+    REFERENCE = "reference"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One field for each MLAFUSE_ variable."""
+
+    enable: bool = False
+    disable: frozenset[Fusion] = frozenset()
+    backend: Backend = Backend.AUTO
+    strict: bool = False
+
+    @classmethod
+    def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
+        """Parse every setting; an unknown value raises InputError."""
+        return cls(
+            enable=_TRUTH[_one(environ, "MLAFUSE_ENABLE", _TRUTH, "0")],
+            disable=frozenset(map(Fusion, _several(environ, "MLAFUSE_DISABLE", Fusion))),
+            backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
+            strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
+        )
+
+
+def _checked(variable: str, text: str, valid: Iterable[str]) -> str:
+    value = text.strip().lower()
+    if value not in list(valid):
+        raise unknown(variable, text.strip(), valid)
+    return value
+
+
+def _one(environ: Mapping[str, str], variable: str, valid: Iterable[str], default: str) -> str:
+    return _checked(variable, environ.get(variable, "").strip() or default, valid)
+
+
+def _several(environ: Mapping[str, str], variable: str, valid: Iterable[str]) -> list[str]:
+    items = environ.get(variable, "").split(",")
+    return [_checked(variable, item, valid) for item in items if item.strip()]
