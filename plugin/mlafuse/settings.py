@@ -8,6 +8,20 @@ from enum import StrEnum
 from mlafuse.errors import unknown
 
 _TRUTH = {"1": True, "true": True, "0": False, "false": False}
+# The hosts' own names for the FP8 MoE back ends that can be denied.
+MOE_BACKENDS = (
+    "aiter",
+    "cutlass",
+    "deep_gemm",
+    "flashinfer_cutlass",
+    "flashinfer_trtllm",
+    "flashinfer_trtllm_routed",
+    "hpc",
+    "hpc_ops",
+    "humming",
+    "marlin",
+    "triton",
+)
 
 
 class Fusion(StrEnum):
@@ -37,6 +51,7 @@ class Settings:
     disable: frozenset[Fusion] = frozenset()
     backend: Backend = Backend.AUTO
     strict: bool = False
+    deny_moe: frozenset[str] = frozenset()
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -46,6 +61,7 @@ class Settings:
             disable=frozenset(map(Fusion, _several(environ, "MLAFUSE_DISABLE", Fusion))),
             backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
+            deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
         )
 
 
