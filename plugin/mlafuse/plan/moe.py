@@ -8,7 +8,7 @@ from mlafuse.errors import InputError, unknown
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.plan.decisions import MoeChoice
-from mlafuse.plan.moe_backends import BACKENDS, BLOCK
+from mlafuse.plan.moe_backends import BACKENDS, BLOCK, Scheme
 
 _FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
 _AITER_SWITCHES = {"vllm": "VLLM_ROCM_USE_AITER", "sglang": "SGLANG_USE_AITER"}
@@ -31,6 +31,11 @@ class Experts:
             usual = "compressed-tensors" if self.weights == "channel" else "fp8"
             object.__setattr__(self, "method", usual)
 
+    @property
+    def scheme(self) -> Scheme:
+        """The weights and input together, as the back ends list them."""
+        return self.weights, self.inputs
+
     def __str__(self) -> str:
         inputs = "16-bit" if self.inputs == Quant.NONE else self.inputs
         return f"per-{self.weights} weights with {inputs} input"
@@ -52,21 +57,27 @@ def choose_moe(
     """
     if host not in BACKENDS:
         raise unknown("--host", host, BACKENDS)
-    order = _order(host, gpu, experts, expert_parallel)
-    reasons = {name: _refusal(host, name, gpu, experts, denied, aiter) for name in order}
+    reasons = refusals(host, gpu, experts, denied, aiter)
     if requested not in (None, "auto"):
         if requested not in reasons:
-            raise unknown(_FLAGS[host], requested, ["auto", *sorted(order)])
+            raise unknown(_FLAGS[host], requested, ["auto", *sorted(reasons)])
         if reason := reasons[requested]:
-            raise refused(host, requested, reason, (name for name in order if not reasons[name]))
+            raise refused(host, requested, reason, (each for each in reasons if not reasons[each]))
         return MoeChoice(requested, {})
     rejected = {}
-    for name in order:
-        if reason := reasons[name] or _not_automatic(host, name, experts):
+    for name in _order(host, gpu, experts, expert_parallel):
+        if reason := reasons[name] or _not_automatic(host, name, gpu, experts, aiter):
             rejected[name] = reason
         else:
             return MoeChoice(name, rejected)
     return MoeChoice(None, rejected)
+
+
+def refusals(
+    host: str, gpu: Gpu, experts: Experts, denied: Set[str], aiter: bool
+) -> dict[str, str | None]:
+    """For each back end of `host`, why it cannot run `experts`, or None."""
+    return {name: _refusal(host, name, gpu, experts, denied, aiter) for name in BACKENDS[host]}
 
 
 def veto(host: str, name: str, gpu: Gpu, denied: Set[str]) -> str | None:
@@ -79,10 +90,14 @@ def veto(host: str, name: str, gpu: Gpu, denied: Set[str]) -> str | None:
     return None
 
 
-def refused(host: str, name: str, reason: str, working: Iterable[str]) -> InputError:
-    """The error for a back end that cannot run, with those that can."""
-    names = " or ".join(working)
-    advice = f"Use {_FLAGS[host]} {names}" if names else "No other back end can run them either"
+def refused(host: str, name: str, reason: str, working: Iterable[str] | None) -> InputError:
+    """The error for a back end that cannot run, with those that can, or None if unknown."""
+    if working is None:
+        advice = f"Name another in {_FLAGS[host]}"
+    elif names := " or ".join(working):
+        advice = f"Use {_FLAGS[host]} {names}"
+    else:
+        advice = f"No back end of {host} can run them on this GPU with these settings"
     return InputError(f"MoE back end {name} cannot run these FP8 experts: {reason}. {advice}.")
 
 
@@ -90,7 +105,7 @@ def _order(host: str, gpu: Gpu, experts: Experts, expert_parallel: bool) -> list
     order = list(BACKENDS[host])
     if host == "vllm" and gpu.architecture == "sm90":
         order.insert(order.index("marlin"), order.pop(order.index("humming")))
-        if (experts.weights, experts.inputs) == BLOCK:
+        if experts.scheme == BLOCK:
             first = "flashinfer_cutlass" if expert_parallel else "triton"
             order.insert(0, order.pop(order.index(first)))
     return order
@@ -99,7 +114,7 @@ def _order(host: str, gpu: Gpu, experts: Experts, expert_parallel: bool) -> list
 def _refusal(
     host: str, name: str, gpu: Gpu, experts: Experts, denied: Set[str], aiter: bool
 ) -> str | None:
-    backend, scheme = BACKENDS[host][name], (experts.weights, experts.inputs)
+    backend, scheme = BACKENDS[host][name], experts.scheme
     if reason := veto(host, name, gpu, denied):
         return reason
     if not gpu.known:
@@ -114,12 +129,18 @@ def _refusal(
     methods = backend.scheme_methods.get(scheme, backend.methods)
     if methods and experts.method not in methods:
         return f"{host} does not use it for {experts} in the {experts.method} format"
+    per_tensor = experts.weights == "tensor" and experts.method in ("fp8", "online")
+    if (host, name) == ("sglang", "triton") and per_tensor and aiter and gpu.is_rocm:
+        return "SGLANG_USE_AITER=1 reorders these weights in a way that only AITER reads"
     return None
 
 
-def _not_automatic(host: str, name: str, experts: Experts) -> str | None:
-    # SGLang defaults to TRT-LLM's kernels only for the formats that it recognises by name.
-    unnamed = (host, name, experts.method) == ("sglang", "flashinfer_trtllm", "compressed-tensors")
-    if unnamed or not BACKENDS[host][name].automatic:
-        return f"it runs only when named in {_FLAGS[host]}"
-    return None
+def _not_automatic(host: str, name: str, gpu: Gpu, experts: Experts, aiter: bool) -> str | None:
+    automatic = BACKENDS[host][name].automatic
+    if (host, name) == ("sglang", "flashinfer_trtllm"):
+        automatic = experts.method not in ("compressed-tensors", "quark")
+    elif (host, name) == ("sglang", "triton") and aiter and gpu.is_rocm:
+        # The adapter can steer SGLang away from AITER only for the native format.
+        aiters = BACKENDS[host]["aiter"].scheme_methods.get(experts.scheme, ())
+        automatic = experts.method == "fp8" or experts.method not in aiters
+    return None if automatic else f"it runs only when named in {_FLAGS[host]}"

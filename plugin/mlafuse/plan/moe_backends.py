@@ -56,25 +56,32 @@ VLLM = {
     "hpc": MoeBackend(_HOPPER, (BLOCK, STATIC), automatic=False),
 }
 
+# SGLang loads block weights from Quark and ModelOpt as it does its native format.
 _NATIVE = ("fp8", "online")
+_BLOCKS = {BLOCK: (*_NATIVE, "quark", "modelopt")}
+_SM90_UP = (*_HOPPER, *_SM10X, "sm110", *_SM12X)
 SGLANG = {
     "flashinfer_trtllm": MoeBackend(
         _SM10X,
         (BLOCK, STATIC),
         (*_NATIVE, "modelopt"),
-        scheme_methods={BLOCK: (*_NATIVE, "compressed-tensors")},
+        scheme_methods={BLOCK: (*_BLOCKS[BLOCK], "compressed-tensors")},
     ),
     "aiter": MoeBackend(
-        _AITER, None, _NATIVE, scheme_methods={CHANNEL: ("compressed-tensors", "quark")}
+        _AITER, None, _NATIVE, scheme_methods={**_BLOCKS, CHANNEL: ("compressed-tensors", "quark")}
     ),
     "triton": MoeBackend((*_FP8_CUDA, *_ROCM)),
-    "deep_gemm": MoeBackend((*_HOPPER, *_SM10X, "sm110", *_SM12X), None, _NATIVE, automatic=False),
-    "cutlass": MoeBackend((*_HOPPER, *_SM10X, *_SM12X), (BLOCK,), _NATIVE, automatic=False),
-    "flashinfer_cutlass": MoeBackend(
-        (*_HOPPER, *_SM10X, "sm110", *_SM12X), (STATIC,), ("modelopt",), automatic=False
+    "deep_gemm": MoeBackend(_SM90_UP, None, _NATIVE, scheme_methods=_BLOCKS, automatic=False),
+    "cutlass": MoeBackend(
+        (*_HOPPER, *_SM10X, *_SM12X), (BLOCK,), scheme_methods=_BLOCKS, automatic=False
     ),
-    "flashinfer_trtllm_routed": MoeBackend(_SM10X, (BLOCK,), _NATIVE, automatic=False),
-    "hpc_ops": MoeBackend(_HOPPER, (BLOCK, STATIC), _NATIVE, automatic=False),
+    "flashinfer_cutlass": MoeBackend(_SM90_UP, (STATIC,), ("modelopt",), automatic=False),
+    "flashinfer_trtllm_routed": MoeBackend(
+        _SM10X, (BLOCK,), scheme_methods=_BLOCKS, automatic=False
+    ),
+    "hpc_ops": MoeBackend(
+        _HOPPER, (BLOCK, STATIC), _NATIVE, scheme_methods=_BLOCKS, automatic=False
+    ),
 }
 
 BACKENDS = {"vllm": VLLM, "sglang": SGLANG}
