@@ -85,6 +85,8 @@ class Activation:
             raise InputError(f"format: {self.quant} has no groups, so it takes no scale options")
         if self.layout == ScaleLayout.PACKED and (not self.ue8m0 or self.swap_ab):
             raise InputError("format: packed scales hold exponents, so they need ue8m0 throughout")
+        if self.ue8m0 and self.rule == Rule.MULTIPLIER:
+            raise InputError(f"format: the {self.rule} rule has no ue8m0 variant")
         if self.quant == Quant.FP8_STATIC and self.rule != Rule.RECIPROCAL:
             raise InputError(f"format: a static scale takes the reciprocal rule, not {self.rule}")
 

@@ -12,7 +12,7 @@ class CacheLayout(StrEnum):
 
     PLAIN = "16-bit"  # latent, RoPE, in the model's dtype
     FP8 = "fp8"  # latent, RoPE, as FP8 after division by one scale
-    DS_MLA = "fp8_ds_mla"  # FP8 latent, a float32 scale a tile, 16-bit RoPE
+    DS_MLA = "fp8_ds_mla"  # FP8 latent, a float32 scale a tile, bfloat16 RoPE
 
     def row_bytes(self, latent: int, rope: int) -> int:
         """Bytes a token takes in one layer."""

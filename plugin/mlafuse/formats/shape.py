@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 # Kernels move this many values at a time.
 VECTOR = 8
-MAX_NORM_WIDTH = 32768
-MAX_LATENT_WIDTH = 1024
+MAX_NORM_WIDTH = 16384
+MAX_LATENT_WIDTH = 512
 MAX_ROPE_WIDTH = 256
 
 

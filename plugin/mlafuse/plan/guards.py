@@ -95,7 +95,7 @@ class _Guards:
         against = (
             self._missing_quantiser(pattern)
             or self._unproducible(_PATTERN_QUANTS[pattern])
-            or self._common(Fusion.INPUT_NORM_QUANT)
+            or (self._common(Fusion.Q_NORM_QUANT) and self._common(Fusion.INPUT_NORM_QUANT))
         )
         return Decision(not against, against or "the host's quantiser and our kernel both exist")
 
@@ -133,7 +133,9 @@ class _Guards:
                 f"{reader.name} runs on {reader.gemm}, which takes only {reader.accepts.quant} "
                 f"input, not {reader.quant}"
             )
-        return norm_refusal(reader.name, width, reader.quant.group_size)
+        pattern = pattern_of(reader.accepts) if self.launch.compiled else None
+        missing = self._missing_quantiser(pattern) if pattern else None
+        return missing or norm_refusal(reader.name, width, reader.quant.group_size)
 
     def _norm(self, readers: Sequence[Projection], width: int) -> Decision:
         """The first reader decides the form; any other that differs gets a 16-bit copy."""
@@ -150,13 +152,8 @@ class _Guards:
         if not layer.inputs:
             return Decision(False, "no projection that mlafuse knows reads the input norm")
         verdict = self._norm(layer.inputs, layer.hidden_size)
-        if verdict.emits is None:
-            return verdict
-        if not self.launch.compiled and layer.mla is None:
+        if verdict.enabled and not self.launch.compiled and layer.mla is None:
             return Decision(False, "a layer without MLA is fused only when the host compiles it")
-        pattern = pattern_of(verdict.emits)
-        if self.launch.compiled and pattern and (against := self._missing_quantiser(pattern)):
-            return Decision(False, against)
         return verdict
 
     def _attention(self, mla: Mla) -> dict[Fusion, Decision]:

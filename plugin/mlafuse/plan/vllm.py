@@ -7,8 +7,10 @@ from mlafuse.formats import CacheLayout
 from mlafuse.plan.facts import Cache, Obstacle
 from mlafuse.settings import Fusion
 
-LAYER_HOOKS = frozenset(Fusion) - {Fusion.INPUT_NORM_QUANT}
-_AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
+# In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
+NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
+LAYER_HOOKS = frozenset(Fusion) - NORMS
+AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 
 
 class Feature(StrEnum):
@@ -56,13 +58,14 @@ def attention_obstacles(backend: str) -> tuple[Obstacle, ...]:
     """What stands down on the attention back end of this name."""
     if backend not in _ATTENTION_BACKENDS:
         reason = f"not verified with the {backend} attention back end"
-        return (Obstacle(reason, _AROUND_ATTENTION | {Fusion.CONCAT_K}),)
+        return (Obstacle(reason, LAYER_HOOKS),)
     if not _ATTENTION_BACKENDS[backend]:
         return (Obstacle(f"{backend} pads the query's heads", frozenset({Fusion.DECODE_QUERY})),)
     return ()
 
 
 SPARSE = Obstacle("sparse attention layers are not hooked")
+LLAMA_4_SCALING = Obstacle("not verified with llama_4_scaling", AROUND_ATTENTION)
 
 _LAYOUTS = {
     "auto": CacheLayout.PLAIN,

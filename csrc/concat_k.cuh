@@ -1,0 +1,47 @@
+// Prefill's keys: each head's own part, then the RoPE part that all heads share.
+#pragma once
+
+#include "entry.cuh"
+#include "vector.cuh"
+
+namespace mlafuse {
+
+struct ConcatK {
+  View nope, rope, out;  // `out` is dense within a token
+  int32_t tokens, heads, nope_width, rope_width;
+};
+
+constexpr int kConcatThreads = 128;
+constexpr int kConcatVectors = 4;
+
+__global__ void __launch_bounds__(kConcatThreads) concat_k_kernel(const ConcatK p) {
+  const int64_t token = blockIdx.x;
+  const uint32_t width = p.nope_width + p.rope_width, total = p.heads * width;
+  const auto offset = [&](int v) -> uint32_t {
+    return ((blockIdx.y * kConcatVectors + v) * kConcatThreads + threadIdx.x) * kVector;
+  };
+  await_previous_kernel();
+  uint4 bits[kConcatVectors]{};
+#pragma unroll
+  for (int v = 0; v < kConcatVectors; ++v) {
+    if (offset(v) >= total) continue;
+    const int head = offset(v) / width, column = offset(v) % width;
+    bits[v] = load(column < p.nope_width ? p.nope.at<uint16_t>(token, head) + column
+                                         : p.rope.at<uint16_t>(token) + column - p.nope_width);
+  }
+#pragma unroll
+  for (int v = 0; v < kConcatVectors; ++v) {
+    if (offset(v) < total) store(p.out.at<uint16_t>(token) + offset(v), bits[v]);
+  }
+}
+
+inline const char* concat_k(const ConcatK& p, const Queue& queue) {
+  const int64_t vectors = int64_t(p.heads) * (p.nope_width + p.rope_width) / kVector;
+  if (p.tokens == 0 || vectors == 0) return nullptr;
+  const dim3 grid(p.tokens, ceil_div(vectors, kConcatThreads * kConcatVectors));
+  return launch(concat_k_kernel, grid, kConcatThreads, queue, p);
+}
+
+}  // namespace mlafuse
+
+MLAFUSE_ENTRY(concat_k, mlafuse::ConcatK, mlafuse::concat_k)

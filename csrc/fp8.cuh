@@ -1,0 +1,96 @@
+// FP8 encoding and the scale rules of formats/activation.py.
+#pragma once
+
+#include "vector.cuh"
+
+namespace mlafuse {
+
+// Rounds to nearest even and saturates.
+MLAFUSE_DEVICE uint32_t software_fp8(float x, float limit, bool fnuz) {
+  if (x != x) return fnuz ? 0x80 : 0x7f;
+  const uint32_t bias = fnuz ? 8 : 7;
+  const float magnitude = fminf(fabsf(x), limit);
+  const uint32_t bits = __float_as_uint(magnitude);
+  // Adding this power of two leaves a subnormal's three bits at the bottom of the sum.
+  const float shifter = __uint_as_float((127 + 21 - bias) << 23);
+  const uint32_t code = bits < (128 - bias) << 23
+                            ? __float_as_uint(magnitude + shifter) & 0xff
+                            : ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - ((127 - bias) << 3);
+  // In e4m3fnuz the pattern of -0 means NaN.
+  return fnuz && !code ? 0 : code | (__float_as_uint(x) >> 24 & 0x80);
+}
+
+MLAFUSE_RARE uint32_t software_fp8(float a, float b, float c, float d, float limit, bool fnuz) {
+  return software_fp8(a, limit, fnuz) | software_fp8(b, limit, fnuz) << 8 |
+         software_fp8(c, limit, fnuz) << 16 | software_fp8(d, limit, fnuz) << 24;
+}
+
+struct Fp8 {
+  float limit;
+  int32_t fnuz;
+
+  MLAFUSE_DEVICE uint2 encode(const Floats& x) const {
+#ifdef MLAFUSE_HARDWARE_FNUZ
+    if (__builtin_expect(bool(fnuz) == MLAFUSE_HARDWARE_FNUZ, true)) {
+      return {hardware_fp8(x[0], x[1], limit) | hardware_fp8(x[2], x[3], limit) << 16,
+              hardware_fp8(x[4], x[5], limit) | hardware_fp8(x[6], x[7], limit) << 16};
+    }
+#endif
+    return {software_fp8(x[0], x[1], x[2], x[3], limit, fnuz),
+            software_fp8(x[4], x[5], x[6], x[7], limit, fnuz)};
+  }
+};
+
+struct Scale {
+  float value, inverse;
+};
+
+MLAFUSE_DEVICE Scale given_scale(float value) { return {value, reciprocal(value)}; }
+
+// One Newton step turns a guess at x / by into the rounded quotient, and keeps the sign of zero.
+MLAFUSE_DEVICE float refine(float guess, float x, Scale by) {
+  return fmaf(-fmaf(guess, by.value, -x), by.inverse, guess);
+}
+
+MLAFUSE_DEVICE float quotient(float x, float divisor) {
+  const Scale by = given_scale(divisor);
+  return refine(x * by.inverse, x, by);
+}
+
+struct Quantiser {
+  enum Arithmetic : int32_t { kDivide, kReciprocal, kMultiplier };
+  // Larger magnitudes, infinity among them, saturate instead of making the scale infinite.
+  static constexpr float kLargestMagnitude = 0x1p120f;
+
+  Fp8 fp8;
+  float magnitude_floor, scale_floor;
+  Arithmetic arithmetic;
+  int32_t power_of_two;
+
+  MLAFUSE_DEVICE Scale scale_for(float magnitude) const {
+    magnitude = fminf(fmaxf(magnitude, magnitude_floor), kLargestMagnitude);
+    const bool inverted = arithmetic == kMultiplier;
+    float x = quotient(inverted ? fp8.limit : magnitude, inverted ? magnitude : fp8.limit);
+    x = fmaxf(x, scale_floor);
+    if (power_of_two) x = __uint_as_float((__float_as_uint(x) + 0x7fffff) & 0x7f800000);
+    const float inverse = reciprocal(x);
+    return {inverted ? inverse : x, inverted ? x : inverse};
+  }
+
+  MLAFUSE_DEVICE uint2 encode(const Floats& x, Scale scale) const {
+    Floats y;
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) y[i] = x[i] * scale.inverse;
+    if (arithmetic == kDivide) {
+      // The clamp keeps an infinity from becoming NaN.
+      const float bound = 2 * fp8.limit;
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) {
+        y[i] = refine(fmaxf(fminf(y[i], bound), -bound), x[i], scale);
+      }
+    }
+    return fp8.encode(y);
+  }
+};
+
+}  // namespace mlafuse

@@ -1,0 +1,109 @@
+// A token's key: latent norm, RoPE and the cache row, by one team.
+#pragma once
+
+#include "fp8.cuh"
+#include "rotary.cuh"
+
+namespace mlafuse {
+
+struct Cache {
+  enum Layout : int32_t { kPlain, kFp8, kDsMla };  // formats/cache.py
+  static constexpr int kTile = 128;
+
+  View rows;  // strides in bytes
+  Indices slots;
+  const float* scale;  // for kFp8; null means 1
+  Quantiser quantiser;
+  int64_t capacity;
+  int32_t block_size;
+  Layout layout;
+
+  // Null for a token that is not stored.
+  MLAFUSE_DEVICE uint8_t* row(int64_t slot) const {
+    if (slot < 0 || slot >= capacity) return nullptr;
+    const uint32_t block = uint32_t(slot) / block_size;
+    return rows.at<uint8_t>(block, uint32_t(slot) - block * block_size);
+  }
+};
+
+struct Keys {
+  View latent, rope, latent_out, rope_out;
+  const uint16_t* weight;  // null skips the norm
+  Cache cache;
+  float epsilon;
+  int32_t width;
+};
+
+constexpr int kLatentVectors = 2;  // a lane's share of the widest latent
+
+template <class T>
+MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token, int lane) {
+  const Cache& cache = p.cache;
+  const auto column = [&](int v) { return (v * kTeam + lane) * kVector; };
+  const bool rotates = lane * kRotaryUnit < rotary.width;
+
+  uint4 latent[kLatentVectors]{}, weight[kLatentVectors]{};
+#pragma unroll
+  for (int v = 0; v < kLatentVectors; ++v) {
+    if (column(v) >= p.width) continue;
+    latent[v] = load(p.latent.at<uint16_t>(token) + column(v));
+    if (p.weight) weight[v] = load(p.weight + column(v));
+  }
+  const int64_t slot = token < cache.slots.count ? cache.slots[token] : -1;
+  const float cache_scale = cache.scale ? *cache.scale : 1.0f;
+  RotaryUnit rope;
+  if (rotates) rope.read(rotary, p.rope.at<uint16_t>(token), token, lane);
+
+  if (p.weight) {
+    float squares = 0;
+#pragma unroll
+    for (int v = 0; v < kLatentVectors; ++v) squares += sum_of_squares(widen<T>(latent[v]));
+    squares = reduce_lanes<kTeam>(squares, Sum{});
+    const float inverse_rms = rsqrtf(fmaf(squares, reciprocal(p.width), p.epsilon));
+#pragma unroll
+    for (int v = 0; v < kLatentVectors; ++v) {
+      latent[v] = normalise<T>(widen<T>(latent[v]), inverse_rms, widen<T>(weight[v]));
+    }
+  }
+
+  uint8_t* row = cache.row(slot);
+  Scale scale = given_scale(cache_scale);
+#pragma unroll
+  for (int v = 0; v < kLatentVectors; ++v) {
+    const Floats values = widen<T>(latent[v]);
+    if (cache.layout == Cache::kDsMla) {
+      const float largest = largest_magnitude(values);
+      scale = cache.quantiser.scale_for(reduce_lanes<Cache::kTile / kVector>(largest, Max{}));
+      if (row && column(v) % Cache::kTile == 0) {
+        store(row + p.width + column(v) / Cache::kTile * sizeof(float), scale.value);
+      }
+    }
+    if (column(v) >= p.width) continue;
+    if (p.latent_out.data) store(p.latent_out.at<uint16_t>(token) + column(v), latent[v]);
+    if (!row) continue;
+    if (cache.layout == Cache::kPlain) {
+      store(row + 2 * column(v), latent[v]);
+    } else {
+      store(row + column(v), cache.quantiser.encode(values, scale));
+    }
+  }
+
+  if (!rotates) return;
+  rope.rotate<T>(rotary);
+  if (p.rope_out.data) rope.write(rotary, p.rope_out.at<uint16_t>(token), lane);
+  if (!row) return;
+  if (cache.layout == Cache::kFp8) {
+    row += p.width;
+    store(row + rotary.first_column(lane), cache.quantiser.encode(widen<T>(rope.first), scale));
+    store(row + rotary.second_column(lane), cache.quantiser.encode(widen<T>(rope.second), scale));
+  } else if (cache.layout == Cache::kPlain) {
+    rope.write(rotary, reinterpret_cast<uint16_t*>(row) + p.width, lane);
+  } else {
+    rope.first = narrow<Bf16>(widen<T>(rope.first));
+    rope.second = narrow<Bf16>(widen<T>(rope.second));
+    row += p.width + p.width / Cache::kTile * sizeof(float);
+    rope.write(rotary, reinterpret_cast<uint16_t*>(row), lane);
+  }
+}
+
+}  // namespace mlafuse

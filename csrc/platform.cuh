@@ -1,0 +1,181 @@
+// Everything that differs between CUDA and HIP.
+//
+// Kernels work in teams of 32 lanes and never shuffle across a team's edge, so a 64-lane wave is
+// simply two teams and no kernel depends on the wave width.
+#pragma once
+
+#include <cstdint>
+
+#if defined(__HIP__)
+#include <hip/hip_runtime.h>
+#elif defined(__CUDACC__)
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+#else
+#include "host_platform.h"  // python_tests/emulation runs the kernels on the CPU
+#endif
+
+#define MLAFUSE_DEVICE __device__ __forceinline__
+#define MLAFUSE_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace mlafuse {
+
+constexpr int kTeam = 32;
+
+// Tags for the two 16-bit element types. Values travel as pairs in a uint32_t.
+struct Bf16 {};
+struct Fp16 {};
+
+// Where a kernel runs.
+struct Queue {
+  void* stream;
+  int32_t device;
+  int32_t overlap;  // programmatic dependent launch, from SM90
+};
+
+#if defined(__CUDACC__) && !defined(__HIP__)
+
+// Rare code goes out of line: at decode sizes, instruction fetches are much of a kernel's time.
+#define MLAFUSE_RARE __device__ __noinline__
+
+constexpr bool kHasMma = true;
+
+MLAFUSE_DEVICE float shuffle_xor(float value, int mask) {
+  return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+// No kernel reads or writes memory before this, and none lets its successor start early.
+MLAFUSE_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// A hint only, so it may precede await_previous_kernel.
+MLAFUSE_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// 1 / x, correctly rounded where both are normal, without division's branch for the other cases.
+MLAFUSE_DEVICE float reciprocal(float x) {
+  float guess;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return fmaf(guess, -fmaf(x, guess, -1.0f), guess);
+}
+
+MLAFUSE_DEVICE float2 unpack(Fp16, uint32_t pair) {
+  return __half22float2(*reinterpret_cast<__half2*>(&pair));
+}
+
+MLAFUSE_DEVICE uint32_t pack(Fp16, float low, float high) {
+  __half2 pair = __floats2half2_rn(low, high);
+  return *reinterpret_cast<uint32_t*>(&pair);
+}
+
+MLAFUSE_DEVICE uint32_t pack(Bf16, float low, float high) {
+  __nv_bfloat162 pair = __floats2bfloat162_rn(low, high);
+  return *reinterpret_cast<uint32_t*>(&pair);
+}
+
+#if __CUDA_ARCH__ >= 890
+#define MLAFUSE_HARDWARE_FNUZ false
+// Saturates by itself, at e4m3fn's limit.
+MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float) {
+  uint16_t pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+#endif
+
+// sum[16 x 8] += a[16 x 16] b[16 x 8], spread over a team as PTX's m16n8k16 lays down.
+#define MLAFUSE_MMA(Tag, type)                                                            \
+  MLAFUSE_DEVICE void mma(Tag, float (&sum)[4], uint4 a, uint2 b) {                       \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
+        ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"            \
+        : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])                          \
+        : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b.x), "r"(b.y));                    \
+  }
+MLAFUSE_MMA(Bf16, "bf16")
+MLAFUSE_MMA(Fp16, "f16")
+#undef MLAFUSE_MMA
+
+// Returns null, or the driver's message. The caller has made queue.device current for torch.
+template <class Params>
+const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
+                   const Params& params) {
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config{grid,     dim3(threads),
+                                  0,        static_cast<cudaStream_t>(queue.stream),
+                                  &overlap, queue.overlap ? 1u : 0u};
+  int current = -1;
+  cudaError_t error = cudaGetDevice(&current);
+  if (error == cudaSuccess && current != queue.device) error = cudaSetDevice(queue.device);
+  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, kernel, params);
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+#else
+
+#define MLAFUSE_RARE MLAFUSE_DEVICE  // a call would need scratch memory
+
+MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask, kTeam); }
+MLAFUSE_DEVICE void await_previous_kernel() {}
+MLAFUSE_DEVICE void prefetch(const void*) {}
+MLAFUSE_DEVICE float reciprocal(float x) { return 1.0f / x; }
+
+MLAFUSE_DEVICE float2 unpack(Fp16, uint32_t pair) {
+  return {float(__builtin_bit_cast(_Float16, uint16_t(pair))),
+          float(__builtin_bit_cast(_Float16, uint16_t(pair >> 16)))};
+}
+
+MLAFUSE_DEVICE uint32_t pack(Fp16, float low, float high) {
+  return __builtin_bit_cast(uint16_t, _Float16(low)) |
+         uint32_t(__builtin_bit_cast(uint16_t, _Float16(high))) << 16;
+}
+
+MLAFUSE_DEVICE uint32_t pack(Bf16, float low, float high) {
+  const auto nearest_even = [](float value) -> uint32_t {
+    const uint32_t bits = __float_as_uint(value);
+    return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+  };
+  return nearest_even(low) | nearest_even(high) << 16;
+}
+
+#if defined(__gfx942__)
+#define MLAFUSE_HARDWARE_FNUZ true
+#elif defined(__gfx950__) || defined(__gfx1201__)
+#define MLAFUSE_HARDWARE_FNUZ false
+#endif
+#ifdef MLAFUSE_HARDWARE_FNUZ
+MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float limit) {
+  const auto clamp = [=](float x) { return x > limit ? limit : x < -limit ? -limit : x; };
+  return __builtin_amdgcn_cvt_pk_fp8_f32(clamp(low), clamp(high), 0, false) & 0xffff;
+}
+#endif
+
+#if defined(__HIP__)
+constexpr bool kHasMma = false;
+template <class T>
+__device__ void mma(T, float (&sum)[4], uint4 a, uint2 b);
+
+template <class Params>
+const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
+                   Params params) {
+  void* arguments[] = {&params};
+  const hipError_t error =
+      hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), arguments, 0,
+                      static_cast<hipStream_t>(queue.stream));
+  return error == hipSuccess ? nullptr : hipGetErrorString(error);
+}
+#endif
+
+#endif
+
+MLAFUSE_DEVICE float2 unpack(Bf16, uint32_t pair) {
+  return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+}
+
+}  // namespace mlafuse

@@ -1,0 +1,121 @@
+"""The fused ops. They trace under torch.compile, replay in CUDA graphs and accept zero tokens."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlafuse.errors import unknown
+from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.ops import library, registry  # noqa: F401  (registry defines torch.ops.mlafuse)
+
+__all__ = ["concat_k", "norm_quant", "rope_store", "store_kv"]
+
+_LAYOUTS = tuple(layout.value for layout in CacheLayout)
+
+
+@torch.compiler.assume_constant_result
+def _fp8_dtype(device: torch.device) -> torch.dtype:
+    return getattr(torch, library.gpu_of(device).fp8_dtype)
+
+
+def _layout_name(layout: CacheLayout | str) -> str:
+    name = layout.value if isinstance(layout, CacheLayout) else layout
+    if name not in _LAYOUTS:
+        raise unknown("layout", name, _LAYOUTS)
+    return name
+
+
+def _as_scale(scale: Tensor | float | None, device: torch.device) -> Tensor | None:
+    if isinstance(scale, float | int):
+        return torch.full((1,), scale, dtype=torch.float32, device=device)
+    return scale
+
+
+def norm_quant(
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    format: Activation | Quant | str,
+    residual: Tensor | None = None,
+    *,
+    scale: Tensor | float | None = None,
+    keep_normed: bool = False,
+    fp8_dtype: torch.dtype | None = None,
+) -> tuple[Any, ...]:
+    """RMSNorm of `x` [tokens, width], quantised: returns the FP8 values and their scales.
+
+    A `residual` is added first, and receives the sum. `scale` is for, and is returned by,
+    fp8-static. `keep_normed` appends the 16-bit norm. The format none returns that norm and None.
+    `fp8_dtype` defaults to the GPU's own.
+    """
+    name = str(format)
+    plain, scale = name == "none", _as_scale(scale, x.device)
+    op = torch.ops.mlafuse.norm_quant if residual is None else torch.ops.mlafuse.add_norm_quant
+    fp8_dtype = fp8_dtype or _fp8_dtype(x.device)
+    values, scales, normed, *_ = op.default(
+        x, weight, eps, name, residual, scale, keep_normed or plain, fp8_dtype
+    )
+    result = (normed, None) if plain else (values, scales if scale is None else scale)
+    return (*result, normed) if keep_normed else result
+
+
+def store_kv(
+    cache: Tensor,
+    slots: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    layout: CacheLayout | str,
+    scale: Tensor | float | None = None,
+    *,
+    ue8m0: bool = True,
+) -> None:
+    """Write token i's `latent` and `rope` to slot `slots[i]` of `cache` [blocks, block_size, row].
+
+    Slots outside the cache are skipped, as are rows past the end of `slots`. Only the fp8 layout
+    divides by `scale`. With `ue8m0`, fp8_ds_mla's scales are powers of two.
+    """
+    name, scale = _layout_name(layout), _as_scale(scale, latent.device)
+    torch.ops.mlafuse.store_kv.default(cache, slots, latent, rope, name, scale, ue8m0)
+
+
+def rope_store(
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    weight: Tensor,
+    eps: float,
+    *,
+    positions: Tensor,
+    cos_sin: Tensor | None,
+    neox: bool = False,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    layout: CacheLayout | str = CacheLayout.PLAIN,
+    scale: Tensor | None = None,
+    ue8m0: bool = True,
+    latent_out: Tensor | None = None,
+    rope_out: Tensor | None = None,
+    w_uk: Tensor | None = None,
+    decode_query: Tensor | None = None,
+    query_scale: Tensor | None = None,
+) -> None:
+    """Norm `latent`, rotate `rope` and `query` [tokens, heads, nope + rope], and store the keys.
+
+    Without `cos_sin` nothing is rotated; without `cache` nothing is stored. `latent_out` and
+    `rope_out` receive the 16-bit keys. `decode_query` [decodes, heads, latent + rope] receives the
+    leading tokens' query, its first part multiplied by `w_uk` [heads, nope, latent], and divided by
+    `query_scale` if it is FP8. The other tokens' query is rotated in place.
+    """
+    torch.ops.mlafuse.rope_store.default(
+        *(query, latent, rope, weight, eps),
+        *(positions, cos_sin, neox),
+        *(cache, slots, _layout_name(layout), scale, ue8m0),
+        *(latent_out, rope_out),
+        *(w_uk, decode_query, query_scale),
+    )
+
+
+def concat_k(nope: Tensor, rope: Tensor) -> Tensor:
+    """Prefill's keys: `nope` [tokens, heads, width], with `rope` [tokens, rope] after each head."""
+    return torch.ops.mlafuse.concat_k.default(nope, rope)

@@ -1,0 +1,69 @@
+"""Loads the native library and launches its entries."""
+
+import ctypes
+import functools
+import hashlib
+import struct
+from pathlib import Path
+
+import torch
+
+from mlafuse.hardware import CPU, Gpu, by_architecture
+
+_QUEUE = struct.Struct("Pii")
+
+
+@functools.cache
+def gpu_of(device: torch.device) -> Gpu:
+    """The architecture behind a torch device."""
+    if device.type != "cuda":
+        return CPU
+    properties = torch.cuda.get_device_properties(device)
+    if torch.version.hip:
+        return by_architecture(properties.gcnArchName.partition(":")[0])
+    return by_architecture(f"sm{properties.major}{properties.minor}")
+
+
+class Library:
+    """One build of csrc. Loading raises OSError."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._dll = ctypes.CDLL(str(path))
+        for name in ("architectures", "norm_quant", "rope_store", "concat_k"):
+            getattr(self._dll, f"mlafuse_{name}").restype = ctypes.c_char_p
+        self.architectures = frozenset(self._dll.mlafuse_architectures().decode().split(":"))
+        self.has_mma = bool(self._dll.mlafuse_has_mma())
+
+    def digest(self) -> str:
+        """A hash of the machine code."""
+        return hashlib.sha256(self.path.read_bytes()).hexdigest()
+
+    def launch(self, entry: str, device: torch.device, params: bytes) -> None:
+        """Queue a kernel on torch's current stream for `device`."""
+        if device.type != "cuda":  # only a build for the CPU gets here
+            queue = _QUEUE.pack(0, 0, False)
+        elif device.index != torch.cuda.current_device():
+            with torch.cuda.device(device):
+                return self.launch(entry, device, params)
+        else:
+            overlap = (gpu_of(device).capability or 0) >= 90
+            queue = _QUEUE.pack(
+                torch._C._cuda_getCurrentRawStream(device.index), device.index, overlap
+            )
+        message = queue + params
+        if error := getattr(self._dll, f"mlafuse_{entry}")(message, len(message)):
+            raise RuntimeError(f"mlafuse: {entry} failed in {self.path.name}: {error.decode()}")
+
+
+@functools.cache
+def installed() -> Library | str:
+    """The library for torch's kind of GPU, or why there is none."""
+    toolkit, compiler = ("hip", "hipcc") if torch.version.hip else ("cuda", "nvcc")
+    path = Path(__file__).with_name(f"libmlafuse_{toolkit}.so")
+    if not path.exists():
+        return f"mlafuse was installed without {compiler}, so it has no native kernels"
+    try:
+        return Library(path)
+    except OSError as error:
+        return f"the native library did not load: {error}"

@@ -1,0 +1,76 @@
+"""A quantiser's arithmetic as numbers, which every back end reads."""
+
+import functools
+from dataclasses import dataclass
+from enum import IntEnum
+
+import torch
+
+from mlafuse.formats import Activation, CacheLayout, Rule, ScaleLayout
+from mlafuse.hardware.gpus import FP8_LIMITS
+
+FP8_DTYPES = {getattr(torch, name): limit for name, limit in FP8_LIMITS.items()}
+# Larger magnitudes, infinity among them, saturate instead of making the scale infinite.
+LARGEST_MAGNITUDE = 2.0**120
+
+
+class Arithmetic(IntEnum):
+    """How a value meets its scale `s`. The numbers are those of csrc/fp8.cuh."""
+
+    DIVIDE = 0  # x / s
+    RECIPROCAL = 1  # x * (1 / s)
+    MULTIPLIER = 2  # x * (limit / magnitude)
+
+
+@dataclass(frozen=True)
+class Quantiser:
+    """s = max(max(magnitude, magnitude_floor) / limit, scale_floor), maybe rounded up."""
+
+    dtype: torch.dtype
+    arithmetic: Arithmetic
+    magnitude_floor: float = 0.0
+    scale_floor: float = 0.0
+    power_of_two: bool = False
+
+    @property
+    def limit(self) -> float:
+        """The largest magnitude that is stored."""
+        return FP8_DTYPES[self.dtype]
+
+
+@functools.cache
+def for_activation(form: Activation, dtype: torch.dtype) -> Quantiser:
+    """The quantiser of `form`, which `for_tokens` has made specific."""
+    # Dividing by a power of two and multiplying by its reciprocal are the same.
+    divide = Arithmetic.RECIPROCAL if form.ue8m0 else Arithmetic.DIVIDE
+    if form.rule == Rule.GROUP:
+        return Quantiser(dtype, divide, 1e-10, 1e-10 if form.ue8m0 else 0.0, form.ue8m0)
+    if form.rule == Rule.MULTIPLIER:
+        return Quantiser(dtype, Arithmetic.MULTIPLIER, 1e-10)
+    arithmetic = divide if form.rule == Rule.FLOORED else Arithmetic.RECIPROCAL
+    return Quantiser(dtype, arithmetic, 0.0, 1 / (512 * FP8_DTYPES[dtype]), form.ue8m0)
+
+
+@functools.cache
+def for_cache(layout: CacheLayout, dtype: torch.dtype, ue8m0: bool) -> Quantiser:
+    """The quantiser of a cache of `dtype`. A 16-bit cache never uses it."""
+    if layout == CacheLayout.FP8:
+        return Quantiser(dtype, Arithmetic.DIVIDE)
+    if ue8m0:
+        return Quantiser(torch.float8_e4m3fn, Arithmetic.RECIPROCAL, 0.0, 1e-4, True)
+    return Quantiser(torch.float8_e4m3fn, Arithmetic.DIVIDE, 0.0, torch.finfo(torch.float32).tiny)
+
+
+def empty_scales(form: Activation, tokens: int, width: int, device: torch.device) -> torch.Tensor:
+    """Memory for the dynamic scales of `tokens` rows, in the consumer's layout."""
+    groups = width // (form.quant.group_size or width)
+    if form.layout == ScaleLayout.ROW:
+        return torch.empty(tokens, groups, dtype=torch.float32, device=device)
+    pitch = tokens if form.layout == ScaleLayout.COLUMN else (tokens + 3) // 4 * 4
+    packed = form.layout == ScaleLayout.PACKED
+    return torch.empty_strided(
+        (tokens, (groups + 3) // 4 if packed else groups),
+        (1, pitch),
+        dtype=torch.int32 if packed else torch.float32,
+        device=device,
+    )

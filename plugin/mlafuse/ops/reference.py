@@ -1,0 +1,139 @@
+"""The ops in plain PyTorch. This file is their specification."""
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import CacheLayout, Quant, ScaleLayout
+from mlafuse.formats.cache import TILE
+from mlafuse.ops.calls import NormQuant, RopeStore, Rotary, Store
+from mlafuse.ops.quantiser import FP8_DTYPES, LARGEST_MAGNITUDE, Arithmetic, Quantiser
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float, dtype: torch.dtype) -> Tensor:
+    """Computed in float32 and rounded once."""
+    x = x.float()
+    return (x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight.float()).to(dtype)
+
+
+def to_fp8(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Rounds to nearest even and saturates."""
+    return x.clamp(-FP8_DTYPES[dtype], FP8_DTYPES[dtype]).to(dtype)
+
+
+def quantise(x: Tensor, group_size: int, quantiser: Quantiser) -> tuple[Tensor, Tensor]:
+    """FP8 values like `x`, and one float32 scale for each group of a row."""
+    groups = x.float().unflatten(-1, (-1, group_size))
+    magnitude = groups.abs().nan_to_num(0).amax(-1, keepdim=True)
+    magnitude = magnitude.clamp(quantiser.magnitude_floor, LARGEST_MAGNITUDE)
+    # A tensor, because on a GPU torch divides by a number through its reciprocal.
+    limit = torch.full_like(magnitude, quantiser.limit)
+    if quantiser.arithmetic == Arithmetic.MULTIPLIER:
+        multiplier = limit / magnitude
+        scale, values = multiplier.reciprocal(), groups * multiplier
+    else:
+        scale = (magnitude / limit).clamp(min=quantiser.scale_floor)
+        if quantiser.power_of_two:
+            scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
+        divides = quantiser.arithmetic == Arithmetic.DIVIDE
+        values = groups / scale if divides else groups * scale.reciprocal()
+    return to_fp8(values, quantiser.dtype).flatten(-2), scale.squeeze(-1)
+
+
+def pack_exponents(scales: Tensor) -> Tensor:
+    """Four powers of two to an int32, the first in its lowest byte; missing ones are 0."""
+    exponents = (scales.view(torch.int32) >> 23).to(torch.uint8)
+    words = exponents.new_zeros(scales.shape[0], (scales.shape[1] + 3) // 4, 4)
+    words.flatten(1)[:, : scales.shape[1]] = exponents
+    return words.view(torch.int32).squeeze(-1)
+
+
+def norm_quant(call: NormQuant) -> None:
+    """The norm sees the sum before it is rounded; the quantiser sees the rounded norm."""
+    x, form = call.x.float(), call.form
+    if call.residual is not None and call.total is not None:
+        x = x + call.residual.float()
+        call.total.copy_(x)
+    normed = rms_norm(x, call.weight, call.eps, call.x.dtype)
+    if call.normed is not None:
+        call.normed.copy_(normed)
+    if call.quantised is None or call.scales is None:
+        return
+    if form.quant == Quant.FP8_STATIC:
+        values = to_fp8(normed.float() * call.scales.reciprocal().view(1), call.quantiser.dtype)
+    else:
+        values, scales = quantise(normed, form.quant.group_size or x.shape[1], call.quantiser)
+        call.scales.copy_(pack_exponents(scales) if form.layout == ScaleLayout.PACKED else scales)
+    call.quantised.copy_(values)
+
+
+def rotate(x: Tensor, rotary: Rotary | None) -> Tensor:
+    """RoPE on [tokens, heads, width]. A position outside the table takes its nearest row."""
+    if rotary is None or not x.shape[-1]:
+        return x
+    positions, table, neox = rotary
+    cos, sin = table[positions.clamp(0, len(table) - 1), None].float().chunk(2, -1)
+    a, b = x.float().chunk(2, -1) if neox else (x[..., 0::2].float(), x[..., 1::2].float())
+    pairs = a * cos - b * sin, b * cos + a * sin
+    return torch.stack(pairs, -2 if neox else -1).flatten(-2).to(x.dtype)
+
+
+def cache_rows(latent: Tensor, rope: Tensor, store: Store) -> Tensor:
+    """Each token's row, as bytes."""
+    if store.layout == CacheLayout.DS_MLA:
+        fields = [*quantise(latent, TILE, store.quantiser), rope.bfloat16()]
+        return torch.cat(
+            [each.contiguous().view(torch.uint8) for each in fields if each.numel()], 1
+        )
+    row = torch.cat([latent, rope], 1)
+    if store.layout == CacheLayout.FP8:
+        values = row.float() if store.scale is None else row.float() / store.scale.view(1)
+        row = to_fp8(values, store.quantiser.dtype)
+    return row.view(torch.uint8)
+
+
+def _scatter(rows: Tensor, store: Store) -> None:
+    cache, slots = store.cache.view(torch.uint8), store.slots
+    capacity = cache.shape[0] * cache.shape[1]
+    if not capacity:
+        return
+    # Dropping the skipped tokens would synchronise. They repeat a stored token's write instead,
+    # and when no token is stored, all of them write back what is there.
+    stored = (slots >= 0) & (slots < capacity)
+    source = torch.where(
+        stored, torch.arange(len(slots), device=slots.device), stored.int().argmax()
+    )
+    slots = slots[source].clamp(0, capacity - 1)
+    where = slots // cache.shape[1], slots % cache.shape[1]
+    cache[where] = torch.where(stored[source, None], rows[source], cache[where])
+
+
+def rope_store(call: RopeStore) -> None:
+    """Decode tokens' query goes to `decode.out`; the others' is rotated in place."""
+    latent, rope = call.latent, rotate(call.rope[:, None], call.rotary)[:, 0]
+    if call.weight is not None:
+        latent = rms_norm(latent, call.weight, call.eps, latent.dtype)
+    if call.store and call.store.slots.numel():
+        _scatter(cache_rows(latent, rope, call.store), call.store)
+    if call.latent_out is not None:
+        call.latent_out.copy_(latent)
+    if call.rope_out is not None:
+        call.rope_out.copy_(rope)
+    if call.query is None:
+        return
+    nope_width = call.query.shape[2] - rope.shape[1]
+    rotated = rotate(call.query[..., nope_width:], call.rotary)
+    decodes = len(call.decode.out) if call.decode else 0
+    if call.decode:
+        w_uk, out, scale = call.decode
+        nope = call.query[:decodes, :, :nope_width]
+        absorbed = torch.einsum("thn,hnl->thl", nope.float(), w_uk.float()).to(nope.dtype)
+        rows = torch.cat([absorbed, rotated[:decodes]], -1)
+        if scale is not None:
+            rows = to_fp8(rows.float() * scale.reciprocal().view(1), out.dtype)
+        out.copy_(rows)
+    call.query[decodes:, :, nope_width:] = rotated[decodes:].clone()
+
+
+def concat_k(nope: Tensor, rope: Tensor, out: Tensor) -> None:
+    """Every head gets the token's one RoPE part."""
+    torch.cat([nope, rope[:, None].expand(-1, nope.shape[1], -1)], -1, out=out)

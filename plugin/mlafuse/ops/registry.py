@@ -1,0 +1,153 @@
+"""The torch.library ops: each checks its arguments, allocates, and calls a back end.
+
+They are defined through Library.impl, which costs a few microseconds a call where `custom_op` costs
+tens. An output that was not asked for is an empty tensor.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.ops import backends, calls, checks, quantiser
+
+LIBRARY = torch.library.Library("mlafuse", "FRAGMENT")
+
+
+def _define(schema: str, body: Callable[..., Any]) -> None:
+    """`body`'s first argument says whether to compute, or only to check and allocate."""
+    name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
+    LIBRARY.impl(name, partial(body, True), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"mlafuse::{name}", partial(body, False), lib=LIBRARY)
+
+
+def _norm_quant(
+    real: bool,
+    x: Tensor,
+    weight: Tensor,
+    eps: float,
+    form_name: str,
+    residual: Tensor | None,
+    scale: Tensor | None,
+    keep_normed: bool,
+    fp8_dtype: torch.dtype,
+    in_place: bool = False,
+) -> tuple[Tensor, ...]:
+    form = Activation.parse(form_name)
+    checks.norm_quant(x, weight, eps, form, residual, scale, fp8_dtype)
+    size, quantised, scales = x.shape, None, None
+    if form.quant != Quant.NONE:
+        quantised = x.new_empty(size, dtype=fp8_dtype)
+        if scale is None:
+            scales = quantiser.empty_scales(form, size[0], size[1], x.device)
+    normed = x.new_empty(size) if keep_normed else None
+    total = residual if in_place or residual is None else x.new_empty(size)
+    if real and size[0]:
+        form = form.for_tokens(size[0])
+        rule = quantiser.for_activation(form, fp8_dtype)
+        used = scales if scale is None else scale
+        call = calls.NormQuant(x, weight, eps, form, rule, residual, total, normed, quantised, used)
+        backends.for_device(x.device).norm_quant(call)
+    outputs = (quantised, scales, normed) if in_place else (quantised, scales, normed, total)
+    return tuple([x.new_empty(0) if each is None else each for each in outputs])
+
+
+def _store(
+    cache: Tensor | None, slots: Tensor | None, layout_name: str, scale: Tensor | None, ue8m0: bool
+) -> calls.Store | None:
+    if cache is None:
+        return None
+    if slots is None:
+        raise checks.mismatch("slots", "a tensor, since cache is given", None)
+    layout = CacheLayout(layout_name)
+    scale = scale if layout == CacheLayout.FP8 else None
+    return calls.Store(cache, slots, layout, scale, quantiser.for_cache(layout, cache.dtype, ue8m0))
+
+
+def _run(real: bool, call: calls.RopeStore) -> None:
+    checks.rope_store(call)
+    if real and call.latent.shape[0]:
+        backends.for_device(call.latent.device).rope_store(call)
+
+
+def _store_kv(
+    real: bool,
+    cache: Tensor,
+    slots: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    layout: str,
+    scale: Tensor | None,
+    ue8m0: bool,
+) -> None:
+    _run(real, calls.RopeStore(latent, rope, _store(cache, slots, layout, scale, ue8m0)))
+
+
+def _rope_store(
+    real: bool,
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    weight: Tensor,
+    eps: float,
+    positions: Tensor,
+    cos_sin: Tensor | None,
+    neox: bool,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    layout: str,
+    scale: Tensor | None,
+    ue8m0: bool,
+    latent_out: Tensor | None,
+    rope_out: Tensor | None,
+    w_uk: Tensor | None,
+    decode_query: Tensor | None,
+    query_scale: Tensor | None,
+) -> None:
+    store = _store(cache, slots, layout, scale, ue8m0)
+    rotary = None if cos_sin is None else calls.Rotary(positions, cos_sin, neox)
+    decode = None
+    if decode_query is not None:
+        if w_uk is None:
+            raise checks.mismatch("w_uk", "a tensor, since decode_query is given", None)
+        decode = calls.Decode(w_uk, decode_query, query_scale)
+    outputs = latent_out, rope_out
+    _run(real, calls.RopeStore(latent, rope, store, weight, eps, rotary, query, decode, *outputs))
+
+
+def _concat_k(real: bool, nope: Tensor, rope: Tensor) -> Tensor:
+    checks.concat_k(nope, rope)
+    tokens, heads, width = nope.shape
+    out = nope.new_empty(tokens, heads, width + rope.shape[1])
+    if real and tokens:
+        backends.for_device(nope.device).concat_k(nope, rope, out)
+    return out
+
+
+_NORM = (
+    "(Tensor x, Tensor weight, float eps, str form, {} residual, Tensor? scale, bool keep_normed,"
+    " ScalarType fp8_dtype)"
+)
+# Both return the quantised values, their dynamic scales and the 16-bit norm. The first also
+# returns x + residual; the second leaves that in `residual`.
+_define(f"norm_quant{_NORM.format('Tensor?')} -> (Tensor, Tensor, Tensor, Tensor)", _norm_quant)
+_define(
+    f"add_norm_quant{_NORM.format('Tensor(a!)')} -> (Tensor, Tensor, Tensor)",
+    partial(_norm_quant, in_place=True),
+)
+_define(
+    "store_kv(Tensor(a!) cache, Tensor slots, Tensor latent, Tensor rope, str layout,"
+    " Tensor? scale, bool ue8m0) -> ()",
+    _store_kv,
+)
+_define(
+    "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor weight, float eps,"
+    " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
+    " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
+    " Tensor(e!)? decode_query, Tensor? query_scale) -> ()",
+    _rope_store,
+)
+_define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k)

@@ -1,0 +1,93 @@
+"""Builds csrc into one C library for each toolkit found. With none, the package is pure Python."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).parent
+COMMON = ["-O3", "-std=c++17", "-shared"]
+# No fused multiply-add unless the source asks for one: results must not depend on the compiler.
+NVCC = ["--fmad=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+HIPCC = ["-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-x", "hip"]
+
+
+def known_architectures(prefix: str) -> list[str]:
+    """The GPU table's architectures of one vendor."""
+    sys.path.insert(0, str(ROOT / "plugin"))
+    from mlafuse.hardware import GPUS
+
+    return [name for name in GPUS if name.startswith(prefix)]
+
+
+def find(compiler: str, home: str, default_home: str) -> str | None:
+    """A compiler: under the toolkit that the variable `home` names, else on PATH or as usual."""
+    if home in os.environ:
+        return shutil.which(compiler, path=f"{os.environ[home]}/bin")
+    return shutil.which(compiler) or shutil.which(compiler, path=f"{default_home}/bin")
+
+
+def cuda_command(nvcc: str) -> tuple[list[str], list[str]]:
+    """The command and its architectures: TORCH_CUDA_ARCH_LIST's, or all that nvcc knows."""
+    offered = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).replace("_", "").split()
+    asked = re.findall(r"(\d+)\.(\d)", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    wanted = [f"sm{major}{minor}" for major, minor in asked]
+    targets = [name for name in known_architectures("sm") if name in (wanted or offered)]
+    if not targets:
+        sys.exit(f"mlafuse: TORCH_CUDA_ARCH_LIST names none of {known_architectures('sm')}")
+    codes = [f"-gencode=arch=compute_{name[2:]},code=sm_{name[2:]}" for name in targets]
+    return [nvcc, *NVCC, *codes], targets
+
+
+def hip_command(hipcc: str) -> tuple[list[str], list[str]]:
+    """The command and its architectures: PYTORCH_ROCM_ARCH's, or all that mlafuse knows."""
+    wanted = re.findall(r"gfx\w+", os.environ.get("PYTORCH_ROCM_ARCH", ""))
+    targets = [name for name in known_architectures("gfx") if name in wanted or not wanted]
+    if not targets:
+        sys.exit(f"mlafuse: PYTORCH_ROCM_ARCH names none of {known_architectures('gfx')}")
+    return [hipcc, *HIPCC, *(f"--offload-arch={name}" for name in targets)], targets
+
+
+TOOLKITS = {
+    "cuda": (find("nvcc", "CUDA_HOME", "/usr/local/cuda"), cuda_command),
+    "hip": (find("hipcc", "ROCM_PATH", "/opt/rocm"), hip_command),
+}
+
+
+class BuildLibraries(build_ext):
+    """The libraries are loaded through ctypes, so they need neither Python's nor torch's ABI."""
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        compiler, make_command = TOOLKITS[ext.name.rpartition("_")[2]]
+        assert compiler
+        command, targets = make_command(compiler)
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        command += [*COMMON, f"-DMLAFUSE_ARCHITECTURES={':'.join(targets)}"]
+        subprocess.run([*command, *ext.sources, "-o", output], check=True)
+
+
+class AnyPythonWheel(bdist_wheel):
+    """One wheel serves every Python on a platform."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+setup(
+    ext_modules=[
+        Extension(f"mlafuse.ops.libmlafuse_{toolkit}", ["csrc/library.cu"])
+        for toolkit, (compiler, _) in TOOLKITS.items()
+        if compiler
+    ],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": AnyPythonWheel},
+)
