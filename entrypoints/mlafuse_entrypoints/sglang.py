@@ -1,0 +1,59 @@
+"""SGLang's plugin entry point: adds --enable-mlafuse, and loads the adapter when switched on."""
+
+import argparse
+import logging
+import os
+from typing import Any
+
+from mlafuse.errors import InputError, StartupError
+from mlafuse.hosts.patching import Function, Patch, install
+from mlafuse.settings import Settings
+
+_SWITCH = "MLAFUSE_ENABLE"
+
+
+def register() -> None:
+    """SGLang calls this in the launcher, before it parses arguments, and in each child."""
+    from sglang.srt.server_args import ServerArgs
+
+    try:
+        install(
+            [
+                Patch(ServerArgs, "add_cli_args", ("parser",), _adding_flag),
+                Patch(ServerArgs, "from_cli_args", ("cls", "args"), _reading_flag),
+            ]
+        )
+    except StartupError as error:
+        # The parser will refuse the flag, so nobody runs without us unawares.
+        logging.getLogger("mlafuse").warning("mlafuse: only %s=1 enables it: %s", _SWITCH, error)
+    _start()
+
+
+def _adding_flag(original: Function) -> Function:
+    def add_cli_args(parser: argparse.ArgumentParser) -> None:
+        original(parser)
+        parser.add_argument("--enable-mlafuse", action="store_true", help="Enable mlafuse.")
+
+    return add_cli_args
+
+
+def _reading_flag(original: Function) -> Function:
+    def from_cli_args(cls: type, args: argparse.Namespace) -> Any:
+        if getattr(args, "enable_mlafuse", False):
+            # ServerArgs drops fields that it does not know; spawned processes inherit this.
+            os.environ[_SWITCH] = "1"
+            _start()
+        return original(cls, args)
+
+    return from_cli_args
+
+
+def _start() -> None:
+    try:
+        if Settings.from_environment({_SWITCH: os.environ.get(_SWITCH, "")}).enable:
+            from mlafuse.hosts.sglang.adapter import enable
+
+            enable(Settings.from_environment())
+    except (InputError, StartupError) as error:
+        # SGLang logs any Exception from a plugin and serves on.
+        raise SystemExit(f"mlafuse: {error}") from error
