@@ -1,0 +1,105 @@
+"""The modules of a layer, under the names that checkpoints and hosts give them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from mlafuse.checkpoint.model import Family, Model
+
+
+@dataclass(frozen=True)
+class Module:
+    """A linear layer or a layer's experts, as a host builds it."""
+
+    name: str  # in plans
+    built: str  # in the host
+    parts: tuple[str, ...]  # in the checkpoint, before the host fuses them
+    parents: tuple[str, ...]  # the spellings of its parent's path that the host knows
+    aliases: tuple[str, ...]  # those that only checkpoints use
+    shape: tuple[int, int] = (0, 0)  # outputs and inputs on one rank
+
+    @property
+    def is_experts(self) -> bool:
+        """Whether this stands for routed experts; `parts` is then the first expert."""
+        return self.name == "experts"
+
+    @property
+    def path(self) -> str:
+        """The host's full name for the module."""
+        return f"{self.parents[0]}.{self.built}"
+
+    def spellings(self, leaf: str, aliases: bool = True) -> list[str]:
+        """The full names of `leaf`, which is `built` or one of `parts`."""
+        return [f"{each}.{leaf}" for each in self.parents + (self.aliases if aliases else ())]
+
+
+@dataclass(frozen=True)
+class LayerModules:
+    """The modules of one decoder layer that a plan depends on."""
+
+    index: int
+    draft: bool
+    inputs: tuple[Module, ...]  # empty in a linear attention layer
+    q_b_proj: Module | None
+    experts: Module | None
+
+
+def layer_modules(model: Model, host: str, ranks: int = 1) -> Iterator[LayerModules]:
+    """Every layer, drafts last, split over `ranks` tensor-parallel ranks."""
+    for index in range(model.layers + model.draft_layers):
+        layer = _Layer(model, host, index)
+        inputs, q_b_proj = ((), None) if index in model.linear_attention else layer.attention(ranks)
+        experts = layer.experts() if index in model.expert_layers else None
+        yield LayerModules(index, index >= model.layers, inputs, q_b_proj, experts)
+
+
+@dataclass(frozen=True)
+class _Layer:
+    model: Model
+    host: str
+    index: int
+
+    def attention(self, ranks: int) -> tuple[tuple[Module, ...], Module | None]:
+        model, shape = self.model, self.model.mla
+        heads, hidden = model.num_heads // ranks, model.hidden_size
+        if shape is None:
+            kv_heads = model.config["num_key_value_heads"].number(model.num_heads)
+            width = model.config["head_dim"].number(hidden // model.num_heads)
+            outputs = (heads + 2 * max(kv_heads // ranks, 1)) * width
+            return (self._linear("qkv_proj", outputs, hidden, "q_proj", "k_proj", "v_proj"),), None
+        query = heads * (shape.qk_nope_head_dim + shape.qk_rope_head_dim)
+        latent, rank = shape.kv_lora_rank + shape.qk_rope_head_dim, shape.q_lora_rank
+        if not rank:
+            q_proj = self._linear("q_proj", query, hidden)
+            return (q_proj, self._linear("kv_a_proj_with_mqa", latent, hidden)), None
+        if model.family == Family.DEEPSEEK_V4:
+            fused = self._linear("fused_wqa_wkv", rank + latent, hidden, "wq_a", "wkv")
+            return (fused,), self._linear("wq_b", query, rank)
+        parts = ("q_a_proj", "kv_a_proj_with_mqa")
+        fused = self._linear("fused_qkv_a_proj", rank + latent, hidden, *parts)
+        return (fused,), self._linear("q_b_proj", query, rank)
+
+    def experts(self) -> Module:
+        family, config = self.model.family, self.model.config
+        parent, leaves = "mlp", ("gate_proj", "up_proj", "down_proj")
+        if family == Family.DEEPSEEK_V4:
+            parent, leaves = "ffn", ("w1", "w3", "w2")
+        elif family == Family.KIMI_LINEAR or config["model_type"].value == "mixtral":
+            parent, leaves = "block_sparse_moe", ("w1", "w3", "w2")
+        parts = tuple(f"experts.0.{leaf}" for leaf in leaves)
+        return Module("experts", "experts", parts, *self._paths(parent))
+
+    def _linear(self, name: str, outputs: int, inputs: int, *parts: str) -> Module:
+        renamed = self.host == "sglang" and name == "fused_qkv_a_proj"
+        built = f"{name}_with_mqa" if renamed else name
+        parent = "attn" if self.model.family == Family.DEEPSEEK_V4 else "self_attn"
+        return Module(name, built, parts or (name,), *self._paths(parent), (outputs, inputs))
+
+    def _paths(self, child: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
+        model, tail = self.model, f"layers.{self.index}.{child}"
+        if model.family == Family.DEEPSEEK_V4:
+            draft = self.index - model.layers
+            return (f"model.{tail}", f"mtp.{draft}.{child}" if draft >= 0 else tail), ()
+        if model.wrapped:
+            known = (f"language_model.model.{tail}", f"language_model.{tail}")
+            return known, (f"model.{tail}", f"model.language_model.{tail}")
+        return (f"model.{tail}",), ()
