@@ -6,6 +6,8 @@ from collections.abc import Sequence
 
 from mlafuse import __version__
 from mlafuse.errors import InputError
+from mlafuse.explain import command as explain
+from mlafuse.explain.table import printable
 
 
 def _check(_: argparse.Namespace) -> int:
@@ -21,11 +23,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "run a built-in MLA layer fused and unfused on this machine"
     commands.add_parser("check", help=summary, description=summary).set_defaults(run=_check)
+    summary = "show what would be fused for a model, with no GPU or host"
+    explaining = commands.add_parser("explain", help=summary, description=summary)
+    explain.add_arguments(explaining)
+    explaining.set_defaults(run=explain.run)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))
     except InputError as error:
-        print(f"mlafuse: {error}", file=sys.stderr)
+        print(f"mlafuse: {printable(str(error))}", file=sys.stderr)
         return 2
 
 

@@ -1,0 +1,38 @@
+"""The host settings that change a plan."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+
+def _flag(default: object, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(frozen=True)
+class Options:
+    """Each field is a flag of `mlafuse explain`, under vLLM's name where it has one."""
+
+    host: str = _flag("vllm", "vllm (the default) or sglang")
+    dtype: str = _flag("auto", "the model's dtype")
+    kv_cache_dtype: str = _flag("auto", "the KV cache's dtype, such as fp8")
+    quantization: str = _flag("", "an online quantisation, such as fp8, or the checkpoint's method")
+    linear_backend: str = _flag("auto", "the FP8 GEMM back end")
+    attention_backend: str = _flag("auto", "the attention back end")
+    moe_backend: str = _flag("auto", "the MoE back end")
+    enforce_eager: bool = _flag(False, "no compilation and no CUDA graphs")
+    aiter: bool = _flag(False, "use AITER, on AMD GPUs")
+    tensor_parallel_size: int = _flag(1, "tensor-parallel ranks")
+    data_parallel_size: int = _flag(1, "data-parallel ranks")
+    decode_context_parallel_size: int = _flag(1, "decode context-parallel ranks")
+    enable_expert_parallel: bool = _flag(False, "split the experts between ranks")
+    enable_dbo: bool = _flag(False, "overlap two micro-batches")
+    enable_lora: bool = _flag(False, "serve LoRA adapters")
+    batch_invariant: bool = _flag(False, "batch-invariant (deterministic) mode")
+    cpu_offload_gb: int = _flag(0, "GiB of weights kept on the CPU")
+    speculative_config: str = _flag("", "vLLM's speculative decoding settings, as JSON")
+    kv_transfer_config: str = _flag("", "vLLM's KV connector settings, as JSON")
+
+
+def flag_of(name: str) -> str:
+    """The flag for a field of Options."""
+    return "--" + name.replace("_", "-")

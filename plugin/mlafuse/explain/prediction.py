@@ -1,0 +1,138 @@
+"""Describe each layer as a host's adapter would, and let the guards decide."""
+
+import json
+import shlex
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from mlafuse.checkpoint import (
+    LayerModules,
+    Model,
+    Module,
+    layer_modules,
+    read_files,
+    read_method,
+    read_model,
+)
+from mlafuse.errors import InputError, unknown
+from mlafuse.explain.host import Attention, Host
+from mlafuse.explain.options import Options, flag_of
+from mlafuse.explain.sglang import Sglang
+from mlafuse.explain.vllm import Vllm
+from mlafuse.hardware import Gpu
+from mlafuse.plan import Kernels, Layer, Mla, MoeChoice, Plan, Projection, decide
+from mlafuse.plan.moe import Experts, choose_moe
+from mlafuse.settings import Backend, Settings
+
+_HOSTS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A predicted plan, and what an operator needs beside it."""
+
+    architecture: str
+    method: str | None
+    attention_backend: str | None
+    plan: Plan
+    command: str
+    notes: tuple[str, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        """The plan's data, with the rest beside it."""
+        rest = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "plan"}
+        return self.plan.as_json() | rest
+
+
+def explain(
+    name: str,
+    gpu: Gpu,
+    options: Options = Options(),  # noqa: B008  Frozen.
+    settings: Settings = Settings(),  # noqa: B008
+    kernels: Kernels = Kernels(),  # noqa: B008
+) -> Explanation:
+    """The plan for the folder, config file or hub id `name`. Raises InputError for bad input."""
+    _check(options, gpu)
+    files = read_files(name)
+    model, method = read_model(files.config), read_method(files, options.host)
+    ranks = options.tensor_parallel_size
+    if model.num_heads % ranks:
+        cause = f"{model.num_heads} heads cannot be split by --tensor-parallel-size {ranks}"
+        raise model.config["num_attention_heads"].error(cause)
+    host = _HOSTS[options.host](model, method, gpu, options)
+    attention = host.attention() if model.mla else None
+    modules = list(layer_modules(model, options.host, ranks))
+    layers = [_layer(host, model, each, attention) for each in modules]
+    moe = _moe(host, (each.experts for each in modules if each.experts), settings)
+    environment, words = host.command(files.model)
+    assignments = (f"{key}={value}" for key, value in (_variables(settings) | environment).items())
+    return Explanation(
+        architecture=model.architecture,
+        method=method.name if method else None,
+        attention_backend=attention.backend if attention else None,
+        plan=decide(layers, gpu, host.launch(), settings, kernels, moe),
+        command=" ".join([*assignments, shlex.join(words)]),
+        notes=tuple(dict.fromkeys([*(method.warnings.values() if method else ()), *host.notes])),
+    )
+
+
+def _check(options: Options, gpu: Gpu) -> None:
+    if options.host not in _HOSTS:
+        raise unknown("--host", options.host, _HOSTS)
+    if options.aiter and not gpu.is_rocm:
+        raise InputError(f"--aiter: AITER needs an AMD GPU, not {gpu.architecture}")
+    for each in fields(options):
+        flag, value = flag_of(each.name), getattr(options, each.name)
+        if type(each.default) is int and value < each.default:
+            raise InputError(f"{flag}: expected at least {each.default}, got {value}")
+        if each.name.endswith("_config") and value:
+            try:
+                json.loads(value)
+            except (ValueError, RecursionError) as error:
+                raise InputError(f"{flag}: not valid JSON: {error}") from error
+
+
+def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention | None) -> Layer:
+    def projection(module: Module) -> Projection:
+        return host.projection(module, host.scheme(module, modules.draft))
+
+    inputs, mla = tuple(map(projection, modules.inputs)), None
+    if model.mla and attention and inputs:
+        shape = replace(model.mla, num_heads=model.num_heads // host.options.tensor_parallel_size)
+        q_b_proj = projection(modules.q_b_proj) if modules.q_b_proj else None
+        mla = Mla(shape, attention.cache, q_b_proj)
+    obstacles = host.obstacles(attention, modules.draft)
+    return Layer(
+        modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles
+    )
+
+
+def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:
+    """The choice for the first layer with FP8 experts."""
+    schemes = (host.scheme(module, draft=False) for module in modules)
+    scheme = next((each for each in schemes if each.is_fp8), None)
+    if scheme is None:
+        return None
+    options, method = host.options, host.method.name if host.method else "online"
+    experts = Experts(scheme.weights, scheme.inputs, method)  # type: ignore[arg-type]
+    return choose_moe(
+        options.host,
+        host.gpu,
+        experts,
+        requested=options.moe_backend,
+        denied=settings.deny_moe,
+        aiter=options.aiter,
+        expert_parallel=options.enable_expert_parallel,
+    )
+
+
+def _variables(settings: Settings) -> dict[str, str]:
+    """The environment that gives `settings`. Its values come from fixed lists of plain words."""
+    variables = {
+        "MLAFUSE_DISABLE": ",".join(sorted(settings.disable)),
+        "MLAFUSE_DENY_MOE": ",".join(sorted(settings.deny_moe)),
+        "MLAFUSE_BACKEND": "" if settings.backend == Backend.AUTO else settings.backend,
+        "MLAFUSE_STRICT": "1" if settings.strict else "",
+    }
+    return {name: value for name, value in variables.items() if value}

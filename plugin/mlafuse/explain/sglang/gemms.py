@@ -1,0 +1,58 @@
+"""The FP8 GEMM that SGLang picks for a linear layer, and the scales that it takes."""
+
+from mlafuse.checkpoint import Scheme
+from mlafuse.errors import InputError
+from mlafuse.formats import Activation, Quant, ScaleLayout
+from mlafuse.hardware import GPUS, Gpu
+
+_SM10X = ("sm100", "sm103")
+_SM12X = ("sm120", "sm121")
+_BLACKWELL = (*_SM10X, "sm110", *_SM12X)
+# --fp8-gemm-backend: the architectures that have it.
+BLOCK_BACKENDS = {
+    "deep_gemm": ("sm90", *_BLACKWELL),
+    "flashinfer_deepgemm": ("sm90",),
+    "flashinfer_trtllm": _SM10X,
+    "flashinfer_cutlass": _BLACKWELL,
+    "cutlass": _SM12X,
+    "aiter": ("gfx942", "gfx950"),
+    "triton": tuple(GPUS),
+}
+_AUTOMATIC = dict.fromkeys(("sm90", *_SM10X), "deep_gemm") | dict.fromkeys(_SM12X, "cutlass")
+
+
+def block(
+    gpu: Gpu, scheme: Scheme, shape: tuple[int, int], dtype: str, backend: str, aiter: bool
+) -> tuple[str, Activation | None]:
+    """The GEMM for block weights, and the form that it accepts."""
+    where = gpu.architecture
+    if backend == "auto":
+        automatic_aiter = aiter and where in BLOCK_BACKENDS["aiter"]
+        backend = "aiter" if automatic_aiter else _AUTOMATIC.get(where, "triton")
+    elif where not in BLOCK_BACKENDS[backend] or (backend == "aiter" and not aiter):
+        needs = ", ".join(BLOCK_BACKENDS[backend]) + (" with --aiter" * (backend == "aiter"))
+        raise InputError(f"--linear-backend {backend}: it needs {needs}, and this is {where}")
+    aligned = shape[0] % 64 == 0 and shape[1] % 128 == 0
+    deep = backend in ("deep_gemm", "flashinfer_deepgemm")
+    if scheme.inputs != Quant.FP8_GROUP128 or (deep and not aligned):
+        backend, deep = "triton", False
+    layout, ue8m0 = ScaleLayout.COLUMN, False
+    if deep:
+        packed = where in (*_SM10X, *_SM12X)
+        layout, ue8m0 = ScaleLayout.PACKED if packed else ScaleLayout.TMA, packed or scheme.ue8m0
+    elif backend == "triton" or (backend == "aiter" and where == "gfx942"):
+        layout = ScaleLayout.ROW
+    # Given a quantised input, these GEMMs always write bfloat16.
+    form = Activation(scheme.inputs, layout, ue8m0) if dtype == "bfloat16" else None
+    return f"the {backend} block GEMM", form
+
+
+def unblocked(gpu: Gpu, quant: Quant, method: str, aiter: bool) -> tuple[str, Activation | None]:
+    """The GEMM for per-tensor or per-channel weights, and the form that it accepts."""
+    by_token = quant == Quant.FP8_TOKEN
+    name = "CUTLASS" if not gpu.is_rocm else "AITER" if aiter and by_token else "torch"
+    takes_tuples = method in ("fp8", "compressed-tensors") or (
+        method == "quark" and by_token and aiter and gpu.architecture == "gfx950"
+    )
+    form = Activation(quant) if takes_tuples and quant != Quant.FP8_TENSOR else None
+    return f"the {name} FP8 GEMM", form

@@ -1,0 +1,82 @@
+"""An explanation as text for a person."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from mlafuse.explain.prediction import Explanation
+from mlafuse.plan import Decision, LayerPlan, Plan
+
+
+def printable(text: str) -> str:
+    """`text` with each control character spelt out, so that a terminal obeys none of them."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
+def render(explanation: Explanation) -> str:
+    """The whole report."""
+    plan = explanation.plan
+    method = explanation.method or "an unquantised"
+    title = (
+        f"{explanation.architecture} ({method} checkpoint) in {plan.launch.host} "
+        f"on {plan.gpu.architecture} ({plan.gpu.fp8_dtype})"
+    )
+    sections: list[Iterable[str]] = [
+        [title],
+        *_layers(plan),
+        ["FX patterns", *_verdicts(plan.patterns)],
+        [*_cache(plan, explanation.attention_backend), *_moe(plan)],
+        [f"Note: {note}" for note in explanation.notes],
+        ["Launch", f"  {explanation.command}"],
+    ]
+    return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _layers(plan: Plan) -> Iterator[list[str]]:
+    groups: dict[tuple[str, ...], list[int]] = {}
+    for each in plan.layers:
+        kind = "Draft layer" if each.layer.draft else "Layer"
+        key = (kind, _projections(each), *_verdicts(each.fusions))
+        groups.setdefault(key, []).append(each.layer.index)
+    for (kind, projections, *verdicts), indices in groups.items():
+        yield [f"{kind}{'s' * (len(indices) > 1)} {_ranges(indices)}: {projections}", *verdicts]
+
+
+def _projections(plan: LayerPlan) -> str:
+    mla = plan.layer.mla
+    projections = [*plan.layer.inputs, *([mla.q_b_proj] if mla and mla.q_b_proj else [])]
+    return ", ".join(f"{each.name} ({each.quant})" for each in projections) or "linear attention"
+
+
+def _verdicts(decisions: Mapping[Any, Decision]) -> list[str]:
+    return [
+        f"  {name:<16}  {'on' if each.enabled else 'off':<3}  {each.reason}"
+        for name, each in decisions.items()
+    ]
+
+
+def _ranges(indices: list[int]) -> str:
+    """Ascending numbers as 0-2, 4."""
+    grouped = itertools.groupby(enumerate(indices), lambda pair: pair[1] - pair[0])
+    runs = [[index for _, index in run] for _, run in grouped]
+    return ", ".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+def _cache(plan: Plan, backend: str | None) -> Iterator[str]:
+    cache = plan.kv_cache()
+    if backend:
+        yield f"Attention  {backend}"
+    summary = cache["layout"] or "not MLA"
+    if size := cache["bytes_per_token"]:
+        layers = sum(1 for each in plan.layers if each.layer.mla and not each.layer.draft)
+        summary += f", {size:,} bytes per token in a layer, {size * layers:,} in all {layers}"
+    yield f"KV cache   {summary} ({cache['reason']})"
+
+
+def _moe(plan: Plan) -> Iterator[str]:
+    if plan.moe is None:
+        yield "FP8 MoE    no FP8 experts"
+        return
+    yield f"FP8 MoE    {plan.moe.selected or 'no back end can run the experts'}"
+    for name, reason in plan.moe.rejected.items():
+        yield f"  not {name}: {reason}"

@@ -1,0 +1,187 @@
+"""What vLLM will build, and which of it the adapter hooks."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from mlafuse.checkpoint import Family, Method, Model, Module, Scheme, Weights
+from mlafuse.errors import InputError, unknown
+from mlafuse.explain.host import Attention, Host, arguments, by_token_if
+from mlafuse.explain.options import Options
+from mlafuse.explain.vllm import attention, gemms, online
+from mlafuse.formats import Quant
+from mlafuse.hardware import Gpu
+from mlafuse.plan import Cache, Launch, Obstacle, Projection
+from mlafuse.plan import vllm as rules
+from mlafuse.plan.facts import Pattern
+from mlafuse.plan.vllm import Feature
+
+_HOOKED = (Family.DEEPSEEK, Family.GLM_LITE)
+_COMPILED = (*_HOOKED, Family.MINICPM3, Family.LLAMA)
+# Families whose cache is not rows of latent and RoPE.
+_OWN_CACHES = {
+    Family.DEEPSEEK_V4: Cache("deepseek_v4", "the model has compressed caches of its own"),
+    Family.MINICPM3: Cache("per-head", "vLLM caches whole keys and values for this model"),
+}
+
+
+class Vllm(Host):
+    """vLLM 0.35."""
+
+    ONLINE = online.ONLINE
+    CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
+        "quantization": (*online.ONLINE, *online.CHECKPOINT_METHODS),
+        "kv_cache_dtype": attention.CACHE_DTYPES,
+        "linear_backend": gemms.LINEAR_BACKENDS,
+    }
+
+    def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
+        super().__init__(model, method, gpu, options)
+        self._compiled = model.family in _COMPILED and not options.enforce_eager
+        aiter = options.aiter and gpu.architecture in gemms.AITER_GPUS
+        custom = not self._compiled or aiter or bool(method and method.has_blocks)
+        self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, custom)
+        self._targets: list[Module] = []
+
+    def launch(self) -> Launch:
+        quantisers = frozenset(Pattern)
+        if self.gpu.is_rocm:
+            quantisers -= {Pattern.PACKED} if self._site.aiter else {Pattern.GROUP, Pattern.PACKED}
+        obstacles = rules.feature_obstacles(_features(self.options), self._compiled)
+        return Launch("vllm", self._compiled, quantisers, obstacles)
+
+    def attention(self) -> Attention:
+        model, options = self.model, self.options
+        if model.family in _OWN_CACHES:
+            return Attention(None, _OWN_CACHES[model.family])
+        declared = self.method.kv_cache if self.method else None
+        asked, why = attention.requested_dtype(model, self.gpu, options.kv_cache_dtype, declared)
+        heads = model.num_heads // options.tensor_parallel_size
+        usable = attention.usable(model, self.gpu, asked, heads, options.aiter)
+        backend = self._named_backend(usable, asked) or next(iter(usable), None)
+        if backend is None:
+            self.notes.append(
+                f"vLLM will not start: it has no attention back end for this model on "
+                f"{self.gpu.architecture} with the KV cache dtype {asked}"
+            )
+        stored = attention.stored_dtype(backend, asked)
+        if stored != asked:
+            why = f"{backend} turns {asked} into it"
+        cache = rules.cache_of(stored)
+        return Attention(backend, replace(cache, reason=f"{cache.reason}: {why}") if why else cache)
+
+    def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
+        model = self.model
+        found = []
+        if model.family == Family.UNKNOWN:
+            found.append(Obstacle(f"mlafuse does not know how vLLM builds {model.architecture}"))
+        elif model.sparse and model.family != Family.DEEPSEEK_V4:
+            found.append(rules.SPARSE)
+        elif model.mla and model.family not in _HOOKED:
+            unhooked = Obstacle(f"the attention layers of {model.architecture} are not hooked")
+            found.append(
+                replace(unhooked, fusions=rules.LAYER_HOOKS) if self._compiled else unhooked
+            )
+        elif attention and attention.backend:
+            found += rules.attention_obstacles(attention.backend)
+            found += self._store_obstacles()
+        elif attention:
+            found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
+        if draft:  # Such a layer is built only for speculation.
+            compiled = self._compiled and model.family == Family.DEEPSEEK
+            found += rules.feature_obstacles([Feature.SPECULATION], compiled)
+        return tuple(found)
+
+    def scheme(self, module: Module, draft: bool) -> Scheme:
+        scheme = super().scheme(module, draft)
+        if module.is_experts:
+            return scheme
+        if self.method and self.online and self.online.linear and scheme.weights == Weights.PLAIN:
+            self._targets.append(module)
+            scheme = self.online.linear
+        return by_token_if(self.gpu.fp8_gemm and not self.gpu.is_rocm, scheme)
+
+    def projection(self, module: Module, scheme: Scheme) -> Projection:
+        if scheme.weights == Weights.PLAIN:
+            return Projection(module.name)
+        if not scheme.is_fp8:
+            kind = "weight-only" if scheme.inputs == Quant.NONE else scheme.inputs
+            return Projection(module.name, scheme.inputs, f"vLLM's {kind} GEMM")
+        backend, where = self.options.linear_backend, self.gpu.architecture
+        gemm = gemms.choose(self._site, scheme, module.shape, backend)
+        if gemm is None and backend != "auto":
+            raise InputError(
+                f"--linear-backend {backend}: it has no kernel for {module.name}, with "
+                f"{scheme.inputs} input and weights of shape {module.shape}, on {where}"
+            )
+        if gemm is None or (
+            self.method and self.method.name == "quark" and where in ("sm80", "sm86")
+        ):
+            self.notes.append(f"vLLM will not start: it has no GEMM for these weights on {where}")
+            return Projection(module.name, scheme.inputs, "no GEMM")
+        return Projection(module.name, scheme.inputs, gemm.name, gemm.accepts)
+
+    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+        options = self.options
+        words = ["vllm", "serve", model, "--additional-config", '{"mlafuse": true}']
+        if self._targets:
+            layers = self.model.layers + self.model.draft_layers
+            config = online.targets_config(options.quantization, self._targets, layers)
+            words += ["--quantization-config", config]
+        elif self.method and self.online:
+            self.notes.append(
+                f"--quantization {options.quantization} changes nothing: it applies only to "
+                "attention projections that the checkpoint leaves in 16 bits"
+            )
+        if self.method:
+            options = replace(options, quantization="")
+        if options.attention_backend != "auto":
+            options = replace(options, attention_backend=options.attention_backend.upper())
+        switches = {
+            "VLLM_ROCM_USE_AITER": options.aiter,
+            "VLLM_BATCH_INVARIANT": options.batch_invariant,
+        }
+        words += arguments(options, dict.fromkeys(("host", "aiter", "batch_invariant")))
+        return {name: "1" for name, on in switches.items() if on}, words
+
+    def _automatic_dtype(self) -> str:
+        return "float16" if self.model.dtype == "float16" else "bfloat16"
+
+    def _store_obstacles(self) -> Iterator[Obstacle]:
+        if self.model.config["llama_4_scaling"].value:
+            yield rules.LLAMA_4_SCALING
+        cache = self.options.kv_cache_dtype
+        if cache in ("bfloat16", "float16") and cache != self.dtype:
+            yield Obstacle(f"the cache is {cache} and the model is not", rules.AROUND_ATTENTION)
+
+    def _named_backend(self, usable: list[str], cache_dtype: str) -> str | None:
+        name = self.options.attention_backend.upper()
+        if name == "AUTO":
+            return None
+        if name not in attention.BACKENDS:
+            raise unknown("--attention-backend", name, attention.BACKENDS)
+        if name not in usable:
+            raise InputError(
+                f"--attention-backend {name}: it cannot serve this model on "
+                f"{self.gpu.architecture} with the KV cache dtype {cache_dtype}; "
+                f"{' or '.join(usable) or 'no back end'} can"
+            )
+        return name
+
+
+def _features(options: Options) -> list[Feature]:
+    data_parallel = options.data_parallel_size > 1
+    split_tokens = data_parallel and options.tensor_parallel_size > 1
+    features = {
+        Feature.DATA_PARALLEL: data_parallel,
+        Feature.CONTEXT_PARALLEL: options.decode_context_parallel_size > 1,
+        Feature.SEQUENCE_PARALLEL_MOE: split_tokens and options.enable_expert_parallel,
+        Feature.SPECULATION: options.speculative_config,
+        Feature.KV_CONNECTOR: options.kv_transfer_config,
+        Feature.MICRO_BATCHES: options.enable_dbo,
+        Feature.LORA: options.enable_lora,
+        Feature.OFFLOAD: options.cpu_offload_gb,
+        Feature.BATCH_INVARIANT: options.batch_invariant,
+        Feature.AITER: options.aiter,
+    }
+    return [feature for feature, on in features.items() if on]

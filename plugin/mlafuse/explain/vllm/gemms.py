@@ -1,0 +1,133 @@
+"""The FP8 GEMM that vLLM picks for a linear layer, in a default installation."""
+
+from dataclasses import dataclass
+
+from mlafuse.checkpoint import Scheme, Weights
+from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
+from mlafuse.hardware import Gpu
+
+LINEAR_BACKENDS = (
+    *("auto", "aiter", "b12x", "conch", "cutlass", "deep_gemm", "emulation", "exllama", "fbgemm"),
+    *("flashinfer_b12x", "flashinfer_cudnn", "flashinfer_cutedsl", "flashinfer_cutlass"),
+    *("flashinfer_trtllm", "humming", "machete", "marlin", "torch", "triton"),
+)
+_DEEP_GEMM = ("sm90", "sm100", "sm103", "sm120", "sm121")
+_CUTLASS_BLOCK = (*_DEEP_GEMM, "sm110")
+_SM12X = ("sm120", "sm121")
+AITER_GPUS = ("gfx942", "gfx950")
+
+
+@dataclass(frozen=True)
+class Gemm:
+    """A kernel class, its --linear-backend, and whether it can serve the layer."""
+
+    name: str
+    backend: str
+    fits: bool
+    accepts: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Site:
+    """What the choice depends on besides the layer."""
+
+    gpu: Gpu
+    dtype: str
+    aiter: bool
+    compiled: bool
+    custom_quantiser: bool  # the quant_fp8 op runs its kernel, not its PyTorch form
+
+
+def choose(site: Site, scheme: Scheme, shape: tuple[int, int], backend: str) -> Gemm | None:
+    """The first kernel that fits. A back end with no kernel of this kind is disregarded."""
+    kernels = _block(site, scheme, shape) if scheme.block else _unblocked(site, scheme)
+    kernels = [each for each in kernels if each.backend == backend] or kernels
+    return next((each for each in kernels if each.fits), None)
+
+
+def _weight_only(gpu: Gpu) -> list[Gemm]:
+    kernels = [
+        Gemm("MarlinFP8ScaledMMLinearKernel", "marlin", True),
+        Gemm("HummingFP8ScaledMMLinearKernel", "humming", True),
+    ]
+    return kernels[::-1] if gpu.architecture == "sm90" else kernels
+
+
+def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
+    architecture, (outputs, inputs) = site.gpu.architecture, shape
+    square = scheme.block in ((128, 128), (64, 64))
+    wide, hopper = scheme.block == (128, 128), architecture == "sm90"
+
+    def form(layout: ScaleLayout, ue8m0: bool = False, swap_ab: bool = False) -> Activation | None:
+        if not square or site.aiter:
+            return None
+        if site.custom_quantiser or swap_ab:
+            return Activation(scheme.inputs, layout, ue8m0, swap_ab=swap_ab)
+        # The PyTorch form neither aligns nor packs its scales.
+        layout = ScaleLayout.ROW if layout == ScaleLayout.ROW else ScaleLayout.COLUMN
+        return Activation(scheme.inputs, layout, ue8m0, Rule.FLOORED)
+
+    triton = Gemm("TritonFp8BlockScaledMMKernel", "triton", True, form(ScaleLayout.ROW))
+    if site.gpu.is_rocm:
+        aiter = site.aiter and wide and architecture in AITER_GPUS
+        return [Gemm("AiterFp8BlockScaledMMKernel", "aiter", aiter), triton]
+    aligned = outputs % 64 == 0 and inputs % 128 == 0
+    deep = wide and aligned and architecture in _DEEP_GEMM and site.dtype == "bfloat16"
+    column = form(ScaleLayout.COLUMN)
+    cutlass = wide and architecture in _CUTLASS_BLOCK
+    b12x = wide and aligned and outputs % 128 == 0 and architecture in _SM12X
+    return [
+        Gemm(
+            "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+            "flashinfer_cutlass",
+            deep and hopper,
+            form(ScaleLayout.TMA, ue8m0=True, swap_ab=True),
+        ),
+        Gemm(
+            "DeepGemmFp8BlockScaledMMKernel",
+            "deep_gemm",
+            deep,
+            form(ScaleLayout.TMA if hopper else ScaleLayout.PACKED, ue8m0=True),
+        ),
+        Gemm("CutlassFp8BlockScaledMMKernel", "cutlass", cutlass, column),
+        Gemm("B12xFp8BlockScaledMMKernel", "b12x", b12x),
+        *_weight_only(site.gpu),
+        triton,
+        Gemm("BlockWiseTorchFP8ScaledMMLinearKernel", "torch", wide and hopper, column),
+    ]
+
+
+def _unblocked(site: Site, scheme: Scheme) -> list[Gemm]:
+    gpu, quant = site.gpu, scheme.inputs
+    form = None
+    # A scale for the whole batch cannot come from a row's norm, and AITER quantises for itself.
+    if quant != Quant.FP8_TENSOR and not site.aiter:
+        form = Activation(quant, rule=None if site.custom_quantiser else Rule.RECIPROCAL)
+    scalar = scheme.weights == Weights.TENSOR and quant != Quant.FP8_TOKEN
+    vectors = scheme.weights == Weights.CHANNEL and quant == Quant.FP8_TOKEN
+    fp8 = gpu.fp8_gemm
+    # Outside a compiled model, torch's GEMMs want their input padded with more rows.
+    unpadded = form if site.compiled else None
+    torch = [
+        Gemm("PerTensorTorchFP8ScaledMMLinearKernel", "torch", fp8 and scalar, unpadded),
+        Gemm("ChannelWiseTorchFP8ScaledMMLinearKernel", "torch", fp8 and not scalar, unpadded),
+    ]
+    if gpu.is_rocm:
+        aiter = site.aiter and vectors and gpu.architecture in AITER_GPUS
+        row_wise = fp8 and vectors and site.dtype != "float16"
+        return [
+            # For widths that AITER has not been tuned for, vLLM moves on to the next.
+            Gemm("AiterPerTokenFp8ScaledMMLinearKernel", "aiter", aiter),
+            Gemm("ROCmFP8ScaledMMLinearKernel", "", fp8 and scalar, form),
+            Gemm("RowWiseTorchFP8ScaledMMLinearKernel", "torch", row_wise, unpadded),
+            *torch,
+        ]
+    blackwell = (gpu.capability or 0) >= 100
+    b12x = scalar and quant == Quant.FP8_STATIC and gpu.architecture in _SM12X
+    return [
+        Gemm("FlashInferFP8ScaledMMLinearKernel", "flashinfer_cutlass", blackwell and scalar, form),
+        Gemm("CutlassFP8ScaledMMLinearKernel", "cutlass", fp8, form),
+        Gemm("B12xTensorFP8ScaledMMLinearKernel", "b12x", b12x),
+        *torch,
+        *_weight_only(gpu),
+    ]
