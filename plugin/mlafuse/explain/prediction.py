@@ -2,7 +2,7 @@
 
 import json
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -65,15 +65,16 @@ def explain(
     modules = list(layer_modules(model, options.host, ranks))
     layers = [_layer(host, model, each, attention) for each in modules]
     moe = _moe(host, (each.experts for each in modules if each.experts), settings)
+    plan = decide(layers, gpu, host.launch(), settings, kernels, moe)
     environment, words = host.command(files.model)
     assignments = (f"{key}={value}" for key, value in (_variables(settings) | environment).items())
     return Explanation(
         architecture=model.architecture,
         method=method.name if method else None,
         attention_backend=attention.backend if attention else None,
-        plan=decide(layers, gpu, host.launch(), settings, kernels, moe),
+        plan=plan,
         command=" ".join([*assignments, shlex.join(words)]),
-        notes=tuple(dict.fromkeys([*(method.warnings.values() if method else ()), *host.notes])),
+        notes=tuple(dict.fromkeys(_notes(host, plan, settings))),
     )
 
 
@@ -125,6 +126,18 @@ def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice
         aiter=options.aiter,
         expert_parallel=options.enable_expert_parallel,
     )
+
+
+def _notes(host: Host, plan: Plan, settings: Settings) -> Iterator[str]:
+    config = host.model.config
+    if host.model.mla and "q_lora_rank" not in config.members():
+        cause = "absent, so taken as null; the host may fill in its model class's default instead"
+        yield str(config["q_lora_rank"].error(cause))
+    if host.method:
+        yield from host.method.warnings.values()
+    yield from host.notes
+    if settings.strict and not plan.fuses_anything:
+        yield "the host will not start: MLAFUSE_STRICT is set and nothing is fused"
 
 
 def _variables(settings: Settings) -> dict[str, str]:

@@ -30,6 +30,7 @@ class CompressedTensors(Method):
             if not (len(targets) == 1 and targets[0].endswith("Attention")):
                 self._schemes |= dict.fromkeys(targets, _scheme(group))
         self._targets = Patterns(groups, self._schemes, Style.REGEX)
+        self._classes = {target.lower(): each for target, each in self._schemes.items()}
         self.has_blocks = any(each.block for each in self._schemes.values())
         # vLLM's MLA layers take their cache dtype from the command line alone.
         if host == "sglang" and _kind(config["kv_cache_scheme"]) == ("float", 8):
@@ -37,9 +38,9 @@ class CompressedTensors(Method):
 
     def _scheme(self, module: Module) -> Scheme:
         targets = [self._targets.first(module.spellings(part)) for part in module.parts]
-        fallback = self._schemes.get("Linear", schemes.PLAIN)
+        fallback = self._classes.get("linear", schemes.PLAIN)
         if module.is_experts:
-            by_class = self._schemes.get("RoutedExperts") or self._schemes.get("FusedMoE")
+            by_class = self._classes.get("routedexperts") or self._classes.get("fusedmoe")
             fallback = by_class or fallback
         elif (whole := self._targets.first(module.spellings(module.built))) is not None:
             return self._schemes[whole]

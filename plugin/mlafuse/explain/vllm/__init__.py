@@ -40,13 +40,17 @@ class Vllm(Host):
         self._compiled = model.family in _COMPILED and not options.enforce_eager
         aiter = options.aiter and gpu.architecture in gemms.AITER_GPUS
         custom = not self._compiled or aiter or bool(method and method.has_blocks)
-        self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, custom)
+        swaps = bool(method and method.name == "compressed-tensors")
+        self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, swaps, custom)
         self._targets: list[Module] = []
 
     def launch(self) -> Launch:
         quantisers = frozenset(Pattern)
         if self.gpu.is_rocm:
             quantisers -= {Pattern.PACKED} if self._site.aiter else {Pattern.GROUP, Pattern.PACKED}
+        all_reduce = self.gpu.architecture in ("sm90", "sm100", "sm103") or self._site.aiter
+        if all_reduce and self._compiled and self.options.tensor_parallel_size > 1:
+            self.notes.append("in small batches, vLLM's all-reduce fusion keeps the input norm")
         obstacles = rules.feature_obstacles(_features(self.options), self._compiled)
         return Launch("vllm", self._compiled, quantisers, obstacles)
 
@@ -114,9 +118,7 @@ class Vllm(Host):
                 f"--linear-backend {backend}: it has no kernel for {module.name}, with "
                 f"{scheme.inputs} input and weights of shape {module.shape}, on {where}"
             )
-        if gemm is None or (
-            self.method and self.method.name == "quark" and where in ("sm80", "sm86")
-        ):
+        if gemm is None or self._refuses(module, scheme, gemm):
             self.notes.append(f"vLLM will not start: it has no GEMM for these weights on {where}")
             return Projection(module.name, scheme.inputs, "no GEMM")
         return Projection(module.name, scheme.inputs, gemm.name, gemm.accepts)
@@ -146,6 +148,12 @@ class Vllm(Host):
 
     def _automatic_dtype(self) -> str:
         return "float16" if self.model.dtype == "float16" else "bfloat16"
+
+    def _refuses(self, module: Module, scheme: Scheme, gemm: gemms.Gemm) -> bool:
+        """Whether the method declines a GEMM that would leave the input in 16 bits."""
+        if self.method is None or module in self._targets[-1:]:
+            return scheme.weights == Weights.CHANNEL and gemm.backend == "marlin"
+        return self.method.name == "quark" and not self.gpu.fp8_gemm and not self.gpu.is_rocm
 
     def _store_obstacles(self) -> Iterator[Obstacle]:
         if self.model.config["llama_4_scaling"].value:

@@ -27,6 +27,10 @@ class Gemm:
     accepts: Activation | None = None
 
 
+_MARLIN = Gemm("MarlinFP8ScaledMMLinearKernel", "marlin", True)
+_HUMMING = Gemm("HummingFP8ScaledMMLinearKernel", "humming", True)
+
+
 @dataclass(frozen=True)
 class Site:
     """What the choice depends on besides the layer."""
@@ -35,22 +39,21 @@ class Site:
     dtype: str
     aiter: bool
     compiled: bool
+    swaps_scheme: bool  # the method becomes weight-only where the GPU has no FP8
     custom_quantiser: bool  # the quant_fp8 op runs its kernel, not its PyTorch form
 
 
 def choose(site: Site, scheme: Scheme, shape: tuple[int, int], backend: str) -> Gemm | None:
     """The first kernel that fits. A back end with no kernel of this kind is disregarded."""
     kernels = _block(site, scheme, shape) if scheme.block else _unblocked(site, scheme)
+    if site.swaps_scheme and not site.gpu.fp8_gemm and not site.gpu.is_rocm:
+        kernels = [_HUMMING, _MARLIN]
     kernels = [each for each in kernels if each.backend == backend] or kernels
     return next((each for each in kernels if each.fits), None)
 
 
 def _weight_only(gpu: Gpu) -> list[Gemm]:
-    kernels = [
-        Gemm("MarlinFP8ScaledMMLinearKernel", "marlin", True),
-        Gemm("HummingFP8ScaledMMLinearKernel", "humming", True),
-    ]
-    return kernels[::-1] if gpu.architecture == "sm90" else kernels
+    return [_HUMMING, _MARLIN] if gpu.architecture == "sm90" else [_MARLIN, _HUMMING]
 
 
 def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
