@@ -1,0 +1,103 @@
+"""Build a model with the command that `mlafuse explain` prints, and describe it both ways."""
+
+import functools
+import shlex
+import traceback
+from unittest.mock import patch
+
+import posing
+from mlafuse.errors import InputError
+from mlafuse.explain import Options, explain
+from mlafuse.explain.host import arguments
+from mlafuse.hardware import by_architecture
+from mlafuse.plan import Kernels, decide
+from mlafuse.plan.vllm import SPARSE, cache_of
+from mlafuse.settings import Settings
+
+
+def compare(capabilities, cases):
+    """For each capability and case: the prediction, and what the adapter says of the real thing."""
+    results = {}
+    for capability in capabilities:
+        posing.pose_as_cuda(capability)
+        gpu = by_architecture(f"sm{capability}")
+        for name, (folder, options) in cases.items():
+            command, predicted = _predict(folder, gpu, Options(**options))
+            try:
+                built = _build(command, gpu)
+            except Exception:
+                built = traceback.format_exc()
+            results[f"{name} {capability}"] = [predicted, built]
+    return results
+
+
+def _predict(folder, gpu, options):
+    """The launch command, and the facts; None if vLLM is expected to refuse."""
+    try:
+        explanation = explain(folder, gpu, options)
+    except InputError:
+        flags = arguments(options, {})
+        return shlex.join(["vllm", "serve", folder, "--additional-config", "{}", *flags]), None
+    if any("will not start" in note for note in explanation.notes):
+        return explanation.command, None
+    facts = _facts(explanation.plan, explanation.attention_backend)
+    return explanation.command, facts | {"cache": explanation.plan.kv_cache()["layout"]}
+
+
+def _build(command, gpu):
+    import torch
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.model_executor.layers.attention import MLAAttention
+    from vllm.model_executor.model_loader.utils import initialize_model
+    from vllm.v1.worker.workspace import init_workspace_manager
+
+    from mlafuse.hosts.vllm import describe
+
+    # The switch is left out: these are the layers that the adapter finds.
+    _, _, folder, _, _, *flags = shlex.split(command)
+    fixed = ["--model", folder, "--skip-tokenizer-init", "--max-model-len", "64"]
+    parsed = _parser().parse_args([*fixed, "--language-model-only", *flags])
+    config = EngineArgs.from_cli_args(parsed).create_engine_config()
+    init_workspace_manager(torch.device("meta"))
+    with (
+        posing.building(config),
+        patch("torch.cuda.current_device", return_value="meta"),
+        patch("torch.accelerator.current_device_index", return_value=0),
+    ):
+        model = initialize_model(config)
+        compiled = describe.is_compiled(config, model)
+        found = describe.decoder_layers(model)
+        layers = [describe.describe_layer(each, index, config, compiled) for index, each in found]
+        launch = describe.describe_launch(config, compiled)
+    attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
+    plan = decide(layers, gpu, launch, Settings(), Kernels())
+    cache = attention and cache_of(attention.kv_cache_dtype).layout
+    return _facts(plan, attention and attention.attn_backend.get_name()) | {"cache": cache}
+
+
+@functools.cache
+def _parser():
+    from vllm.engine.arg_utils import EngineArgs
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    return EngineArgs.add_cli_args(FlexibleArgumentParser())
+
+
+def _facts(plan, backend):
+    facts = {"compiled": plan.launch.compiled, "backend": backend}
+    for each in plan.layers:
+        layer = each.layer
+        # The adapter does not look inside sparse attention.
+        mla = None if SPARSE in layer.obstacles else layer.mla
+        if layer.draft:
+            continue
+        for projection in (*layer.inputs, *([mla.q_b_proj] if mla and mla.q_b_proj else [])):
+            # The prediction names the kernel only for FP8.
+            gemm = projection.gemm if projection.quant.is_fp8 else ""
+            facts[f"{layer.index} {projection.name}"] = (
+                f"{projection.quant} {gemm} {projection.accepts}"
+            )
+        if mla:
+            facts[f"{layer.index} mla"] = f"{mla.shape} {mla.cache.layout}"
+        facts[f"{layer.index} fused"] = " ".join(k for k, v in each.fusions.items() if v.enabled)
+    return facts

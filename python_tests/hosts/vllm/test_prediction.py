@@ -1,0 +1,136 @@
+"""The prediction from files agrees with the layers that vLLM builds."""
+
+import json
+import re
+
+import pytest
+
+from checkpoint.configs import (
+    A_PARTS,
+    SHARED,
+    compressed,
+    fp8,
+    llama,
+    model,
+    modelopt,
+    modelopt_file,
+    names,
+    quark,
+    write,
+)
+from hosts.vllm.prediction_support import compare
+from posing import run_in_subprocess
+
+pytestmark = pytest.mark.vllm
+
+# vLLM settles at import whether the GPU has FP8, so each group gets a process of its own.
+GROUPS = ((80,), (89, 90, 100, 120))
+SMALL = {"num_hidden_layers": 2, "first_k_dense_replace": 2, "vocab_size": 256}
+SPARSE = {"architectures": ["DeepseekV32ForCausalLM"], "model_type": "deepseek_v32"}
+INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+# Blackwell's default attention back end for these models asks the driver about the GPU.
+NO_MLA = {"attention_backend": "triton_attn", "kv_cache_dtype": "bfloat16"}
+LAYER_1 = names(1, *A_PARTS)
+# Name: config, and options.
+OWN = {
+    "block": (model(fp8(ignored_layers=LAYER_1)), {}),
+    "block-eager-fp8-cache": (model(fp8()), {"enforce_eager": True, "kv_cache_dtype": "fp8"}),
+    "block-float16": (model(fp8()), {"dtype": "float16"}),
+    "block-triton": (model(fp8()), {"linear_backend": "triton"}),
+    "block-unaligned": (model(fp8(), q_lora_rank=None, kv_lora_rank=480), {}),
+    "block-64": (model(fp8(block=64)), {}),
+    "static": (model(fp8("static", None)), {}),
+    "dynamic-eager": (model(fp8("dynamic", None)), {"enforce_eager": True}),
+    "q-proj": (model(fp8(ignored_layers=LAYER_1), q_lora_rank=None), {}),
+    "ct-token": (model(compressed("token", ignore=[r"re:.*\.1\.self_attn"])), {}),
+    "ct-torch": (model(compressed("token")), {"linear_backend": "torch", "enforce_eager": True}),
+    "ct-mixed": (
+        model(compressed("block", ("tensor", *LAYER_1), ("channel-static", "re:.*0.*q_b"))),
+        {},
+    ),
+    "ct-weight-only": (model(compressed("weight-only")), {}),
+    "ct-int8": (model(compressed("int8")), {}),
+    "quark": (model(quark("block", LAYER_1, {"*q_b_proj": "tensor"})), {}),
+    "modelopt": (model(modelopt("FP8", ["model.layers.1.self_attn*"])), {}),
+    "modelopt-block": (model(modelopt("FP8_PB_WO")), {}),
+    "modelopt-nvfp4": (model(modelopt("NVFP4")), {}),
+    "modelopt-mixed": (
+        model(modelopt("MIXED_PRECISION", layers=dict.fromkeys(LAYER_1, "FP8"))),
+        {},
+    ),
+    "modelopt-file": (model(), {}),
+    "online": (model(), {"quantization": "fp8"}),
+    "online-block": (model(), {"quantization": "fp8_per_block"}),
+    "online-on-top": (model(fp8(ignored_layers=LAYER_1)), {"quantization": "fp8_per_channel"}),
+    "sparse-fp8-cache": (model(fp8(), **SPARSE, **INDEXER), {"kv_cache_dtype": "fp8"}),
+    "llama": (llama(compressed("token")), NO_MLA),
+}
+BESIDE = {"modelopt-file": modelopt_file("FP8_PER_CHANNEL_PER_TOKEN", LAYER_1, cache="FP8")}
+PUBLISHED = [
+    *("DeepSeek-R1", "DeepSeek-R1-0528-MXFP4-MTP-MoEFP4", "DeepSeek-V2-Lite"),
+    *("DeepSeek-V3.1-NVFP4", "DeepSeek-V3.2", "GLM-4.7-Flash", "GLM-5.1-FP8", "Kimi-K2.5"),
+    *("Kimi-K2.5-MXFP4", "Kimi-K2.5-NVFP4", "Llama-3.1-70B-Instruct-FP8"),
+]
+
+
+# Humming's kernels for 4-bit weights ask the driver about the GPU.
+NO_DRIVER = {"VLLM_DISABLED_KERNELS": "HummingNvFp4LinearKernel,HummingMxFp4LinearKernel"}
+
+REFUSALS = "No valid attention|not supported (by|for) the|(find|requires) a kernel that"
+# Without FP8, vLLM swaps these schemes for a weight-only one, which forgets the checkpoint's input.
+SWAPPED = ("ct-token", "ct-torch", "ct-mixed", "llama")
+MISREAD = pytest.mark.xfail(reason="the adapter reports FP8 input for weight-only FP8", strict=True)
+NAMES = [pytest.param(name, marks=MISREAD) if name == "ct-weight-only" else name for name in OWN]
+
+
+def shrunk(config):
+    """Two dense layers, and no reference to the checkpoint's own code."""
+    config = {key: value for key, value in config.items() if key != "auto_map" and value != {}}
+    if "text_config" in config:
+        return config | {"text_config": shrunk(config["text_config"])}
+    tokens = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
+    # vLLM builds no GLM without experts.
+    experts = {"first_k_dense_replace": 1} if config["model_type"] == "glm4_moe_lite" else {}
+    return config | SMALL | tokens | experts
+
+
+def accepted(facts):
+    """The facts, with each projection reduced to the form that it accepts."""
+    return {key: each.split()[-1] if "proj" in key else each for key, each in facts.items()}
+
+
+def read(path):
+    return json.loads(path.read_text()) if path.exists() else None
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    root = tmp_path_factory.mktemp("models")
+    cases = {
+        name: (write(root / name, shrunk(config), BESIDE.get(name)), options)
+        for name, (config, options) in OWN.items()
+    }
+    for name in PUBLISHED if SHARED.is_dir() else ():
+        config, beside = (
+            read(SHARED / name / each) for each in ("config.json", "hf_quant_config.json")
+        )
+        cases[name] = (
+            write(root / name, shrunk(config), beside),
+            NO_MLA if "Llama" in name else {},
+        )
+    parts = [run_in_subprocess(compare, group, cases, env=NO_DRIVER) for group in GROUPS]
+    return {key: result for part in parts for key, result in part.items()}
+
+
+@pytest.mark.parametrize("capability", [each for group in GROUPS for each in group])
+@pytest.mark.parametrize("name", [*NAMES, *PUBLISHED])
+def test_the_prediction_agrees_with_the_built_layers(results, name, capability):
+    if name in PUBLISHED and not SHARED.is_dir():
+        pytest.skip("no published configs here")
+    predicted, built = results[f"{name} {capability}"]
+    if predicted is None:
+        assert re.search(REFUSALS, str(built))
+    elif capability == 80 and name in SWAPPED:
+        assert accepted(built) == accepted(predicted)
+    else:
+        assert built == predicted

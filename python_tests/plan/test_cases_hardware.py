@@ -1,0 +1,77 @@
+"""Fusions that a GPU, or the host's build for it, cannot take."""
+
+from dataclasses import replace
+
+import pytest
+
+from checkpoint.configs import compressed, explained, first, fp8, model, modelopt, quark, write
+from mlafuse.explain import explain
+from mlafuse.formats import Activation, Quant
+from mlafuse.hardware import by_architecture, by_name
+from mlafuse.plan import Kernels, Launch, decide
+from mlafuse.plan.facts import Pattern
+from mlafuse.settings import Fusion, Settings
+
+
+def test_rocm_without_aiter_has_no_group_pattern_and_says_why():
+    plan = explained(model(fp8()), "MI300X").plan
+    for verdict in (plan.patterns[Pattern.GROUP], plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT]):
+        assert not verdict.enabled
+        assert "no group quant op on gfx942" in verdict.reason
+    assert plan.patterns[Pattern.TOKEN].enabled
+    assert plan.layers[0].fusions[Fusion.ROPE_STORE].enabled
+
+
+@pytest.mark.parametrize("host", ["vllm", "sglang"])
+@pytest.mark.parametrize(
+    "quantization", [fp8(), fp8("static", None), compressed("token"), modelopt("FP8")]
+)
+def test_fp8_on_a100_keeps_16_bit_input(quantization, host):
+    plan = explained(model(quantization), "A100", host=host).plan
+    layer = plan.layers[0]
+    for projection in (layer.layer.inputs[0], layer.layer.mla.q_b_proj):
+        assert projection.gemm.startswith(("Marlin", "Humming"))
+        assert projection.accepts is None
+    assert not any(each.emits for each in layer.fusions.values())
+    assert not any(each.enabled for each in plan.patterns.values())
+
+
+def test_an_fp8_cache_on_a100_is_not_written():
+    explanation = explained(model(fp8()), "A100", kv_cache_dtype="fp8")
+    assert not explanation.plan.layers[0].fusions[Fusion.ROPE_STORE].enabled
+    assert "will not start" in explanation.notes[0]
+
+
+def test_capabilities_80_and_89_differ_only_where_fp8_is_needed():
+    ampere, ada = (explained(model(compressed("token")), gpu).plan for gpu in ("sm80", "sm89"))
+    fusions = [plan.layers[0].fusions for plan in (ampere, ada)]
+    assert [each[Fusion.INPUT_NORM_QUANT].enabled for each in fusions] == [False, True]
+    assert [each[Fusion.ROPE_STORE].enabled for each in fusions] == [True, True]
+    assert (ampere.moe.selected, ada.moe.selected) == ("marlin", "triton")
+
+
+def test_capabilities_100_and_103_each_need_their_own_build():
+    given = {"kernels": Kernels(architectures=frozenset({"sm100"}))}
+    assert first(model(fp8()), "B200", given=given)[1].enabled
+    assert "not sm103" in first(model(fp8()), "B300", given=given)[1].reason
+    assert first(model(fp8()), "B300")[1].enabled
+
+
+@pytest.mark.parametrize(("gpu", "allowed"), [("gfx942", False), ("gfx950", True)])
+def test_mxfp4_has_its_own_gate(gpu, allowed):
+    layer, verdict = first(model(quark("mxfp4")), gpu, aiter=True)
+    assert layer.inputs[0].quant == Quant.MXFP4
+    assert not verdict.enabled
+    assert ("no norm kernel" if allowed else "no GEMM for mxfp4") in verdict.reason
+    # With a kernel that emits FP4 and a GEMM that takes it, the GPU alone decides.
+    reader = replace(layer.inputs[0], accepts=Activation(Quant.MXFP4))
+    kernels = Kernels(quants=frozenset({Quant.MXFP4}))
+    layers = [replace(layer, inputs=(reader,))]
+    plan = decide(layers, by_name(gpu), Launch("vllm", compiled=True), Settings(), kernels)
+    assert plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT].enabled == allowed
+
+
+def test_an_unknown_gpu_gets_no_native_kernel(tmp_path):
+    plan = explain(write(tmp_path, model()), by_architecture("sm130")).plan
+    assert not plan.fuses_anything
+    assert "sm130 is not a GPU" in plan.layers[0].fusions[Fusion.ROPE_STORE].reason
