@@ -190,4 +190,5 @@ def _answer(exchange):
 
 
 if __name__ == "__main__":
+    sys.path.append(str(Path(__file__).parents[1] / "benchmarks"))
     _answer(Path(sys.argv[1]))

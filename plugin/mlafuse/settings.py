@@ -57,12 +57,17 @@ class Settings:
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
         """Parse every setting; an unknown value raises InputError."""
         return cls(
-            enable=_TRUTH[_one(environ, "MLAFUSE_ENABLE", _TRUTH, "0")],
+            enable=enabled_by_environment(environ),
             disable=frozenset(map(Fusion, _several(environ, "MLAFUSE_DISABLE", Fusion))),
             backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
         )
+
+
+def enabled_by_environment(environ: Mapping[str, str] = os.environ) -> bool:
+    """MLAFUSE_ENABLE alone: a host that does not use mlafuse ignores the other settings."""
+    return _TRUTH[_one(environ, "MLAFUSE_ENABLE", _TRUTH, "0")]
 
 
 def _checked(variable: str, text: str, valid: Iterable[str]) -> str:

@@ -1,0 +1,171 @@
+"""Small models with real widths, for the benchmarks and the engine tests."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+
+VOCABULARY = 4096
+# One of eight tensor-parallel shards of each model. Every layer is dense.
+SHAPES: dict[str, dict[str, Any]] = {
+    "deepseek": {
+        "architectures": ["DeepseekV3ForCausalLM"],
+        "model_type": "deepseek_v3",
+        "hidden_size": 7168,
+        "intermediate_size": 2304,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "first_k_dense_replace": 1000,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "qk_rope_head_dim": 64,
+        "v_head_dim": 128,
+        "max_position_embeddings": 163840,
+        "rope_theta": 10000,
+        "rope_scaling": {
+            "type": "yarn",
+            "factor": 40.0,
+            "original_max_position_embeddings": 4096,
+            "beta_fast": 32.0,
+            "beta_slow": 1.0,
+            "mscale": 1.0,
+            "mscale_all_dim": 1.0,
+        },
+    },
+    "llama": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "hidden_size": 8192,
+        "intermediate_size": 3584,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 1,
+        "head_dim": 128,
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+    },
+}
+_FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
+
+
+def _compressed(weights: str, inputs: str, dynamic: bool) -> dict[str, Any]:
+    group = {
+        "targets": ["Linear"],
+        "weights": _FP8 | {"strategy": weights, "dynamic": False},
+        "input_activations": _FP8 | {"strategy": inputs, "dynamic": dynamic},
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "float-quantized",
+        "ignore": ["lm_head"],
+        "config_groups": {"group_0": group},
+    }
+
+
+WEIGHTS: dict[str, dict[str, Any] | None] = {
+    "block": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "weight_block_size": [128] * 2,
+    },
+    "token": _compressed("channel", "token", dynamic=True),
+    "static": _compressed("tensor", "tensor", dynamic=False),
+    "bf16": None,
+}
+
+
+def write_config(folder: Path, shape: str, weights: str, layers: int, **changes: Any) -> Path:
+    """Make `folder` a model without weights."""
+    config = SHAPES[shape] | {"dtype": "bfloat16", "vocab_size": VOCABULARY}
+    config |= {"num_hidden_layers": layers} | changes
+    if WEIGHTS[weights]:
+        config["quantization_config"] = WEIGHTS[weights]
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **changes: Any) -> Path:
+    """Make `folder` a model whose seeded weights keep activations and logits near unit size."""
+    config = json.loads(
+        (write_config(folder, shape, weights, layers, **changes) / "config.json").read_text()
+    )
+    generator, hidden = torch.Generator().manual_seed(0), config["hidden_size"]
+
+    def random(*size: int) -> torch.Tensor:
+        return torch.randn(size, generator=generator)
+
+    tensors = {
+        "model.embed_tokens.weight": 0.5 * random(config["vocab_size"], hidden).bfloat16(),
+        "model.norm.weight": torch.ones(hidden, dtype=torch.bfloat16),
+        "lm_head.weight": (random(config["vocab_size"], hidden) * hidden**-0.5).bfloat16(),
+    }
+    for index in range(layers):
+        prefix = f"model.layers.{index}"
+        for name, size in _parameters(config):
+            if len(size) == 1:
+                made = {"weight": (1 + 0.2 * random(*size)).bfloat16()}
+            else:
+                made = _stored(random(*size) * size[1] ** -0.5, weights)
+            tensors |= {f"{prefix}.{name}.{key}": each for key, each in made.items()}
+        if (shape, weights) == ("deepseek", "block"):
+            for letter, scale in ("q", 0.03), ("k", 0.07), ("v", 0.07):
+                tensors[f"{prefix}.self_attn.{letter}_scale"] = torch.tensor(scale)
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def _parameters(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    heads = config["num_attention_heads"]
+    yield "input_layernorm", (hidden,)
+    yield "post_attention_layernorm", (hidden,)
+    yield "mlp.gate_proj", (inner, hidden)
+    yield "mlp.up_proj", (inner, hidden)
+    yield "mlp.down_proj", (hidden, inner)
+    if "kv_lora_rank" not in config:
+        width = config["head_dim"]
+        yield "self_attn.q_proj", (heads * width, hidden)
+        yield "self_attn.k_proj", (config["num_key_value_heads"] * width, hidden)
+        yield "self_attn.v_proj", (config["num_key_value_heads"] * width, hidden)
+        yield "self_attn.o_proj", (hidden, heads * width)
+        return
+    latent, nope, rope = (
+        config["kv_lora_rank"],
+        config["qk_nope_head_dim"],
+        config["qk_rope_head_dim"],
+    )
+    if rank := config["q_lora_rank"]:
+        yield "self_attn.q_a_proj", (rank, hidden)
+        yield "self_attn.q_a_layernorm", (rank,)
+        yield "self_attn.q_b_proj", (heads * (nope + rope), rank)
+    else:
+        yield "self_attn.q_proj", (heads * (nope + rope), hidden)
+    yield "self_attn.kv_a_proj_with_mqa", (latent + rope, hidden)
+    yield "self_attn.kv_a_layernorm", (latent,)
+    yield "self_attn.kv_b_proj", (heads * (nope + config["v_head_dim"]), latent)
+    yield "self_attn.o_proj", (hidden, heads * config["v_head_dim"])
+
+
+def _stored(weight: torch.Tensor, weights: str) -> dict[str, torch.Tensor]:
+    """A linear layer's tensors in the checkpoint."""
+    if weights == "bf16":
+        return {"weight": weight.bfloat16()}
+    rows = len(weight)
+    if weights == "block":
+        blocks = torch.nn.functional.pad(weight, (0, 0, 0, -rows % 128))
+        blocks = blocks.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+        scale = blocks.abs().amax((1, 3), keepdim=True) / 448
+        weight = (blocks / scale).flatten(2).flatten(0, 1)[:rows]
+        scales = {"weight_scale_inv": scale[:, 0, :, 0].contiguous()}
+    else:
+        scale = (
+            weight.abs().amax(1, keepdim=True) if weights == "token" else weight.abs().max()[None]
+        ) / 448
+        weight, scales = weight / scale, {"weight_scale": scale}
+        if weights == "static":
+            scales["input_scale"] = torch.tensor([0.05])
+    return {"weight": weight.to(torch.float8_e4m3fn), **scales}

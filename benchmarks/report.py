@@ -1,0 +1,63 @@
+"""Print the results that vllm_engine.py saved."""
+
+import argparse
+import json
+import lzma
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from timeline import spans, typical_layer
+
+_SPANS = {"deepseek": ("prologue", "without input norm"), "llama": ("norm + quant",)}
+# Ours, and the peers of which the better counts.
+_CONTESTS = {"mlafuse": ("stock", "opt-in"), "mlafuse-eager": ("stock-eager",)}
+
+
+def _figures(run: dict[str, Any], shape: str) -> Iterator[tuple[tuple[str, str], float, str]]:
+    for case in run["steps"][0]:
+        if "traces" in run:
+            times = spans(typical_layer(run["traces"][case]), case.startswith("decode"))
+            yield from (((name, case), times[name], "") for name in _SPANS[shape])
+        steps = [each[case] for each in run["steps"]]
+        spread = (max(steps) - min(steps)) / 2 / statistics.median(steps)
+        yield ("whole step", case), statistics.median(steps), f" ±{spread:.0%}"
+    for name in ("resting", "peak"):
+        yield ("memory, MiB", name), run[name], ""
+
+
+def render(results: dict[str, Any], kernels: bool = False) -> str:
+    """Markdown tables. Times are microseconds; a ratio above 1 favours mlafuse."""
+    lines, machine = [], ""
+    for weights, runs in results["runs"].items():
+        for ours, peers in _CONTESTS.items():
+            names = [name for name in (*peers, ours) if name in runs]
+            if ours not in runs or len(names) < 2:
+                continue
+            machine = runs[ours]["machine"]
+            lines += [
+                "",
+                f"| {weights} | | {' | '.join(names)} | ratio |",
+                "|---" * (len(names) + 3) + "|",
+            ]
+            columns = [sorted(_figures(runs[name], results["shape"])) for name in names]
+            for row in zip(*columns, strict=True):
+                *theirs, mine = (figure for _, figure, _ in row)
+                cells = [*row[0][0], *(f"{figure:.1f}{spread}" for _, figure, spread in row)]
+                lines.append(f"| {' | '.join(cells)} | {min(theirs) / mine:.2f} |")
+        for variant, run in runs.items() if kernels else ():
+            for case, trace in run.get("traces", {}).items():
+                lines += ["", f"{weights}, {variant}, {case}: wait, length, kernel"]
+                lines += [
+                    f"{k.wait:7.1f}{k.length:8.1f}  {k.name[:90]}" for k in typical_layer(trace)
+                ]
+    return "\n".join([f"{results['shape']} on {machine}", *lines])
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("results", type=Path)
+    parser.add_argument("--kernels", action="store_true", help="also list each layer's kernels")
+    given = parser.parse_args()
+    print(render(json.loads(lzma.decompress(given.results.read_bytes())), given.kernels))

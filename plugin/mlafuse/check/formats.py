@@ -1,0 +1,50 @@
+"""Reads back what the ops write, as a consumer would."""
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import Activation, CacheLayout, ScaleLayout
+from mlafuse.formats.cache import TILE
+
+
+def relative_error(got: Tensor, want: Tensor) -> float:
+    """The norm of the difference over that of `want`. NaN anywhere gives NaN."""
+    got, want = got.float(), want.float()
+    return float((got - want).norm() / want.norm().clamp(min=1e-30))
+
+
+def dequantise(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
+    """The float32 rows that `values` and `scales` stand for."""
+    if not form.quant.group_size:
+        return values.float() * scales
+    groups = values.float().unflatten(1, (-1, form.quant.group_size))
+    if form.layout == ScaleLayout.PACKED:
+        exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], -1)
+        scales = torch.exp2(exponents.flatten(1)[:, : groups.shape[1]] - 127.0)
+    return (groups * scales[..., None]).flatten(1)
+
+
+def empty_cache(
+    layout: CacheLayout,
+    blocks: int,
+    block_size: int,
+    latent: int,
+    rope: int,
+    dtype: torch.dtype,
+    fp8_dtype: torch.dtype,
+) -> Tensor:
+    """A cache of zeros on the CPU."""
+    size = blocks, block_size, layout.row_bytes(latent, rope)
+    element = {CacheLayout.PLAIN: dtype, CacheLayout.FP8: fp8_dtype}.get(layout, torch.uint8)
+    return torch.zeros(size, dtype=torch.uint8, device="cpu").view(element)
+
+
+def read_cache(cache: Tensor, layout: CacheLayout, latent: int) -> tuple[Tensor, Tensor]:
+    """Every slot's latent and RoPE part in float32. The fp8 layout's one scale is not applied."""
+    rows = cache.flatten(0, 1)
+    if layout != CacheLayout.DS_MLA:
+        return rows[:, :latent].float(), rows[:, latent:].float()
+    tail = latent + 4 * latent // TILE
+    tiles = rows.view(torch.float8_e4m3fn)[:, :latent].float().unflatten(1, (-1, TILE))
+    scales = rows.view(torch.float32)[:, latent // 4 : tail // 4, None]
+    return (tiles * scales).flatten(1), rows.view(torch.bfloat16)[:, tail // 2 :].float()

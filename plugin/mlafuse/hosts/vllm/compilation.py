@@ -1,0 +1,99 @@
+"""Puts our FX pass into vLLM's pipeline, and our plan into its compile-cache key."""
+
+import dataclasses
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import fx
+from vllm.compilation.passes.inductor_pass import InductorPass
+from vllm.compilation.passes.pass_manager import PostGradPassManager
+
+import mlafuse
+from mlafuse.hosts.patching import Function, Patch
+from mlafuse.hosts.vllm import quantisers
+from mlafuse.passes import norm_quant
+from mlafuse.passes.graphs import output, value
+from mlafuse.plan import Plan
+from mlafuse.plan.guards import pattern_of
+from mlafuse.settings import Fusion, Settings
+
+_LOG = logging.getLogger("vllm.mlafuse")
+# vLLM hashes all of `additional_config`, and hands the same config to its pass manager.
+_KEY = "mlafuse_plan"
+
+
+def record(config: Any, plan: Plan, settings: Settings) -> None:
+    """Tell the compiler about `plan`. Call it before anything is compiled."""
+    facts = [mlafuse.__version__, plan.as_json(), dataclasses.asdict(settings)]
+    digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=sorted).encode())
+    # A build from other sources may carry the same version.
+    for source in sorted(Path(mlafuse.__file__).parent.rglob("*.py")):
+        digest.update(source.read_bytes())
+    entry = {
+        "digest": digest.hexdigest(),
+        "patterns": [pattern.value for pattern, each in plan.patterns.items() if each.enabled],
+        "disabled": sorted(fusion.value for fusion in settings.disable),
+        "q_lora_rank": getattr(config.model_config.hf_text_config, "q_lora_rank", None),
+    }
+    config.additional_config = {**config.additional_config, _KEY: entry}
+
+
+@dataclasses.dataclass(eq=False)
+class NormQuantPass(InductorPass):
+    """passes/norm_quant.py over vLLM's ops. The fields are those that `record` writes."""
+
+    digest: str
+    patterns: list[str]
+    disabled: list[str]
+    q_lora_rank: int | None
+
+    def uuid(self) -> str:
+        """Inductor's own cache key."""
+        return self.digest
+
+    def __call__(self, graph: fx.Graph) -> None:
+        found = [each for each in quantisers.find(graph) if pattern_of(each.form) in self.patterns]
+        norms = [norm for norm in _norms(graph) if self._fusion(norm) not in self.disabled]
+        if count := norm_quant.fuse(graph, norms, found):
+            _LOG.debug("mlafuse: the FX pass fused %d of %d norms in a graph", count, len(norms))
+
+    def _fusion(self, norm: norm_quant.Norm) -> Fusion:
+        is_latent = norm.residual is None and value(norm.x).shape[-1] == self.q_lora_rank
+        return Fusion.Q_NORM_QUANT if is_latent else Fusion.INPUT_NORM_QUANT
+
+
+def _norms(graph: fx.Graph) -> Iterator[norm_quant.Norm]:
+    """The norms that have a weight and span their whole row."""
+    for node in graph.nodes:
+        if node.target is torch.ops.vllm_ir.rms_norm.default:
+            x, weight, eps, *variance_size = node.args
+            residual, normed, total = None, node, None
+        elif node.target is torch.ops.vllm_ir.fused_add_rms_norm.default:
+            x, residual, weight, eps, *variance_size = node.args
+            normed, total = output(node, 0), output(node, 1)
+        else:
+            continue
+        if weight and normed and isinstance(eps, float) and not (node.kwargs or any(variance_size)):
+            yield norm_quant.Norm(node, x, residual, weight, eps, normed, total)
+
+
+def _adding_our_pass(configure: Function) -> Function:
+    def configure_with_our_pass(self: Any, config: Any) -> None:
+        configure(self, config)
+        extra = config.additional_config
+        if isinstance(extra, dict) and extra.get(_KEY, {}).get("patterns"):
+            # Ahead of the host's norm + quant pass. Its all-reduce fusion comes before both.
+            rivals = [
+                type(each).__name__.endswith("RMSNormQuantFusionPass") for each in self.passes
+            ]
+            self.passes.insert([*rivals, True].index(True), NormQuantPass(**extra[_KEY]))
+
+    return configure_with_our_pass
+
+
+PATCH = Patch(PostGradPassManager, "configure", ("self", "config"), _adding_our_pass)

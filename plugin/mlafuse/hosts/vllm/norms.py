@@ -1,0 +1,64 @@
+"""Norm + quant in uncompiled models: the norm hands its readers a quantised activation."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+
+from mlafuse import ops
+from mlafuse.formats import Activation, Quant
+from mlafuse.hosts.vllm.block_gemm import block_gemm
+from mlafuse.hosts.vllm.linears import SWAP_AB_KERNEL, kernel_of
+
+
+@dataclass(slots=True)
+class _Normed(QuantizedActivation):
+    copy: Tensor | None = None  # 16 bits, for readers that cannot take `data`
+
+    @property
+    def shape(self) -> torch.Size:
+        """The host's MLA wrapper reads the token count off its input."""
+        return self.orig_shape
+
+
+def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> None:
+    """Make `norm` emit `form` for the linear layers `takers`, and 16 bits for `others`."""
+    if "forward" in vars(norm):
+        return
+    name, lead, static = str(form), takers[0], form.quant == Quant.FP8_STATIC
+    key = kernel_of(lead).config.activation_quant_key
+
+    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
+        values, scales, *copy = ops.norm_quant(
+            x,
+            norm.weight,
+            norm.variance_epsilon,
+            name,
+            residual,
+            scale=lead.input_scale if static else None,
+            keep_normed=bool(others),
+        )
+        normed = _Normed(values, scales, x.dtype, x.shape, key, *copy)
+        return normed if residual is None else (normed, residual)
+
+    for linear in takers:
+        _open(kernel_of(linear), key, form)
+    for linear in others:
+        linear.register_forward_pre_hook(lambda _, arguments: arguments[0].copy)
+    norm.forward = forward
+
+
+def _open(kernel: Any, key: Any, form: Activation) -> None:
+    """Have a kernel take our activation, even if it publishes no key."""
+    kernel.input_quant_key = lambda: key
+    if type(kernel).__name__ == SWAP_AB_KERNEL:
+        original = kernel.apply_block_scaled_mm
+
+        def multiply(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
+            ready = A.dtype == key.dtype
+            return block_gemm(A, As, B, Bs, form.ue8m0) if ready else original(A, B, As, Bs)
+
+        kernel.apply_block_scaled_mm = multiply

@@ -1,0 +1,154 @@
+"""Finds vLLM's FP8 quantisers in a graph, as custom ops or as inline PyTorch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch._higher_order_ops.auto_functionalize import auto_functionalized
+
+from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
+from mlafuse.hosts.vllm import block_gemm  # noqa: F401  (defines the op)
+from mlafuse.hosts.vllm.linears import swap_ab_form
+from mlafuse.ops.quantiser import FP8_DTYPES
+from mlafuse.passes.graphs import aten, before_reshapes, call, match, output, substitute, value
+from mlafuse.passes.norm_quant import Quantiser
+from mlafuse.plan.facts import Pattern
+
+_OPS = {
+    Pattern.STATIC: "static_scaled_fp8_quant",
+    Pattern.TOKEN: "dynamic_per_token_scaled_fp8_quant",
+    Pattern.GROUP: "per_token_group_fp8_quant",
+    Pattern.PACKED: "per_token_group_fp8_quant_packed",
+}
+_PATTERNS = {f"_C::{name}": pattern for pattern, name in _OPS.items()}
+_SWAP_AB_OP = "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm"
+_GROUPS = {128: Quant.FP8_GROUP128, 64: Quant.FP8_GROUP64}
+_cast = torch.ops.prims.convert_element_type.default
+
+
+def available() -> frozenset[Pattern]:
+    """The patterns whose op this build of vLLM has."""
+    return frozenset(pattern for pattern, name in _OPS.items() if hasattr(torch.ops._C, name))
+
+
+def find(graph: fx.Graph) -> Iterator[Quantiser]:
+    """Every quantiser whose bytes `norm_quant` can make."""
+    for node in graph.nodes:
+        found = None
+        if node.target is auto_functionalized:
+            found = _custom_op(node)
+        elif node.target is _cast and node.args[1] in FP8_DTYPES:
+            found = _inline(node)
+        elif _name(node.target) == _SWAP_AB_OP:
+            found = _inside_gemm(node)
+        if found:
+            yield found
+
+
+def _name(target: Any) -> str | None:
+    return target.name() if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _replacing(
+    x: fx.Node,
+    form: Activation,
+    values: fx.Node,
+    scales: fx.Node | None = None,
+    static_scale: fx.Node | None = None,
+) -> Quantiser:
+    def rewire(new_values: fx.Node, new_scales: fx.Node) -> None:
+        substitute(values, new_values)
+        substitute(scales, new_scales)
+
+    source = static_scale and before_reshapes(static_scale)
+    return Quantiser(x, form, value(values).dtype, source, rewire)
+
+
+def _custom_op(node: fx.Node) -> Quantiser | None:
+    pattern, values = _PATTERNS.get(_name(node.args[0]) or ""), output(node, 1)
+    if pattern is None or values is None or value(values).dtype not in FP8_DTYPES:
+        return None
+    given: dict[str, Any] = dict(node.kwargs)
+    x, limit = given["input"], FP8_DTYPES[value(values).dtype]
+    if value(x).dim() != 2 or value(values).shape != value(x).shape:  # padded rows
+        return None
+    if pattern == Pattern.STATIC:
+        return _replacing(x, Activation(Quant.FP8_STATIC), values, static_scale=given["scale"])
+    if pattern == Pattern.TOKEN:
+        form = Activation(Quant.FP8_TOKEN)
+        return None if given["scale_ub"] else _replacing(x, form, values, output(node, 2))
+    quant = _GROUPS.get(given["group_size"])
+    if not quant or (given["eps"], given["fp8_min"], given["fp8_max"]) != (1e-10, -limit, limit):
+        return None
+    if pattern == Pattern.PACKED:
+        form = Activation(quant, ScaleLayout.PACKED, ue8m0=True)
+    else:
+        column = ScaleLayout.TMA if given["dummy_is_tma_aligned"] else ScaleLayout.COLUMN
+        layout = column if given["dummy_is_scale_transposed"] else ScaleLayout.ROW
+        form = Activation(quant, layout, given["scale_ue8m0"])
+    return _replacing(x, form, values, output(node, 2))
+
+
+def _inside_gemm(node: fx.Node) -> Quantiser | None:
+    arguments: tuple[Any, ...] = node.args
+    x, weight, weight_scales, group_size, ue8m0 = arguments
+
+    def rewire(values: fx.Node, scales: fx.Node) -> None:
+        target = torch.ops.mlafuse.vllm_block_gemm.default
+        with node.graph.inserting_before(node):
+            product = call(node.graph, target, values, scales, weight, weight_scales, ue8m0)
+        node.replace_all_uses_with(product)
+
+    form = swap_ab_form(ue8m0)
+    return Quantiser(x, form, torch.float8_e4m3fn, None, rewire) if group_size == 128 else None
+
+
+def _inline(node: fx.Node) -> Quantiser | None:
+    """`node` is a cast to FP8."""
+    limit = FP8_DTYPES[value(node).dtype]
+
+    def bind(root: Any, pattern: Any) -> dict[str, Any]:
+        bound: dict[str, Any] = {}
+        return bound if match(root, pattern, bound) else {}
+
+    def scale_of(magnitude: tuple[Any, ...]) -> tuple[Any, ...]:
+        quotient = aten.div.Tensor, (_cast, magnitude, torch.float32), limit
+        return aten.clamp_min.default, quotient, 1 / (512 * limit)
+
+    def clamped(scaled: tuple[Any, ...]) -> dict[str, Any]:
+        return bind(
+            node.args[0], (aten.clamp_max.default, (aten.clamp_min.default, scaled, -limit), limit)
+        )
+
+    if got := clamped(
+        (aten.mul.Tensor, (_cast, "x", torch.float32), (aten.reciprocal.default, "s"))
+    ):
+        x, scale = got["x"], got["s"]
+        largest = aten.unsqueeze.default, (aten.amax.default, (aten.abs.default, "x"), [-1]), -1
+        if bind(scale, scale_of(largest)).get("x") is x:
+            return _replacing(x, Activation(Quant.FP8_TOKEN, rule=Rule.RECIPROCAL), node, scale)
+        return _replacing(x, Activation(Quant.FP8_STATIC), node, static_scale=scale)
+    if not (got := clamped((aten.div.Tensor, "groups", "s"))):
+        return None
+    groups, scale = got["groups"], got["s"]
+    plain = scale_of((aten.amax.default, (aten.abs.default, "groups"), [-1], True))
+    rounded = aten.exp2.default, (aten.ceil.default, (aten.log2.default, plain))
+    ue8m0 = bool(bind(scale, rounded))
+    if bind(scale, rounded if ue8m0 else plain).get("groups") is not groups:
+        return None
+    x, (*_, count, size) = before_reshapes(groups), value(groups).shape
+    if value(groups).dim() != 3 or size not in _GROUPS or count * size != value(x).shape[-1]:
+        return None
+    transposed = _transposed(scale)
+    layout = ScaleLayout.COLUMN if transposed else ScaleLayout.ROW
+    form = Activation(_GROUPS[size], layout, ue8m0, Rule.FLOORED)
+    return _replacing(x, form, node, transposed or scale)
+
+
+def _transposed(scale: fx.Node) -> fx.Node | None:
+    """The column-major copy of inline group scales, if one is made."""
+    copy = aten.clone.default, (aten.permute.default, (aten.squeeze.dim, "s", -1), [1, 0])
+    permutes = scale.graph.find_nodes(op="call_function", target=aten.permute.default)
+    pattern = aten.permute.default, copy, [1, 0]
+    return next((each for each in permutes if match(each, pattern, {"s": scale})), None)

@@ -1,0 +1,283 @@
+"""The FX pass inside vLLM's real pass manager, on graphs traced from vLLM's real layers."""
+
+import collections
+import contextlib
+import functools
+import tempfile
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+from posing import building, engine_config, pose_as_cuda, run_in_subprocess
+
+pytestmark = pytest.mark.vllm
+
+SMALL = {"hidden_size": 1024, "intermediate_size": 256, "max_position_embeddings": 4096}
+OPT_IN = {"custom_ops": ["+quant_fp8"], "pass_config": {"fuse_norm_quant": True}}
+INLINE = {"custom_ops": ["-quant_fp8"]}
+SWAP_AB = "fp8-group128:tma:ue8m0:swap_ab"
+
+
+def case(shape, weights, capability=90, disable="", model=None, **engine):
+    return shape, weights, capability, disable, model or {}, engine
+
+
+# Name: (launch, the form that the norms emit, how many of them). Every model has two layers, whose
+# input and post-attention norms feed FP8 projections, as do DeepSeek's q norms.
+MODELS = {
+    "hopper": (case("deepseek", "block"), SWAP_AB, 6),
+    "deep_gemm": (
+        case("deepseek", "block", linear_backend="deep_gemm"),
+        "fp8-group128:tma:ue8m0",
+        6,
+    ),
+    "cutlass": (case("deepseek", "block", linear_backend="cutlass"), "fp8-group128:column", 6),
+    "triton": (case("deepseek", "block", linear_backend="triton"), "fp8-group128", 6),
+    "inline groups": (
+        case("llama", "block", linear_backend="deep_gemm", compilation_config=INLINE),
+        "fp8-group128:column:ue8m0:floored",
+        4,
+    ),
+    "token": (case("deepseek", "token"), "fp8-token:reciprocal", 6),
+    "token, opt-in": (case("deepseek", "token", compilation_config=OPT_IN), "fp8-token", 6),
+    "two readers": (
+        case("deepseek", "token", model={"q_lora_rank": None}),
+        "fp8-token:reciprocal",
+        4,
+    ),
+    "static": (case("llama", "static"), "fp8-static", 4),
+    "static, opt-in": (case("llama", "static", compilation_config=OPT_IN), "fp8-static", 4),
+    "any epsilon": (case("llama", "block", model={"rms_norm_eps": 3e-4}), SWAP_AB, 4),
+    "bf16": (case("deepseek", "bf16"), None, 0),
+    "no q norm": (case("deepseek", "block", disable="q_norm_quant"), SWAP_AB, 4),
+    "only q norm": (case("deepseek", "block", disable="input_norm_quant"), SWAP_AB, 2),
+    "blackwell": (
+        case("deepseek", "block", 100, linear_backend="deep_gemm"),
+        "fp8-group128:packed:ue8m0",
+        6,
+    ),
+}
+
+
+class _Done(Exception):
+    pass
+
+
+def _after_passes(config, function, *inputs):
+    """Inductor's graph of `function` once vLLM's passes have run."""
+    import torch
+    from torch._inductor.compile_fx import compile_fx
+    from vllm.compilation.passes.inductor_pass import pass_context
+    from vllm.compilation.passes.ir.inplace_functionalization import (
+        VllmIRInplaceFunctionalizationPass,
+    )
+    from vllm.compilation.passes.pass_manager import PostGradPassManager
+    from vllm.config.utils import Range
+    from vllm.forward_context import set_forward_context
+
+    manager, graphs = PostGradPassManager(), []
+    manager.configure(config)
+
+    def passes(graph):
+        manager(graph)
+        graph.lint()
+        graphs.append(graph)
+        raise _Done
+
+    options = config.compilation_config.inductor_compile_config | {
+        "pre_grad_custom_pass": VllmIRInplaceFunctionalizationPass(config),
+        "post_grad_custom_post_pass": passes,
+        "fx_graph_cache": False,
+    }
+    torch.compiler.reset()
+    for each in inputs:
+        torch._dynamo.maybe_mark_dynamic(each, 0)
+    compiled = torch.compile(
+        function, backend=functools.partial(compile_fx, config_patches=options), fullgraph=True
+    )
+    with torch.inference_mode(), pass_context(Range(1, 256)), set_forward_context(None, config):
+        try:
+            compiled(*inputs)
+        except Exception:
+            if not graphs:
+                raise
+    return graphs[0], [type(each).__name__ for each in manager.passes]
+
+
+def _census(graph):
+    """Our norms, and the count of every other op."""
+    ours, others = [], collections.Counter()
+    for node in graph.nodes:
+        name = str(node.args[0] if "auto_functionalized" in str(node.target) else node.target)
+        if name.startswith("mlafuse") and "norm_quant" in name:
+            scales = node.meta["val"][1]
+            ours.append(
+                {key: node.kwargs[key] for key in ("form", "eps", "keep_normed")}
+                | {"in_place": "add_" in name, "scales": str(scales.dtype)}
+            )
+        else:
+            others[name] += 1
+    return {"ours": ours, "others": others}
+
+
+@contextlib.contextmanager
+def _engine(shape, weights, capability, disable, model, engine):
+    """A model with the plugin applied, and its config. Its tensors are on the CPU."""
+    pose_as_cuda(capability)
+    import torch
+    from models import write_config
+    from vllm.model_executor.model_loader.utils import initialize_model
+
+    from mlafuse.hardware import GPUS
+    from mlafuse.hosts.vllm import adapter
+    from mlafuse.ops import library
+    from mlafuse.settings import Settings
+
+    folder = write_config(Path(tempfile.mkdtemp()), shape, weights, 2, **SMALL | model)
+    config = engine_config(folder, max_model_len=256, max_num_seqs=4, **engine)
+    settings = Settings.from_environment(
+        {"MLAFUSE_BACKEND": "reference", "MLAFUSE_DISABLE": disable}
+    )
+    adapter.install(settings)
+    config.kernel_config.ir_op_priority.set_default()
+    with building(config, "cpu"):
+        built = initialize_model(config)
+        for linear in built.modules():
+            if hasattr(linear, "scheme"):
+                linear.quant_method.process_weights_after_loading(linear)
+            # For block FP8 that step needs a GPU. It leaves shapes alone, and plain parameters.
+            for name, parameter in linear.named_parameters(recurse=False):
+                setattr(linear, name, torch.nn.Parameter(parameter.data, requires_grad=False))
+        with patch.object(library, "gpu_of", return_value=GPUS[f"sm{capability}"]):
+            plan = adapter.fuse(built, config, torch.device("cpu"), settings)
+        yield built, config, plan
+
+
+def _near_misses(config):
+    """Small graphs around vLLM's own norm and quantiser."""
+    import torch
+    from vllm import ir
+    from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
+    from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+    from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
+
+    token = QuantFP8(False, GroupShape.PER_TOKEN, compile_native=False)
+    tensor = QuantFP8(False, GroupShape.PER_TENSOR, compile_native=False)
+    static = QuantFP8(True, GroupShape.PER_TENSOR, compile_native=False)
+    weight, bound = torch.ones(256), torch.ones(1, dtype=torch.float32)
+    float_weight, other_bound = weight.float(), bound.clone()
+
+    def norm(x, weight=weight, *more):
+        return ir.ops.rms_norm(x, weight, 1e-6, *more)
+
+    functions = {
+        "group 64": lambda x: per_token_group_quant_fp8(norm(x), 64, use_ue8m0=False),
+        "float32 weight": lambda x: token(norm(x, float_weight)),
+        "float32 weight, residual": lambda x: token(
+            ir.ops.fused_add_rms_norm(x, x * x, float_weight, 1e-6)[0]
+        ),
+        "a 16-bit reader": lambda x: (token(y := norm(x)), y @ y.T),
+        "two static scales": lambda x: (static(y := norm(x), bound)[0], static(y, other_bound)[0]),
+        "three dimensions": lambda x: token(norm(x[None]).view(-1, 256)),
+        "upper bound": lambda x: token(norm(x), None, bound),
+        "dynamic per-tensor": lambda x: tensor(norm(x)),
+        "no weight": lambda x: token(norm(x, None)),
+        "part of the variance": lambda x: token(norm(x, weight, 128)),
+        "a step between": lambda x: token(norm(x) * 2),
+        "per-head norm": lambda x: token(norm(x.view(-1, 2, 128), weight[:128]).view(-1, 256)),
+        "unaligned rows": lambda x: token(norm(x[:, 1:129], weight[:128])),
+        "float32 model": lambda x: token(norm(x.float(), float_weight)),
+        "another floor": lambda x: per_token_group_quant_fp8(norm(x), 128, 1e-4, use_ue8m0=False),
+    }
+    return {
+        name: _census(_after_passes(config, each, torch.ones(5, 256))[0])["ours"]
+        for name, each in functions.items()
+    }
+
+
+def _survey():
+    results = {}
+    for name, (launch, _, _) in MODELS.items():
+        with _engine(*launch) as (model, config, plan):
+            import torch
+
+            tokens = torch.arange(8)
+            graph, passes = _after_passes(
+                config,
+                lambda a, b, model=model: model.model.forward(a, b, None),
+                tokens.int(),
+                tokens,
+            )
+            results[name] = _census(graph) | {
+                "passes": passes,
+                "plan": plan.as_json(),
+                "splits": config.compilation_config.splitting_ops,
+            }
+            if name in ("token", "token, opt-in"):
+                results[name]["small"] = _near_misses(config)
+    return results
+
+
+@pytest.fixture(scope="module")
+def survey():
+    return run_in_subprocess(_survey)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_match_counts(survey, name):
+    (_, _, _, disable, model, _), form, count = MODELS[name]
+    result = survey[name]
+    assert [each["form"] for each in result["ours"]] == [form] * count
+    assert not any(each["keep_normed"] for each in result["ours"])
+    assert {each["eps"] for each in result["ours"]} <= {
+        model.get("rms_norm_eps", 1e-5 if "llama" in MODELS[name][0] else 1e-6)
+    }
+    # What finally runs is ours, not the host's fused kernel.
+    assert not [op for op in result["others"] if "norm" in op and "quant" in op]
+    if not disable:
+        planned = {
+            fusion.get("emits")
+            for layer in result["plan"]["layers"]
+            for fusion in layer["fusions"].values()
+        }
+        assert planned == {form, None}
+
+
+def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
+    others = survey["hopper"]["others"]
+    assert others["mlafuse.vllm_block_gemm.default"] == 6
+    # o_proj and down_proj
+    assert others["vllm.dynamic_flashinfer_deepgemm_blockscale_gemm.default"] == 4
+
+
+def test_sums_overwrite_a_spent_addend(survey):
+    assert [each["in_place"] for each in survey["any epsilon"]["ours"]] == [False, True, True, True]
+
+
+def test_our_op_splits_the_graph_where_attention_did(survey):
+    result = survey["bf16"]
+    assert "mlafuse::vllm_attention" in result["splits"]
+    assert result["others"]["mlafuse.vllm_attention.default"] == 2
+    assert not [op for op in result["others"] if "unified_mla" in op]
+
+
+def test_our_pass_runs_just_before_the_hosts(survey):
+    passes = survey["token, opt-in"]["passes"]
+    assert passes.index("NormQuantPass") + 1 == passes.index("RMSNormQuantFusionPass")
+
+
+@pytest.mark.parametrize("name", ["token", "token, opt-in"])
+def test_near_misses(survey, name):
+    fused = {
+        graph: [each["keep_normed"] for each in ours]
+        for graph, ours in survey[name]["small"].items()
+        if ours
+    }
+    assert fused == {
+        "group 64": [False],
+        "float32 weight": [False],
+        "float32 weight, residual": [False],
+        "three dimensions": [False],
+        "a 16-bit reader": [True],
+        "two static scales": [True],
+    }

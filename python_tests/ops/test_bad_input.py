@@ -1,0 +1,174 @@
+"""A wrong argument is named, with what was expected and what came, and nothing is written."""
+
+import pytest
+import torch
+
+from mlafuse import ops
+
+FP8 = torch.float8_e4m3fn
+
+
+def ones(*size, dtype=torch.bfloat16, device="cpu"):
+    return torch.ones(size, dtype=dtype, device=device)
+
+
+def refused(op, arguments, message):
+    tensors = [each for each in arguments.values() if torch.is_tensor(each) and not each.is_meta]
+    before = [each.clone() for each in tensors]
+    with pytest.raises(ValueError, match=message):
+        op(**arguments)
+    assert all(torch.equal(a.float(), b.float()) for a, b in zip(tensors, before, strict=True))
+
+
+def norm_arguments(device="cpu"):
+    x, residual, weight = (
+        ones(2, 256, device=device),
+        ones(2, 256, device=device),
+        ones(256, device=device),
+    )
+    return {"x": x, "weight": weight, "eps": 1e-6, "format": "fp8-group128", "residual": residual}
+
+
+def store_arguments(device="cpu"):
+    return {
+        "cache": ones(2, 4, 576, dtype=FP8, device=device),
+        "slots": torch.tensor([0, 1], device=device),
+        "latent": ones(2, 512, device=device) * 2,
+        "rope": ones(2, 64, device=device),
+        "layout": "fp8",
+    }
+
+
+def rope_arguments(device="cpu"):
+    return store_arguments(device) | {
+        "query": ones(2, 4, 192, device=device),
+        "weight": ones(512, device=device),
+        "eps": 1e-6,
+        "positions": torch.tensor([0, 1], device=device),
+        "cos_sin": ones(8, 64, device=device),
+        "w_uk": ones(4, 128, 512, device=device),
+        "decode_query": ones(1, 4, 576, device=device),
+    }
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"x": ones(2, 256, dtype=torch.float32)},
+            "x: expected dtype torch.bfloat16 or torch.float16, got torch.float32",
+        ),
+        ({"x": ones(1, 2, 256)}, r"x: expected shape \[tokens, width\], got \[1, 2, 256\]"),
+        (
+            {"x": ones(256, 2).T},
+            r"x: expected stride 1 in the last dimension, got strides \(1, 2\)",
+        ),
+        ({"x": ones(2, 192)}, "x: expected a width that is a positive multiple of 128 .* got 192"),
+        ({"weight": ones(128)}, r"weight: expected shape \[256\], got \[128\]"),
+        ({"weight": ones(256, dtype=torch.float16)}, "weight: expected dtype .* got torch.float16"),
+        ({"weight": ones(256, device="meta")}, "weight: expected device cpu, got meta"),
+        ({"residual": ones(3, 256)}, r"residual: expected shape \[2, 256\], got \[3, 256\]"),
+        ({"residual": ones(1, 256).expand(2, 256)}, "residual: expected rows that do not overlap"),
+        ({"eps": -1.0}, "eps: expected a number that is not negative, got -1"),
+        (
+            {"format": "fp8-row"},
+            "format: unknown value 'fp8-row'; valid values are none, fp8-static",
+        ),
+        ({"format": "fp8-group128:wide"}, "format option: unknown value 'wide'"),
+        ({"format": "fp8-token:tma"}, "format: fp8-token has no groups"),
+        ({"format": "fp8-group128:packed"}, "format: packed scales hold exponents"),
+        ({"format": "nvfp4"}, "format: expected one of none, .* got nvfp4"),
+        ({"format": "fp8-static"}, "scale: expected a tensor for fp8-static, got None"),
+        ({"scale": 1.0}, "scale: expected None for fp8-group128, got a tensor"),
+        ({"fp8_dtype": torch.float8_e5m2}, "fp8_dtype: expected .* got torch.float8_e5m2"),
+    ],
+)
+def test_norm_quant(change, message):
+    refused(ops.norm_quant, norm_arguments() | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (
+            {"layout": "fp4"},
+            "layout: unknown value 'fp4'; valid values are 16-bit, fp8, fp8_ds_mla",
+        ),
+        (
+            {"cache": ones(2, 4, 576, dtype=torch.uint8)},
+            "cache: expected dtype torch.float8_e4m3fn or .* got torch.uint8",
+        ),
+        ({"layout": "16-bit"}, "cache: expected dtype torch.bfloat16, got torch.float8_e4m3fn"),
+        (
+            {"layout": "fp8_ds_mla"},
+            r"cache: expected shape \[blocks, block_size, 656\], got \[2, 4, 576\]",
+        ),
+        (
+            {"layout": "fp8_ds_mla", "latent": ones(2, 448)},
+            "latent, rope: .* needs a latent width of 512 .* got 448",
+        ),
+        (
+            {"slots": ones(2)},
+            "slots: expected dtype torch.int64 or torch.int32, got torch.bfloat16",
+        ),
+        ({"slots": torch.arange(3)}, "slots: expected at most 2, .* got 3"),
+        ({"rope": ones(3, 64)}, r"rope: expected shape \[2, rope_width\], got \[3, 64\]"),
+        ({"scale": torch.ones(2)}, r"scale: expected shape \[1\], got \[2\]"),
+    ],
+)
+def test_both_stores(change, message):
+    refused(ops.store_kv, store_arguments() | change, message)
+    refused(ops.rope_store, rope_arguments() | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"slots": None}, "slots: expected a tensor, since cache is given, got None"),
+        ({"positions": torch.arange(1)}, r"positions: expected shape \[2\], got \[1\]"),
+        ({"cos_sin": ones(8, 32)}, r"cos_sin: expected shape \[positions, 64\], got \[8, 32\]"),
+        ({"cos_sin": ones(0, 64)}, "cos_sin: expected one row or more"),
+        ({"query": ones(2, 4, 64)}, "query: expected heads wider than 64"),
+        ({"latent_out": ones(2, 576)}, r"latent_out: expected shape \[2, 512\]"),
+        ({"w_uk": None}, "w_uk: expected a tensor, since decode_query is given"),
+        ({"w_uk": ones(4, 512, 128)}, r"w_uk: expected shape \[4, 128, 512\]"),
+        ({"decode_query": ones(3, 4, 576)}, "decode_query: expected at most 2 rows, got 3"),
+        ({"decode_query": ones(1, 4, 576, dtype=FP8)}, "query_scale: expected a tensor"),
+    ],
+)
+def test_rope_store(change, message):
+    refused(ops.rope_store, rope_arguments() | change, message)
+
+
+def test_concat_k():
+    refused(
+        ops.concat_k, {"nope": ones(2, 4, 128), "rope": ones(3, 64)}, r"rope: expected shape \[2,"
+    )
+
+
+def test_what_only_kernels_refuse(device):
+    shifted = ones(2, 1024, device=device)[:, 1:]
+    refused(
+        ops.norm_quant,
+        norm_arguments(device) | {"x": shifted[:, :256]},
+        "x: expected rows aligned to 16 bytes, got strides .* offset 1",
+    )
+    refused(
+        ops.rope_store,
+        rope_arguments(device) | {"rope": shifted[:, :64]},
+        "rope: expected rows aligned to 16 bytes",
+    )
+    wide = {
+        "x": ones(1, 32768, device=device),
+        "weight": ones(32768, device=device),
+        "residual": None,
+    }
+    refused(ops.norm_quant, norm_arguments(device) | wide, "x: .* up to 16384, got 32768")
+
+
+@pytest.mark.gpu
+def test_mixed_devices():
+    change = {"slots": torch.arange(2)}
+    refused(
+        ops.store_kv, store_arguments("cuda") | change, "slots: expected device cuda:0, got cpu"
+    )

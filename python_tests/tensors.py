@@ -1,0 +1,32 @@
+"""Comparisons that the op tests share."""
+
+import torch
+
+
+def assert_same_bytes(got, want):
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    left, right = (
+        each.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        for each in (got, want)
+    )
+    wrong = (left != right).nonzero().flatten()
+    assert not len(wrong), (
+        f"{len(wrong)} of {len(left)} bytes differ, first at {wrong[0]}: "
+        f"{left[wrong[0]]:#x}, expected {right[wrong[0]]:#x}"
+    )
+
+
+def assert_last_bit_only(got, want, share=0.01):
+    """Equal but for the order of a sum: a few values lie one representable step away."""
+    assert (got.dtype, got.shape) == (want.dtype, want.shape)
+    integer = torch.int16 if got.element_size() == 2 else torch.int8
+    steps = (got.cpu().view(integer).int() - want.cpu().view(integer).int()).abs()
+    if steps.numel():
+        assert steps.max() <= 1
+        assert steps.float().mean() <= share
+
+
+def every_value(dtype):
+    """All 65,536 bit patterns of a 16-bit type, with NaNs made zero."""
+    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
+    return torch.where(values.isnan(), 0, values)
