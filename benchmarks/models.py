@@ -80,9 +80,10 @@ WEIGHTS: dict[str, dict[str, Any] | None] = {
 def write_config(folder: Path, shape: str, weights: str, layers: int, **changes: Any) -> Path:
     """Make `folder` a model without weights."""
     config = SHAPES[shape] | {"dtype": "bfloat16", "vocab_size": VOCABULARY}
-    config |= {"num_hidden_layers": layers} | changes
+    config |= {"num_hidden_layers": layers}
     if WEIGHTS[weights]:
         config["quantization_config"] = WEIGHTS[weights]
+    config |= changes
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     return folder
@@ -109,7 +110,10 @@ def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **chan
             if len(size) == 1:
                 made = {"weight": (1 + 0.2 * random(*size)).bfloat16()}
             else:
-                made = _stored(random(*size) * size[1] ** -0.5, weights)
+                plain = f"{prefix}.{name}" in config.get("quantization_config", {}).get(
+                    "ignore", ()
+                )
+                made = _stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
             tensors |= {f"{prefix}.{name}.{key}": each for key, each in made.items()}
         if (shape, weights) == ("deepseek", "block"):
             for letter, scale in ("q", 0.03), ("k", 0.07), ("v", 0.07):

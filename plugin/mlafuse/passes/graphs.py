@@ -48,15 +48,14 @@ def output(node: fx.Node, index: int) -> fx.Node | None:
     return next((user for user in picks if user.args[1] == index), None)
 
 
-def is_spent(node: fx.Node) -> bool:
-    """Whether a tensor is the graph's own, whole, and read once: its reader may overwrite it."""
+def spent(node: fx.Node) -> fx.Node | None:
+    """The matrix that `node` is or reshapes, if the one reader of `node` may overwrite it."""
+    width = value(node).shape[-1]
+    while node.target in _RESHAPES and len(node.users) == 1:
+        node = node.all_input_nodes[0]
     tensor = value(node)
-    return (
-        node.op == "call_function"
-        and len(node.users) == 1
-        and not tensor._is_view()
-        and tensor.is_contiguous()
-    )
+    own = node.op == "call_function" and len(node.users) == 1 and not tensor._is_view()
+    return node if own and tensor.shape[1:] == (width,) and tensor.is_contiguous() else None
 
 
 def refresh(node: fx.Node) -> fx.Node:

@@ -19,11 +19,12 @@ import mlafuse.ops  # noqa: F401  (defines torch.ops.mlafuse)
 from mlafuse.formats import Activation
 from mlafuse.formats.shape import VECTOR, norm_refusal
 from mlafuse.passes.graphs import (
+    aten,
     before_reshapes,
     call,
-    is_spent,
     refresh,
     reshape,
+    spent,
     substitute,
     value,
 )
@@ -61,7 +62,8 @@ def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[Quantiser]
     for quantiser in quantisers:
         readers[before_reshapes(quantiser.x)].append(quantiser)
     fitting = [
-        (norm, [each for each in readers[norm.normed] if _fits(norm, each)]) for norm in norms
+        (norm, [each for each in readers[norm.normed] if _fits(norm, each)])
+        for norm in map(_with_add, norms)
     ]
     # Last first: rewriting a norm replaces a sum that the next norm reads.
     fused = [_rewrite(graph, norm, takers) for norm, takers in reversed(fitting) if takers]
@@ -72,6 +74,22 @@ def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[Quantiser]
             node.update_kwarg("keep_normed", False)
             refresh(node)
     return len(fused)
+
+
+def _with_add(norm: Norm) -> Norm:
+    """The Transformers back end writes the residual add as an op of its own."""
+    add = before_reshapes(norm.x)
+    if norm.residual or add.target is not aten.add.Tensor or add.kwargs:
+        return norm
+    terms = add.all_input_nodes
+    alike = all(_kind(value(term)) == _kind(value(add)) for term in terms)
+    if len(terms) != 2 or not alike or value(add).shape[-1] != value(norm.x).shape[-1]:
+        return norm
+    return norm._replace(node=add, x=terms[0], residual=terms[1], total=add)
+
+
+def _kind(tensor: object) -> object:
+    return isinstance(tensor, torch.Tensor) and (tensor.dtype, tensor.shape)
 
 
 def _is_rows(tensor: torch.Tensor) -> bool:
@@ -92,7 +110,9 @@ def _fits(norm: Norm, quantiser: Quantiser) -> bool:
         and value(quantiser.x).shape[-1] == width
         and not norm_refusal("x", width, quantiser.form.quant.group_size)
         and x.dtype in (torch.bfloat16, torch.float16)
-        and (addend.dtype, addend.shape) == (x.dtype, x.shape)
+        and _kind(addend) == _kind(x)
+        # A computed weight would cost a launch that Inductor does not need.
+        and norm.weight.op == "placeholder"
         and weight.dtype in (x.dtype, torch.float32)
         and weight.shape == (width,)
         and all(map(_is_rows, (x, addend, weight)))
@@ -109,8 +129,8 @@ def _rewrite(graph: fx.Graph, norm: Norm, quantisers: list[Quantiser]) -> fx.Nod
     x, residual = norm.x, norm.residual
     target: tuple[Any, ...] = (torch.ops.mlafuse.norm_quant.default,)
     # Inductor would reuse a spent addend's memory for the sum, and so must we. Either will do.
-    if residual and x is not residual and (is_spent(x) or is_spent(residual)):
-        x, residual = (residual, x) if is_spent(x) else (x, residual)
+    if residual and x is not residual and (scratch := spent(x) or spent(residual)):
+        x, residual = residual if spent(x) else x, scratch
         target = auto_functionalized, torch.ops.mlafuse.add_norm_quant.default
     with graph.inserting_before(norm.node):
         fused = call(

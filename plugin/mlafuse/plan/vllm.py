@@ -77,6 +77,13 @@ _LAYOUTS = {
 }
 
 
+def cache_obstacles(kv_cache_dtype: str, dtype: str) -> tuple[Obstacle, ...]:
+    """What stands down for this cache in a model of `dtype`."""
+    if kv_cache_dtype in ("bfloat16", "float16") and kv_cache_dtype != dtype:
+        return (Obstacle(f"the cache is {kv_cache_dtype} and the model is not", AROUND_ATTENTION),)
+    return ()
+
+
 def cache_of(kv_cache_dtype: str) -> Cache:
     """The cache of a layer whose own `kv_cache_dtype` is this."""
     layout = _LAYOUTS.get(kv_cache_dtype, kv_cache_dtype)

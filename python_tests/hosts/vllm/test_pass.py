@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from models import WEIGHTS, write_config
 from posing import building, engine_config, pose_as_cuda, run_in_subprocess
 
 pytestmark = pytest.mark.vllm
@@ -55,6 +56,25 @@ MODELS = {
         case("deepseek", "block", 100, linear_backend="deep_gemm"),
         "fp8-group128:packed:ue8m0",
         6,
+    ),
+}
+
+HALF_PLAIN = {
+    "q_lora_rank": None,
+    "quantization_config": WEIGHTS["token"] | {"ignore": ["lm_head", "re:.*kv_a_proj_with_mqa"]},
+}
+# Without a compiler, hooks fuse the same norms. Name: (launch, each layer's quantisers in order:
+# ours with their form and whether they keep a 16-bit copy, then those of o_proj and the MLP).
+EAGER = {
+    "eager, token": (case("deepseek", "token", enforce_eager=True), [["fp8-token", False]] * 2),
+    "eager, static": (case("deepseek", "static", enforce_eager=True), [["fp8-static", False]] * 2),
+    "eager, no key": (
+        case("deepseek", "block", enforce_eager=True, linear_backend="deep_gemm"),
+        [["fp8-group128:tma:ue8m0", False]] * 2,
+    ),
+    "eager, one plain reader": (
+        case("deepseek", "token", model=HALF_PLAIN, enforce_eager=True),
+        [["fp8-token", True]],
     ),
 }
 
@@ -125,7 +145,7 @@ def _engine(shape, weights, capability, disable, model, engine):
     """A model with the plugin applied, and its config. Its tensors are on the CPU."""
     pose_as_cuda(capability)
     import torch
-    from models import write_config
+    from vllm.config import set_current_vllm_config
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
@@ -148,8 +168,9 @@ def _engine(shape, weights, capability, disable, model, engine):
             # For block FP8 that step needs a GPU. It leaves shapes alone, and plain parameters.
             for name, parameter in linear.named_parameters(recurse=False):
                 setattr(linear, name, torch.nn.Parameter(parameter.data, requires_grad=False))
-        with patch.object(library, "gpu_of", return_value=GPUS[f"sm{capability}"]):
-            plan = adapter.fuse(built, config, torch.device("cpu"), settings)
+    gpu = patch.object(library, "gpu_of", return_value=GPUS[f"sm{capability}"])
+    with set_current_vllm_config(config), gpu:
+        plan = adapter.fuse(built, config, torch.device("cpu"), settings)
         yield built, config, plan
 
 
@@ -164,8 +185,8 @@ def _near_misses(config):
     token = QuantFP8(False, GroupShape.PER_TOKEN, compile_native=False)
     tensor = QuantFP8(False, GroupShape.PER_TENSOR, compile_native=False)
     static = QuantFP8(True, GroupShape.PER_TENSOR, compile_native=False)
-    weight, bound = torch.ones(256), torch.ones(1, dtype=torch.float32)
-    float_weight, other_bound = weight.float(), bound.clone()
+    weight, bound = torch.ones(256).bfloat16(), torch.ones(1, dtype=torch.float32)
+    float_weight, half_weight, other_bound = weight.float(), weight[:128].clone(), bound.clone()
 
     def norm(x, weight=weight, *more):
         return ir.ops.rms_norm(x, weight, 1e-6, *more)
@@ -181,33 +202,64 @@ def _near_misses(config):
         "three dimensions": lambda x: token(norm(x[None]).view(-1, 256)),
         "upper bound": lambda x: token(norm(x), None, bound),
         "dynamic per-tensor": lambda x: tensor(norm(x)),
+        "computed weight": lambda x: token(norm(x, weight + 1)),
         "no weight": lambda x: token(norm(x, None)),
         "part of the variance": lambda x: token(norm(x, weight, 128)),
         "a step between": lambda x: token(norm(x) * 2),
-        "per-head norm": lambda x: token(norm(x.view(-1, 2, 128), weight[:128]).view(-1, 256)),
-        "unaligned rows": lambda x: token(norm(x[:, 1:129], weight[:128])),
+        "per-head norm": lambda x: token(norm(x.view(-1, 2, 128), half_weight).view(-1, 256)),
+        "unaligned rows": lambda x: token(norm(x[:, 1:129], half_weight)),
         "float32 model": lambda x: token(norm(x.float(), float_weight)),
         "another floor": lambda x: per_token_group_quant_fp8(norm(x), 128, 1e-4, use_ue8m0=False),
     }
     return {
-        name: _census(_after_passes(config, each, torch.ones(5, 256))[0])["ours"]
+        name: _census(_after_passes(config, each, torch.ones(5, 256).bfloat16())[0])["ours"]
         for name, each in functions.items()
     }
 
 
+def _uncompiled(model):
+    for module in model.modules():
+        module.do_not_compile = True
+    return lambda tokens, positions: model.forward(tokens, positions)
+
+
+def _eager_ops(model, config):
+    """The ops that an uncompiled forward pass dispatches, on fake tensors."""
+    import torch
+    from torch._subclasses import FakeTensorMode
+    from torch.utils._python_dispatch import TorchDispatchMode
+    from vllm.forward_context import set_forward_context
+
+    seen = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if (
+                op is torch.ops.mlafuse.add_norm_quant.default
+                or op is torch.ops.mlafuse.norm_quant.default
+            ):
+                seen.append([args[3], args[6]])
+            elif "quant" in str(op):
+                seen.append("host")
+            return op(*args, **kwargs or {})
+
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    with torch.no_grad(), fake, Recorder(), set_forward_context(None, config):
+        model(torch.arange(8), torch.arange(8))
+    return seen
+
+
 def _survey():
     results = {}
+    for name, (launch, _) in EAGER.items():
+        with _engine(*launch) as (model, config, _):
+            results[name] = _eager_ops(model, config)
     for name, (launch, _, _) in MODELS.items():
         with _engine(*launch) as (model, config, plan):
             import torch
 
             tokens = torch.arange(8)
-            graph, passes = _after_passes(
-                config,
-                lambda a, b, model=model: model.model.forward(a, b, None),
-                tokens.int(),
-                tokens,
-            )
+            graph, passes = _after_passes(config, _uncompiled(model), tokens.int(), tokens)
             results[name] = _census(graph) | {
                 "passes": passes,
                 "plan": plan.as_json(),
@@ -241,6 +293,11 @@ def test_match_counts(survey, name):
             for fusion in layer["fusions"].values()
         }
         assert planned == {form, None}
+
+
+@pytest.mark.parametrize("name", EAGER)
+def test_hooks_where_nothing_is_compiled(survey, name):
+    assert survey[name] == (EAGER[name][1] + ["host"] * 3) * 2
 
 
 def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):

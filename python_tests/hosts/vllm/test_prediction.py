@@ -79,8 +79,6 @@ NO_DRIVER = {"VLLM_DISABLED_KERNELS": "HummingNvFp4LinearKernel,HummingMxFp4Line
 REFUSALS = "No valid attention|not supported (by|for) the|(find|requires) a kernel that"
 # Without FP8, vLLM swaps these schemes for a weight-only one, which forgets the checkpoint's input.
 SWAPPED = ("ct-token", "ct-torch", "ct-mixed", "llama")
-MISREAD = pytest.mark.xfail(reason="the adapter reports FP8 input for weight-only FP8", strict=True)
-NAMES = [pytest.param(name, marks=MISREAD) if name == "ct-weight-only" else name for name in OWN]
 
 
 def shrunk(config):
@@ -123,7 +121,7 @@ def results(tmp_path_factory):
 
 
 @pytest.mark.parametrize("capability", [each for group in GROUPS for each in group])
-@pytest.mark.parametrize("name", [*NAMES, *PUBLISHED])
+@pytest.mark.parametrize("name", [*OWN, *PUBLISHED])
 def test_the_prediction_agrees_with_the_built_layers(results, name, capability):
     if name in PUBLISHED and not SHARED.is_dir():
         pytest.skip("no published configs here")

@@ -158,9 +158,7 @@ class Vllm(Host):
     def _store_obstacles(self) -> Iterator[Obstacle]:
         if self.model.config["llama_4_scaling"].value:
             yield rules.LLAMA_4_SCALING
-        cache = self.options.kv_cache_dtype
-        if cache in ("bfloat16", "float16") and cache != self.dtype:
-            yield Obstacle(f"the cache is {cache} and the model is not", rules.AROUND_ATTENTION)
+        yield from rules.cache_obstacles(self.options.kv_cache_dtype, self.dtype)
 
     def _named_backend(self, usable: list[str], cache_dtype: str) -> str | None:
         name = self.options.attention_backend.upper()

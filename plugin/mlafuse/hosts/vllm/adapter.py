@@ -4,6 +4,7 @@ import logging
 from typing import Any
 
 import torch
+from vllm.config import set_current_vllm_config
 from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu_worker import Worker
 
@@ -31,7 +32,8 @@ def _fusing_after(load_model: Function) -> Function:
         load_model(self, *args, **kwargs)
         # A later engine in the same process may not have asked for us.
         if settings := switch.settings_if_enabled(self.vllm_config):
-            plan = fuse(self.get_model(), self.vllm_config, self.device, settings)
+            with set_current_vllm_config(self.vllm_config):
+                plan = fuse(self.get_model(), self.vllm_config, self.device, settings)
             if get_tp_group().is_first_rank:
                 _LOG.info("%s", summary(plan))
 

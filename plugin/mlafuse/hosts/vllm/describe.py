@@ -13,7 +13,7 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
-from mlafuse.formats import CacheLayout, MlaShape
+from mlafuse.formats import MlaShape
 from mlafuse.hosts.vllm import quantisers
 from mlafuse.hosts.vllm.attention import FusedAttention
 from mlafuse.hosts.vllm.linears import describe_projection
@@ -101,11 +101,15 @@ def describe_layer(decoder: Any, index: int, config: Any, compiled: bool = True)
     return Layer(
         index=index,
         hidden_size=config.model_config.get_hidden_size(),
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=_name(dtype),
         inputs=tuple(describe_projection(*each) for each in input_linears(decoder).items()),
         mla=_describe_mla(wrapper) if wrapper else None,
         obstacles=tuple(obstacles),
     )
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _describe_mla(wrapper: Any) -> Mla:
@@ -147,7 +151,8 @@ def _attention_obstacles(wrapper: Any, config: Any, compiled: bool) -> Iterator[
         )
     if getattr(config.model_config.hf_text_config, "llama_4_scaling", None):
         yield rules.LLAMA_4_SCALING
-    kv_norm, cache_dtype = wrapper.kv_a_layernorm, attention.kv_cache_dtype
+    yield from rules.cache_obstacles(attention.kv_cache_dtype, _name(dtype))
+    kv_norm = wrapper.kv_a_layernorm
     faults = {
         "the attention output is gated": wrapper.g_proj is not None,
         "the layer reads another layer's cache": attention.kv_sharing_target_layer_name,
@@ -158,9 +163,5 @@ def _attention_obstacles(wrapper: Any, config: Any, compiled: bool) -> Iterator[
         and (type(rotary) not in _PLAIN_ROTARIES or rotary.rotary_dim != wrapper.qk_rope_head_dim),
         "the cache has more than one scale": attention._k_scale.numel() * attention._q_scale.numel()
         != 1,
-        f"the cache is {cache_dtype} and the model is not": (
-            rules.cache_of(cache_dtype).layout == CacheLayout.PLAIN
-            and getattr(torch, cache_dtype, dtype) != dtype
-        ),
     }
     yield from (Obstacle(reason, rules.AROUND_ATTENTION) for reason, on in faults.items() if on)

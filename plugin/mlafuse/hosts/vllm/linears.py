@@ -26,7 +26,7 @@ _OPEN_KERNELS = {
     "BlockWiseTorchFP8ScaledMMLinearKernel",
 }
 # The attributes in which quantisation methods and schemes keep their kernel.
-_KERNEL_ATTRIBUTES = ("fp8_linear", "kernel", "ocp_mx_linear")
+_KERNEL_ATTRIBUTES = ("fp8_linear", "kernel", "ocp_mx_linear", "linear_kernel")
 _MICROSCALING = {"nvfp4": Quant.NVFP4, "mxfp4": Quant.MXFP4, "mxfp8": Quant.MXFP8}
 
 
@@ -57,6 +57,8 @@ def describe_projection(name: str, linear: Any) -> Projection:
 
 
 def _quant_of(method: Any, kernel: Any) -> Quant:
+    if type(method).__name__ == "CompressedTensorsW8A16Fp8":  # it carries a key that it never uses
+        return Quant.NONE
     config = getattr(kernel, "config", None)
     holders = (config, "activation_quant_key"), (method, "activation_quant_key")
     holders += ((getattr(method, "spec", None), "activation"),)

@@ -1,0 +1,131 @@
+"""Real engines on a GPU: with the plugin, teacher-forced log-probabilities stay within twice the
+distance between stock's own eager and compiled modes. Run with -s to see the figures."""
+
+import contextlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from serving import serve_once
+from teacher_forcing import ARGUMENTS, distance, log_probabilities, with_fault
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
+
+PHASES = ("prefill", "decode")
+FAULTS = ("rope", "cache scale", "activation scale")
+FP8_CACHE = {"kv_cache_dtype": "fp8"}
+# Name: shape, weights, engine arguments, fusions that must be on in every layer.
+MODELS = {
+    "block": ("deepseek", "block", FP8_CACHE, 5),
+    "token": ("deepseek", "token", FP8_CACHE, 5),
+    "bf16": ("deepseek", "bf16", {}, 3),
+    "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, 4),
+    "llama-block": ("llama", "block", {}, 1),
+    "llama-token": ("llama", "token", {}, 1),
+    "llama-static": ("llama", "static", {}, 1),
+}
+# Model, our variant, and the stock variant that it must agree with.
+CONTESTS = [
+    *((name, "mlafuse", "stock") for name in MODELS),
+    *((name, "mlafuse-eager", "stock-eager") for name in MODELS if "llama" not in name),
+    ("block", "mlafuse-opt-in", "stock"),
+]
+LAYERS = 3
+
+
+def checkpoint(folder, name):
+    from models import WEIGHTS, write_checkpoint
+
+    shape, weights, *_ = MODELS[name]
+    changes = {}
+    if name == "q_proj":
+        # No query latent, plain RoPE, and one layer whose two input projections differ.
+        ignore = ["lm_head", "model.layers.1.self_attn.kv_a_proj_with_mqa"]
+        changes = {"q_lora_rank": None, "hidden_size": 2048, "rope_scaling": None}
+        changes["quantization_config"] = WEIGHTS[weights] | {"ignore": ignore}
+    return write_checkpoint(folder / name, shape, weights, LAYERS, **changes)
+
+
+def run_engine(model, name, variant):
+    from engines import VARIANTS, Engine, variant_arguments
+
+    _, weights, arguments, _ = MODELS[name]
+    if variant == "mlafuse-opt-in":
+        arguments = arguments | variant_arguments(weights, "opt-in") | VARIANTS["mlafuse"]
+    else:
+        arguments = arguments | VARIANTS[variant]
+    sizes = {"max_model_len": 1024, "max_num_batched_tokens": 256, "max_num_seqs": 64}
+    folder = model.result()
+    log = folder / f"{variant}.log"
+    engine = Engine(folder, log, kv_cache_memory_bytes=1 << 27, **sizes, **ARGUMENTS, **arguments)
+    with contextlib.closing(engine):
+        results = engine.call(log_probabilities)
+        if (name, variant) == ("block", "mlafuse-eager"):
+            results |= {fault: engine.call(with_fault, fault) for fault in FAULTS}
+    return results | {"log": log.read_text()}
+
+
+def serve(model):
+    folder = model.result()
+    flags = ["--additional-config", '{"mlafuse": true}', "--kv-cache-dtype=fp8"]
+    flags += [
+        "--max-model-len=256",
+        "--max-num-seqs=8",
+        "--gpu-memory-utilization=0.02",
+        "--kv-cache-memory-bytes=134217728",
+    ]
+    log = folder / "serve.log"
+    return serve_once(folder, log, *flags), log.read_text()
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    """Every engine that a selected test needs, started side by side."""
+    wanted = {}
+    for item in request.session.items:
+        if item.module is request.module:
+            given = getattr(getattr(item, "callspec", None), "params", {})
+            if "name" in given:
+                variants = ("stock", "stock-eager", given["ours"])
+                wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
+    folder = tmp_path_factory.mktemp("models")
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        names = dict.fromkeys(["block", *(name for name, _ in wanted)])
+        models = {name: pool.submit(checkpoint, folder, name) for name in names}
+        started = {"serve": pool.submit(serve, models["block"])}
+        yield started | {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
+
+
+def noise(runs, name, phase):
+    return distance(runs[name, "stock"].result(), runs[name, "stock-eager"].result(), phase)
+
+
+@pytest.mark.parametrize(("name", "ours", "stock"), CONTESTS)
+def test_same_answers(runs, name, ours, stock):
+    got, want = runs[name, ours].result(), runs[name, stock].result()
+    assert got["log"].count(": fused in ") >= MODELS[name][3]
+    assert "mlafuse 0" not in want["log"]
+    assert got["cached"]
+    ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
+    print(
+        f"\n{name}, {ours}: noise",
+        *(f"{noise(runs, name, each):.4f}" for each in PHASES),
+        "ratios",
+        *(f"{each:.2f}" for each in ratios),
+    )
+    assert all(0 < ratio <= 2 for ratio in ratios)
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(("name", "ours"), [("block", "mlafuse-eager")])
+def test_a_planted_fault_is_caught(runs, name, ours, fault):
+    got, want = runs[name, ours].result()[fault], runs[name, "stock-eager"].result()
+    ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
+    print(f"\n{fault}: ratios", *(f"{each:.2f}" for each in ratios))
+    assert max(ratios) > 2
+
+
+def test_vllm_serve_answers(runs):
+    tokens, log = runs["serve"].result()
+    assert len(tokens) == 6
+    assert log.count(f": fused in {LAYERS} of {LAYERS} layers") == 5

@@ -1,0 +1,83 @@
+"""Log-probabilities of fixed tokens in a vLLM engine. These functions run in its process."""
+
+import random
+from unittest.mock import patch
+
+ARGUMENTS = {"enable_trace_replay": True, "enable_prefix_caching": True}
+
+
+def log_probabilities(llm, longest=700, requests=40):
+    """Prompts are chunked and join batches that already decode; requests end at different steps,
+    so batches are padded; most of them find their prefix in the cache."""
+    from vllm import SamplingParams
+
+    generator, vocabulary = random.Random(0), llm.model_config.get_vocab_size()
+
+    def tokens(count):
+        return generator.choices(range(vocabulary), k=count)
+
+    def generate(prompts, sampling):
+        return llm.generate(
+            [{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False
+        )
+
+    llm.reset_prefix_cache()
+    prompts = [tokens(length) for length in (5, longest, longest // 9, longest // 2, 19)]
+    scored = generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
+    prefill = [
+        step[token].logprob
+        for output in scored
+        for token, step in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
+    ]
+    forced = [tokens(6 + 2 * i) for i in range(requests)]
+    decoded = generate(
+        [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)],
+        [
+            SamplingParams(
+                max_tokens=len(each),
+                trace_decode_token_ids=each,
+                logprobs=0,
+                ignore_eos=True,
+                detokenize=False,
+            )
+            for each in forced
+        ],
+    )
+    assert [list(output.outputs[0].token_ids) for output in decoded] == forced
+    decode = [
+        step[token].logprob
+        for output, each in zip(decoded, forced, strict=True)
+        for token, step in zip(each, output.outputs[0].logprobs, strict=True)
+    ]
+    cached = sum(output.num_cached_tokens for output in decoded)
+    return {"prefill": prefill, "decode": decode, "cached": cached}
+
+
+def with_fault(llm, fault, *sizes):
+    """The same with one op broken on purpose, in an engine that runs eagerly."""
+    from mlafuse import ops
+
+    norm_quant, rope_store = ops.norm_quant, ops.rope_store
+
+    def wrong_style(*args, neox, **options):
+        rope_store(*args, neox=not neox, **options)
+
+    def wrong_cache_scale(*args, scale, **options):
+        rope_store(*args, scale=scale * 1.5, **options)
+
+    def wrong_activation_scale(*args, **options):
+        values, scales, *rest = norm_quant(*args, **options)
+        return values, scales.mul_(1.25), *rest
+
+    name, broken = {
+        "rope": ("rope_store", wrong_style),
+        "cache scale": ("rope_store", wrong_cache_scale),
+        "activation scale": ("norm_quant", wrong_activation_scale),
+    }[fault]
+    with patch.object(ops, name, broken):
+        return log_probabilities(llm, *sizes)
+
+
+def distance(one, other, phase):
+    """The mean absolute difference."""
+    return sum(abs(a - b) for a, b in zip(one[phase], other[phase], strict=True)) / len(one[phase])
