@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+pytest_plugins = ["devices"]
+
 # The hosts would otherwise probe outside addresses and send usage data.
 os.environ.update(
     VLLM_HOST_IP="127.0.0.1",

@@ -65,10 +65,10 @@ def _build(command, gpu):
         patch("torch.accelerator.current_device_index", return_value=0),
     ):
         model = initialize_model(config)
-        compiled = describe.is_compiled(config, model)
+        launch = describe.describe_launch(config, model)
+        compiled = launch.compiled
         found = describe.decoder_layers(model)
         layers = [describe.describe_layer(each, index, config, compiled) for index, each in found]
-        launch = describe.describe_launch(config, compiled)
     attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
     plan = decide(layers, gpu, launch, Settings(), Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout

@@ -42,10 +42,11 @@ def _fusing_after(load_model: Function) -> Function:
 
 def fuse(model: torch.nn.Module, config: Any, device: torch.device, settings: Settings) -> Plan:
     """Plan for a loaded model, and change it accordingly."""
-    compiled, decoders = describe.is_compiled(config, model), list(describe.decoder_layers(model))
+    launch, decoders = describe.describe_launch(config, model), list(describe.decoder_layers(model))
+    compiled = launch.compiled
     plan = startup.proven_plan(
         [describe.describe_layer(decoder, index, config, compiled) for index, decoder in decoders],
-        describe.describe_launch(config, compiled),
+        launch,
         settings,
         device,
         moe.chosen(model),

@@ -32,19 +32,18 @@ _PLAIN_ROTARIES = (
 )
 
 
-def is_compiled(config: Any, model: torch.nn.Module) -> bool:
-    """Whether vLLM's FX passes will see the model."""
+def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
+    """How the engine was started."""
     compilation = config.compilation_config
-    return (
-        compilation.mode == CompilationMode.VLLM_COMPILE
+    traced = compilation.mode == CompilationMode.STOCK_TORCH_COMPILE or any(
+        not getattr(module, "do_not_compile", True) for module in model.modules()
+    )
+    compiled = (
+        traced
+        and compilation.mode == CompilationMode.VLLM_COMPILE
         and compilation.backend == "inductor"
         and compilation.ir_enable_torch_wrap
-        and any(not getattr(module, "do_not_compile", True) for module in model.modules())
     )
-
-
-def describe_launch(config: Any, compiled: bool) -> Launch:
-    """How the engine was started."""
     parallel, offload = config.parallel_config, config.offload_config
     context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     present = {
@@ -60,6 +59,8 @@ def describe_launch(config: Any, compiled: bool) -> Launch:
         Feature.AITER: rocm_aiter_ops.is_enabled(),
     }
     obstacles = rules.feature_obstacles([each for each, on in present.items() if on], compiled)
+    if traced and not compiled:
+        obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
     return Launch("vllm", compiled, quantisers.available(), obstacles)
 
 

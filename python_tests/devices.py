@@ -12,7 +12,7 @@ from mlafuse.ops import backends, reference
 from mlafuse.ops.library import Library
 from mlafuse.ops.native import Native
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[1]
 
 
 @pytest.fixture(scope="session")
