@@ -115,9 +115,6 @@ def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **chan
                 )
                 made = _stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
             tensors |= {f"{prefix}.{name}.{key}": each for key, each in made.items()}
-        if (shape, weights) == ("deepseek", "block"):
-            for letter, scale in ("q", 0.03), ("k", 0.07), ("v", 0.07):
-                tensors[f"{prefix}.self_attn.{letter}_scale"] = torch.tensor(scale)
     save_file(tensors, folder / "model.safetensors")
     return folder
 

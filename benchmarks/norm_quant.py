@@ -34,7 +34,9 @@ def main() -> None:
     """Print a table."""
     random = partial(torch.randn, dtype=torch.bfloat16, device="cuda")
     source, target = random(1 << 29), random(1 << 29)
-    copy = 2 * source.nbytes / microseconds([partial(target.copy_, source)] * 4) / 1e3
+    # Inside a graph `copy_` goes to the slower copy engines, so a kernel gets its chance too.
+    copies = partial(target.copy_, source), partial(torch.neg, source, out=target)
+    copy = 2 * source.nbytes / min(microseconds([each] * 4) for each in copies) / 1e3
     print(f"{torch.cuda.get_device_name()}: a copy moves {copy:.0f} GB/s\n")
     print("| Format | Tokens | µs | GB/s | Of a copy |\n|---|---|---|---|---|")
     weight, static = random(_WIDTH), torch.ones(1, device="cuda")

@@ -10,6 +10,7 @@ import argparse
 import contextlib
 import json
 import lzma
+import sys
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -64,18 +65,28 @@ def measure(
             )
             engines[key].submit(workloads.step_times)
             engines[key].submit(workloads.memory)
-        results = {
-            key: [engine.result(), engine.result()][1] | {"steps": []}
-            for key, engine in engines.items()
-        }
+        results = {}
+        for key, engine in list(engines.items()):
+            try:
+                engine.result()
+                results[key] = engine.result() | {"steps": []}
+            except RuntimeError as error:
+                print(f"{key} did not start: {error}", file=sys.stderr)
+                del engines[key]
         for _ in range(_ROUNDS):
             for key, engine in engines.items():
                 results[key]["steps"].append(engine.call(workloads.step_times))
         # Last, because a profiler that has once run slows every launch.
-        for key, engine in engines.items():
-            if not key[1].endswith("eager"):
-                results[key]["traces"] = engine.call(workloads.kernel_traces)
-    return {each: {variant: results[each, variant] for variant in variants} for each in weights}
+        graphed = {key: engine for key, engine in engines.items() if not key[1].endswith("eager")}
+        for engine in graphed.values():
+            engine.submit(workloads.load_profiler)
+        for engine in graphed.values():
+            engine.result()
+        for key, engine in graphed.items():
+            results[key]["traces"] = engine.call(workloads.kernel_traces)
+    return {
+        each: {key[1]: run for key, run in results.items() if key[0] == each} for each in weights
+    }
 
 
 def main() -> None:
@@ -87,11 +98,14 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--logs", type=Path, help="an existing folder for the engines' logs")
     given = parser.parse_args()
-    weights, variants = _DEFAULTS[given.shape]
-    runs = measure(given.shape, given.weights or weights, given.variants or variants, given.logs)
+    weights = given.weights or _DEFAULTS[given.shape][0]
+    variants = given.variants or _DEFAULTS[given.shape][1]
+    runs = measure(given.shape, weights, variants, given.logs)
     results = {"shape": given.shape, "runs": runs}
     given.results.write_bytes(lzma.compress(json.dumps(results).encode(), preset=1))
     print(render(results))
+    if any(len(each) < len(variants) for each in runs.values()):
+        sys.exit("Some engines did not start, so these figures are incomplete.")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def _steps(llm: Any, case: str, around: Any) -> int:
                 _add(llm, case, 1)
                 _drain(llm)
         return _PREFILLS
-    lead_in = 10  # more steps than the prompts take
+    lead_in = 6  # more steps than the prompts take
     _add(llm, case, lead_in + _DECODE_STEPS + 4)
     for _ in range(lead_in):
         llm.llm_engine.step()
@@ -70,6 +70,12 @@ def step_times(llm: Any) -> dict[str, float]:
         steps = _steps(llm, case, watch)
         times[case] = 1e6 * watch.seconds / steps
     return times
+
+
+def load_profiler(_: Any) -> None:
+    """Its first use takes seconds, which all engines can spend at once."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        torch.cuda.synchronize()
 
 
 def kernel_traces(llm: Any) -> dict[str, list[tuple[str, float, float]]]:

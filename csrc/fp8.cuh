@@ -69,12 +69,13 @@ struct Quantiser {
 
   MLAFUSE_DEVICE Scale scale_for(float magnitude) const {
     magnitude = fminf(fmaxf(magnitude, magnitude_floor), kLargestMagnitude);
-    const bool inverted = arithmetic == kMultiplier;
-    float x = quotient(inverted ? fp8.limit : magnitude, inverted ? magnitude : fp8.limit);
-    x = fmaxf(x, scale_floor);
-    if (power_of_two) x = __uint_as_float((__float_as_uint(x) + 0x7fffff) & 0x7f800000);
-    const float inverse = reciprocal(x);
-    return {inverted ? inverse : x, inverted ? x : inverse};
+    if (arithmetic == kMultiplier) {
+      const float multiplier = fast_reciprocal(magnitude) * fp8.limit;
+      return {fast_reciprocal(multiplier), multiplier};
+    }
+    float scale = fmaxf(quotient(magnitude, fp8.limit), scale_floor);
+    if (power_of_two) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
+    return given_scale(scale);
   }
 
   MLAFUSE_DEVICE uint2 encode(const Floats& x, Scale scale) const {

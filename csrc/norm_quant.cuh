@@ -19,17 +19,7 @@ struct NormQuant {
 };
 
 constexpr int kNormThreads = 512;
-
-// Of values that are not negative. Every thread must call it, with fresh `partials` each time.
-template <class Combine>
-MLAFUSE_DEVICE float reduce_block(float value, Combine combine, float* partials) {
-  constexpr int kTeams = kNormThreads / kTeam;
-  value = reduce_lanes<kTeam>(value, combine);
-  if (threadIdx.x % kTeam == 0) partials[threadIdx.x / kTeam] = value;
-  __syncthreads();
-  const unsigned team = threadIdx.x % kTeams;
-  return reduce_lanes<kTeams>(team < blockDim.x / kTeam ? partials[team] : 0.0f, combine);
-}
+constexpr int kNormTeams = kNormThreads / kTeam;
 
 MLAFUSE_DEVICE void store_group_scale(const NormQuant& p, int64_t token, int group, bool last,
                                       float scale) {
@@ -47,7 +37,7 @@ MLAFUSE_DEVICE void store_group_scale(const NormQuant& p, int64_t token, int gro
 
 template <class T, bool kFloatWeight, bool kGroups, int kVectors>
 __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuant p) {
-  __shared__ float partials[2][kNormThreads / kTeam];
+  __shared__ float2 partials[kNormTeams];  // each team's sum of squares and largest magnitude
   const int64_t token = blockIdx.x;
   const auto column = [&](int v) -> int { return (v * blockDim.x + threadIdx.x) * kVector; };
 
@@ -72,65 +62,83 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   const bool is_static = !kGroups && p.scaling == NormQuant::kStatic;
   const float static_scale = is_static ? *p.scales.at<float>(0) : 1.0f;
 
+  // The norm is (x * weight) * inverse_rms. Rounding keeps order, so the largest magnitude can be
+  // found before the second factor is known, and one barrier serves both reductions.
   Floats x[kVectors];
-  float squares = 0;
+  float squares = 0, largest[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     x[v] = widen<T>(bits[v]);
-    if (p.residual.data && column(v) < p.width) {
+    if (p.residual.data) {
       const Floats addend = widen<T>(residual[v]);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) x[v][i] += addend[i];
-      store(p.sum.at<uint16_t>(token) + column(v), narrow<T>(x[v]));
+      if (column(v) < p.width) store(p.sum.at<uint16_t>(token) + column(v), narrow<T>(x[v]));
     }
     squares += sum_of_squares(x[v]);
-  }
-  const float inverse_width = reciprocal(p.width);
-  squares = reduce_block(squares, Sum{}, partials[0]);
-  const float inverse_rms = rsqrtf(fmaf(squares, inverse_width, p.epsilon));
-
-  float largest[kVectors];
+    const Floats factor = weight[v].template floats<T>(kFloatWeight);
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-    bits[v] = normalise<T>(x[v], inverse_rms, weight[v].template floats<T>(kFloatWeight));
-    if (p.normed.data && column(v) < p.width) {
-      store(p.normed.at<uint16_t>(token) + column(v), bits[v]);
-    }
-    // The host's quantiser would see the rounded values.
-    x[v] = widen<T>(bits[v]);
+    for (int i = 0; i < kVector; ++i) x[v][i] *= factor[i];
     largest[v] = largest_magnitude(x[v]);
   }
-  if (!kGroups && p.scaling == NormQuant::kNone) return;
 
-  Scale scales[kVectors];
-  if constexpr (kGroups) {
-    const int shift = p.scaling == NormQuant::kGroup128 ? 7 : 6;
+  constexpr int kScales = kGroups ? kVectors : 1;  // that a thread uses
+  const int group_shift = p.scaling == NormQuant::kGroup128 ? 7 : 6;
+  squares = reduce_lanes<kTeam>(squares, Sum{});
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v) {
+    if constexpr (kGroups) {
       largest[v] = reduce_lanes<64 / kVector>(largest[v], Max{});
-      const float neighbour = shuffle_xor(largest[v], 64 / kVector);
-      scales[v] = p.quantiser.scale_for(shift == 7 ? fmaxf(largest[v], neighbour) : largest[v]);
-      const int group = column(v) >> shift;
-      if (column(v) == group << shift && column(v) < p.width) {
-        store_group_scale(p, token, group, (group + 1) << shift == p.width, scales[v].value);
-      }
-    }
-  } else {
-    if (p.scaling == NormQuant::kToken) {
-#pragma unroll
-      for (int v = 1; v < kVectors; ++v) largest[0] = fmaxf(largest[0], largest[v]);
-      scales[0] = p.quantiser.scale_for(reduce_block(largest[0], Max{}, partials[1]));
-      if (threadIdx.x == 0) *p.scales.at<float>(token) = scales[0].value;
+      largest[v] = fmaxf(largest[v], shuffle_xor(largest[v], group_shift == 7 ? 64 / kVector : 0));
     } else {
-      scales[0] = given_scale(static_scale);
+      largest[0] = fmaxf(largest[0], largest[v]);
     }
-#pragma unroll
-    for (int v = 1; v < kVectors; ++v) scales[v] = scales[0];
   }
+  if constexpr (!kGroups) largest[0] = reduce_lanes<kTeam>(largest[0], Max{});
+  if (threadIdx.x % kTeam == 0) partials[threadIdx.x / kTeam] = {squares, largest[0]};
+  const float inverse_width = reciprocal(p.width);
+  __syncthreads();
+  const unsigned team = threadIdx.x % kNormTeams;
+  const float2 partial = team < blockDim.x / kTeam ? partials[team] : float2{};
+  squares = reduce_lanes<kNormTeams>(partial.x, Sum{});
+  if constexpr (!kGroups) largest[0] = reduce_lanes<kNormTeams>(partial.y, Max{});
+  const float inverse_rms = rsqrtf(fmaf(squares, inverse_width, p.epsilon));
+
+  // The host's quantiser would see rounded values.
+  Scale scales[kScales];
+#pragma unroll
+  for (int v = 0; v < kScales; ++v) {
+    const float magnitude = unpack(T{}, pack(T{}, largest[v] * inverse_rms, 0)).x;
+    scales[v] = is_static ? given_scale(static_scale) : p.quantiser.scale_for(magnitude);
+  }
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+#pragma unroll
+    for (int i = 0; i < kVector; ++i) x[v][i] *= inverse_rms;
+    bits[v] = narrow<T>(x[v]);
+  }
+  release_next_kernel();
+
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (column(v) >= p.width) continue;
-    store(p.quantised.at<uint8_t>(token) + column(v), p.quantiser.encode(x[v], scales[v]));
+    if (p.normed.data) store(p.normed.at<uint16_t>(token) + column(v), bits[v]);
+    if (!kGroups && p.scaling == NormQuant::kNone) continue;
+    const uint2 codes = p.quantiser.encode(widen<T>(bits[v]), scales[v % kScales]);
+    store(p.quantised.at<uint8_t>(token) + column(v), codes);
+  }
+  if constexpr (kGroups) {
+    // Lane v of a group stores the scale that the group's lanes share for their vector v.
+    const int v = threadIdx.x & ((1 << group_shift) / kVector - 1);
+    const int group = column(v) >> group_shift;
+    float scale = scales[0].value;
+#pragma unroll
+    for (int other = 1; other < kVectors; ++other) scale = v == other ? scales[other].value : scale;
+    if (v < kVectors && column(v) < p.width) {
+      store_group_scale(p, token, group, (group + 1) << group_shift == p.width, scale);
+    }
+  } else if (p.scaling == NormQuant::kToken && threadIdx.x == 0) {
+    *p.scales.at<float>(token) = scales[0].value;
   }
 }
 
@@ -141,9 +149,6 @@ const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
   const auto run = [&](auto kernel, int each) {
     return launch(kernel, dim3(p.tokens), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
   };
-#ifdef TUNE_NORM_V
-  if (vectors <= TUNE_NORM_V * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kGroups, TUNE_NORM_V>, TUNE_NORM_V);
-#endif
   if (vectors <= kNormThreads / 2) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 1>, 1);
   if (vectors <= 2 * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 2>, 2);
   return run(norm_quant_kernel<T, kFloatWeight, kGroups, 4>, 4);

@@ -45,10 +45,18 @@ MLAFUSE_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
-// No kernel reads or writes memory before this, and none lets its successor start early.
+// No kernel reads or writes memory before this.
 MLAFUSE_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the next kernel start up, if it was launched to wait as above. Call it only just before the
+// last stores, as the hosts' own quantisers do: their GEMMs are proven against no earlier signal.
+MLAFUSE_DEVICE void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
@@ -57,10 +65,16 @@ MLAFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// 1 / x, correctly rounded where both are normal, without division's branch for the other cases.
-MLAFUSE_DEVICE float reciprocal(float x) {
+// 1 / x to within one unit in the last place: what a host's fast-math kernel divides with.
+MLAFUSE_DEVICE float fast_reciprocal(float x) {
   float guess;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(guess) : "f"(x));
+  return guess;
+}
+
+// 1 / x, correctly rounded where both are normal, without division's branch for the other cases.
+MLAFUSE_DEVICE float reciprocal(float x) {
+  const float guess = fast_reciprocal(x);
   return fmaf(guess, -fmaf(x, guess, -1.0f), guess);
 }
 
@@ -123,8 +137,10 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& 
 
 MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask, kTeam); }
 MLAFUSE_DEVICE void await_previous_kernel() {}
+MLAFUSE_DEVICE void release_next_kernel() {}
 MLAFUSE_DEVICE void prefetch(const void*) {}
 MLAFUSE_DEVICE float reciprocal(float x) { return 1.0f / x; }
+MLAFUSE_DEVICE float fast_reciprocal(float x) { return 1.0f / x; }
 
 MLAFUSE_DEVICE float2 unpack(Fp16, uint32_t pair) {
   return {float(__builtin_bit_cast(_Float16, uint16_t(pair))),

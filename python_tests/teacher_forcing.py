@@ -78,6 +78,21 @@ def with_fault(llm, fault, *sizes):
         return log_probabilities(llm, *sizes)
 
 
+def launches(llm):
+    """How often each of our kernels runs in one prefill."""
+    import torch
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=1, detokenize=False)
+    llm.reset_prefix_cache()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
+        llm.generate({"prompt_token_ids": list(range(200))}, sampling, use_tqdm=False)
+        torch.cuda.synchronize()
+    names = [event.name for event in profiler.events()]
+    ops = ("norm_quant", "rope_store", "concat_k")
+    return {op: sum(f"mlafuse::{op}_kernel" in name for name in names) for op in ops}
+
+
 def distance(one, other, phase):
     """The mean absolute difference."""
     return sum(abs(a - b) for a, b in zip(one[phase], other[phase], strict=True)) / len(one[phase])

@@ -94,7 +94,9 @@ def test_layouts_tables_and_both_ways_to_absorb(
     check(device, by_reference, layout=layout, table_dtype=table_dtype, transposed=transposed)
 
 
-@pytest.mark.parametrize(("tokens", "decodes"), [(1, 1), (9, 0), (8, 8), (35, 33), (300, 290)])
+@pytest.mark.parametrize(
+    ("tokens", "decodes"), [(1, 1), (9, 0), (8, 8), (35, 33), (300, 32), (300, 290)]
+)
 def test_batches(device, by_reference, tokens, decodes):
     shape = (128, 512, 128, 64) if device.type == "cuda" else (2, 64, 32, 16)
     check(device, by_reference, shape, tokens=tokens, decodes=decodes)

@@ -45,12 +45,16 @@ class ScaleLayout(StrEnum):
 
 
 class Rule(StrEnum):
-    """A quantiser's arithmetic. `a` is the largest magnitude, `F` the FP8 limit, `s` the scale."""
+    """A quantiser's arithmetic. `a` is the largest magnitude, `F` the FP8 limit, `s` the scale.
 
-    GROUP = "group"  # s = max(a, 1e-10) / F; x / s
+    `~` is the GPU's approximate reciprocal, which a host's fast-math kernel divides with. The
+    reference takes the exact one, so it may differ in a last bit.
+    """
+
+    GROUP = "group"  # s = max(a, 1e-10) / F; x * (1 / s)
     FLOORED = "floored"  # s = max(a / F, 1 / (512 F)); x / s
     RECIPROCAL = "reciprocal"  # s as FLOORED, or given; x * (1 / s)
-    MULTIPLIER = "multiplier"  # m = F / max(a, 1e-10); s = 1 / m; x * m
+    MULTIPLIER = "multiplier"  # m = F * ~max(a, 1e-10); s = ~m; x * m
 
 
 _DEFAULT_RULES = {

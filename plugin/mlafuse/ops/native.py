@@ -28,9 +28,9 @@ _LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
 _ABSENT = bytes(_VIEW.size)
 _MAX_COUNT = 2**31 - 1
 # The kernel absorbs in tiles of this many rows and columns. It beats a separate batched GEMM up to
-# this many decode tokens.
+# this many heads over all decode tokens.
 _ABSORB_TILE = 32
-_ABSORB_TOKENS = 128
+_ABSORB_HEADS = 4096
 
 
 def is_aligned(tensor: Tensor, alignment: int = 16) -> bool:
@@ -183,7 +183,7 @@ class Native:
         up = product = None
         if (
             self._library.has_mma
-            and decodes <= _ABSORB_TOKENS
+            and decodes * heads <= _ABSORB_HEADS
             and not (nope % _ABSORB_TILE or width % _ABSORB_TILE)
             and is_aligned(w_uk)
         ):

@@ -41,13 +41,14 @@ class Quantiser:
 @functools.cache
 def for_activation(form: Activation, dtype: torch.dtype) -> Quantiser:
     """The quantiser of `form`, which `for_tokens` has made specific."""
-    # Dividing by a power of two and multiplying by its reciprocal are the same.
-    divide = Arithmetic.RECIPROCAL if form.ue8m0 else Arithmetic.DIVIDE
     if form.rule == Rule.GROUP:
-        return Quantiser(dtype, divide, 1e-10, 1e-10 if form.ue8m0 else 0.0, form.ue8m0)
+        floor = 1e-10 if form.ue8m0 else 0.0
+        return Quantiser(dtype, Arithmetic.RECIPROCAL, 1e-10, floor, form.ue8m0)
     if form.rule == Rule.MULTIPLIER:
         return Quantiser(dtype, Arithmetic.MULTIPLIER, 1e-10)
-    arithmetic = divide if form.rule == Rule.FLOORED else Arithmetic.RECIPROCAL
+    # Dividing by a power of two and multiplying by its reciprocal are the same.
+    divides = form.rule == Rule.FLOORED and not form.ue8m0
+    arithmetic = Arithmetic.DIVIDE if divides else Arithmetic.RECIPROCAL
     return Quantiser(dtype, arithmetic, 0.0, 1 / (512 * FP8_DTYPES[dtype]), form.ue8m0)
 
 

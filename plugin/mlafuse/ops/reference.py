@@ -28,7 +28,7 @@ def quantise(x: Tensor, group_size: int, quantiser: Quantiser) -> tuple[Tensor, 
     # A tensor, because on a GPU torch divides by a number through its reciprocal.
     limit = torch.full_like(magnitude, quantiser.limit)
     if quantiser.arithmetic == Arithmetic.MULTIPLIER:
-        multiplier = limit / magnitude
+        multiplier = magnitude.reciprocal() * limit
         scale, values = multiplier.reciprocal(), groups * multiplier
     else:
         scale = (magnitude / limit).clamp(min=quantiser.scale_floor)

@@ -7,22 +7,23 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from serving import serve_once
-from teacher_forcing import ARGUMENTS, distance, log_probabilities, with_fault
+from teacher_forcing import ARGUMENTS, distance, launches, log_probabilities, with_fault
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 PHASES = ("prefill", "decode")
 FAULTS = ("rope", "cache scale", "activation scale")
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
-# Name: shape, weights, engine arguments, fusions that must be on in every layer.
+SCALED_CACHE = FP8_CACHE | {"worker_cls": "scaled_worker.Worker"}
+# Name: shape, weights, engine arguments, and the norms fused in a layer when compiled and when not.
 MODELS = {
-    "block": ("deepseek", "block", FP8_CACHE, 5),
-    "token": ("deepseek", "token", FP8_CACHE, 5),
-    "bf16": ("deepseek", "bf16", {}, 3),
-    "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, 4),
-    "llama-block": ("llama", "block", {}, 1),
-    "llama-token": ("llama", "token", {}, 1),
-    "llama-static": ("llama", "static", {}, 1),
+    "block": ("deepseek", "block", SCALED_CACHE, (3, 2)),
+    "token": ("deepseek", "token", FP8_CACHE, (3, 2)),
+    "bf16": ("deepseek", "bf16", {}, (0, 0)),
+    "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, (2, 1)),
+    "llama-block": ("llama", "block", {}, (2, 0)),
+    "llama-token": ("llama", "token", {}, (2, 0)),
+    "llama-static": ("llama", "static", {}, (2, 0)),
 }
 # Model, our variant, and the stock variant that it must agree with.
 CONTESTS = [
@@ -62,6 +63,7 @@ def run_engine(model, name, variant):
         results = engine.call(log_probabilities)
         if (name, variant) == ("block", "mlafuse-eager"):
             results |= {fault: engine.call(with_fault, fault) for fault in FAULTS}
+        results["launches"] = engine.call(launches)
     return results | {"log": log.read_text()}
 
 
@@ -103,7 +105,13 @@ def noise(runs, name, phase):
 @pytest.mark.parametrize(("name", "ours", "stock"), CONTESTS)
 def test_same_answers(runs, name, ours, stock):
     got, want = runs[name, ours].result(), runs[name, stock].result()
-    assert got["log"].count(": fused in ") >= MODELS[name][3]
+    shape, _, _, norms = MODELS[name]
+    around_attention = LAYERS * (shape == "deepseek")
+    assert got["launches"] == {
+        "norm_quant": LAYERS * norms[ours.endswith("eager")],
+        "rope_store": around_attention,
+        "concat_k": around_attention,
+    }
     assert "mlafuse 0" not in want["log"]
     assert got["cached"]
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
