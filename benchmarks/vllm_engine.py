@@ -46,7 +46,7 @@ def _start(folder: Path, logs: Path, shape: str, weights: str, variant: str) -> 
         kv_cache_memory_bytes=1 << 28,
         max_model_len=8192,
         max_num_seqs=64,
-        max_num_batched_tokens=8192,
+        max_num_batched_tokens=4096,
         enable_prefix_caching=False,
         **arguments,
     )

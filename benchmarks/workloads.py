@@ -39,7 +39,7 @@ def _steps(llm: Any, case: str, around: Any) -> int:
                 _add(llm, case, 1)
                 _drain(llm)
         return _PREFILLS
-    lead_in = 6  # more steps than the prompts take
+    lead_in = 8  # more steps than the prompts take
     _add(llm, case, lead_in + _DECODE_STEPS + 4)
     for _ in range(lead_in):
         llm.llm_engine.step()
