@@ -1,5 +1,6 @@
 """Time `norm_quant` alone, with a residual, beside a plain copy on the same GPU."""
 
+import collections
 import statistics
 from collections.abc import Callable
 from functools import partial
@@ -17,7 +18,8 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
     calls[0]()
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        kept = [call() for call in calls]  # so that each call writes memory of its own
+        # Holding a few results makes the calls write to different memory.
+        kept = collections.deque((call() for call in calls), maxlen=4)
     times = []
     for _ in range(15):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
@@ -26,7 +28,8 @@ def microseconds(calls: list[Callable[[], object]]) -> float:
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(1e3 * start.elapsed_time(end) / len(kept))
+        times.append(1e3 * start.elapsed_time(end) / len(calls))
+    kept.clear()
     return statistics.median(times)
 
 

@@ -30,7 +30,8 @@ def _figures(run: dict[str, Any], shape: str) -> Iterator[tuple[tuple[str, str],
 def render(results: dict[str, Any], kernels: bool = False) -> str:
     """Markdown tables. Times are microseconds; a ratio above 1 favours mlafuse."""
     lines, machine = [], ""
-    for weights, runs in results["runs"].items():
+    for weights, runs in results.items():
+        shape = weights.partition("/")[0]
         for ours, peers in _CONTESTS.items():
             names = [name for name in (*peers, ours) if name in runs]
             if ours not in runs or len(names) < 2:
@@ -41,7 +42,7 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
                 f"| {weights} | | {' | '.join(names)} | ratio |",
                 "|---" * (len(names) + 3) + "|",
             ]
-            columns = [sorted(_figures(runs[name], results["shape"])) for name in names]
+            columns = [sorted(_figures(runs[name], shape)) for name in names]
             for row in zip(*columns, strict=True):
                 *theirs, mine = (figure for _, figure, _ in row)
                 cells = [*row[0][0], *(f"{figure:.1f}{spread}" for _, figure, spread in row)]
@@ -52,7 +53,7 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
                 lines += [
                     f"{k.wait:7.1f}{k.length:8.1f}  {k.name[:90]}" for k in typical_layer(trace)
                 ]
-    return "\n".join([f"{results['shape']} on {machine}", *lines])
+    return "\n".join([machine, *lines])
 
 
 if __name__ == "__main__":

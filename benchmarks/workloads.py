@@ -102,6 +102,7 @@ def memory(llm: Any) -> dict[str, Any]:
 
     torch.cuda.reset_peak_memory_stats()
     step_times(llm)
+    torch.cuda.empty_cache()  # the other engines need it
     return {
         "resting": torch.cuda.memory_allocated() / 2**20,
         "peak": torch.cuda.max_memory_allocated() / 2**20,

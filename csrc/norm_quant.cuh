@@ -1,5 +1,10 @@
-// Residual add, RMSNorm and FP8 quantisation in one pass: a block holds its row in registers.
+// Residual add, RMSNorm and FP8 quantisation in one pass: a row stays in registers.
+//
+// A block takes a row. In a small batch one multiprocessor's own bandwidth would be the limit, so
+// there a cluster of blocks shares the row.
 #pragma once
+
+#include <type_traits>
 
 #include "entry.cuh"
 #include "fp8.cuh"
@@ -19,7 +24,22 @@ struct NormQuant {
 };
 
 constexpr int kNormThreads = 512;
-constexpr int kNormTeams = kNormThreads / kTeam;
+constexpr int kClusterBlocks = 4;
+constexpr int kClusterTokens = 64;
+
+// ClusterMailbox for a block on its own.
+struct BlockMailbox {
+  float2 pairs[kNormThreads / kTeam];
+
+  MLAFUSE_DEVICE void open() {}
+
+  MLAFUSE_DEVICE float2 exchange(float2 pair) {
+    const uint32_t lane = threadIdx.x % kTeam;
+    if (lane == 0) pairs[threadIdx.x / kTeam] = pair;
+    __syncthreads();
+    return lane < blockDim.x / kTeam ? pairs[lane] : float2{};
+  }
+};
 
 MLAFUSE_DEVICE void store_group_scale(const NormQuant& p, int64_t token, int group, bool last,
                                       float scale) {
@@ -35,11 +55,13 @@ MLAFUSE_DEVICE void store_group_scale(const NormQuant& p, int64_t token, int gro
   }
 }
 
-template <class T, bool kFloatWeight, bool kGroups, int kVectors>
+template <class T, bool kFloatWeight, bool kGroups, int kVectors, int kBlocks = 1>
 __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuant p) {
-  __shared__ float2 partials[kNormTeams];  // each team's sum of squares and largest magnitude
-  const int64_t token = blockIdx.x;
-  const auto column = [&](int v) -> int { return (v * blockDim.x + threadIdx.x) * kVector; };
+  __shared__ std::conditional_t<kBlocks == 1, BlockMailbox, ClusterMailbox<kBlocks>> mailbox;
+  mailbox.open();
+  const int64_t token = kBlocks == 1 ? blockIdx.x : blockIdx.y;
+  const uint32_t thread = kBlocks == 1 ? threadIdx.x : blockIdx.x * blockDim.x + threadIdx.x;
+  const auto column = [&](int v) -> int { return (v * blockDim.x + thread) * kVector; };
 
   if (token == 0) {
 #pragma unroll
@@ -95,13 +117,10 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
     }
   }
   if constexpr (!kGroups) largest[0] = reduce_lanes<kTeam>(largest[0], Max{});
-  if (threadIdx.x % kTeam == 0) partials[threadIdx.x / kTeam] = {squares, largest[0]};
   const float inverse_width = reciprocal(p.width);
-  __syncthreads();
-  const unsigned team = threadIdx.x % kNormTeams;
-  const float2 partial = team < blockDim.x / kTeam ? partials[team] : float2{};
-  squares = reduce_lanes<kNormTeams>(partial.x, Sum{});
-  if constexpr (!kGroups) largest[0] = reduce_lanes<kNormTeams>(partial.y, Max{});
+  const float2 partial = mailbox.exchange({squares, largest[0]});
+  squares = reduce_lanes<kTeam>(partial.x, Sum{});
+  if constexpr (!kGroups) largest[0] = reduce_lanes<kTeam>(partial.y, Max{});
   const float inverse_rms = rsqrtf(fmaf(squares, inverse_width, p.epsilon));
 
   // The host's quantiser would see rounded values.
@@ -137,12 +156,11 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
     if (v < kVectors && column(v) < p.width) {
       store_group_scale(p, token, group, (group + 1) << group_shift == p.width, scale);
     }
-  } else if (p.scaling == NormQuant::kToken && threadIdx.x == 0) {
+  } else if (p.scaling == NormQuant::kToken && thread == 0) {
     *p.scales.at<float>(token) = scales[0].value;
   }
 }
 
-// The block's shape depends on the width alone, so a token's result never depends on its batch.
 template <class T, bool kFloatWeight, bool kGroups>
 const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
   const int vectors = p.width / kVector;
@@ -150,6 +168,13 @@ const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
     return launch(kernel, dim3(p.tokens), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
   };
   if (vectors <= kNormThreads / 2) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 1>, 1);
+  if constexpr (kHasClusters) {
+    if (queue.from_sm90 && p.tokens <= kClusterTokens && vectors <= kTeam * kTeam) {
+      const int threads = ceil_div(vectors, kClusterBlocks * kTeam) * kTeam;
+      return launch(norm_quant_kernel<T, kFloatWeight, kGroups, 1, kClusterBlocks>,
+                    dim3(kClusterBlocks, p.tokens), threads, queue, p, true);
+    }
+  }
   if (vectors <= 2 * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 2>, 2);
   return run(norm_quant_kernel<T, kFloatWeight, kGroups, 4>, 4);
 }

@@ -31,7 +31,7 @@ struct Fp16 {};
 struct Queue {
   void* stream;
   int32_t device;
-  int32_t overlap;  // programmatic dependent launch, from SM90
+  int32_t from_sm90;  // programmatic dependent launch and clusters exist
 };
 
 #if defined(__CUDACC__) && !defined(__HIP__)
@@ -40,6 +40,7 @@ struct Queue {
 #define MLAFUSE_RARE __device__ __noinline__
 
 constexpr bool kHasMma = true;
+constexpr bool kHasClusters = true;
 
 MLAFUSE_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
@@ -114,16 +115,68 @@ MLAFUSE_MMA(Bf16, "bf16")
 MLAFUSE_MMA(Fp16, "f16")
 #undef MLAFUSE_MMA
 
+// A pair of floats from every team of a cluster, delivered to the shared memory of all its blocks.
+// The stores count themselves in at a barrier, which spares the cluster a memory fence.
+template <int kBlocks>
+struct ClusterMailbox {
+  float2 pairs[kTeam];
+  uint64_t barrier;
+
+  // Every thread calls this, as early as it can.
+  MLAFUSE_DEVICE void open() {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+      const uint32_t bytes = kBlocks * (blockDim.x / kTeam) * sizeof(float2);
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+          "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
+          "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  // Every thread calls this once, with its team's pair. Lane i receives team i's, or zeros.
+  MLAFUSE_DEVICE float2 exchange(float2 pair) {
+    const uint32_t lane = threadIdx.x % kTeam, teams = blockDim.x / kTeam;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (lane < kBlocks) {
+      asm volatile(
+          "{ .reg .b32 slot, barrier;\n"
+          "mapa.shared::cluster.u32 slot, %0, %2;\n"
+          "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+          " [slot], {%3, %4}, [barrier]; }" ::"r"(
+              address(pairs + blockIdx.x * teams + threadIdx.x / kTeam)),
+          "r"(address(&barrier)), "r"(lane), "f"(pair.x), "f"(pair.y) : "memory");
+    }
+    for (uint32_t done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred full;\n"
+          "mbarrier.try_wait.parity.shared::cta.b64 full, [%1], 0;\n"
+          "selp.u32 %0, 1, 0, full; }" : "=r"(done) : "r"(address(&barrier)) : "memory");
+    }
+#endif
+    return lane < kBlocks * teams ? pairs[lane] : float2{};
+  }
+
+  static MLAFUSE_DEVICE uint32_t address(void* shared) { return __cvta_generic_to_shared(shared); }
+};
+
 // Returns null, or the driver's message. The caller has made queue.device current for torch.
+// With `clustered`, each row of the grid is a cluster.
 template <class Params>
 const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
-                   const Params& params) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid,     dim3(threads),
-                                  0,        static_cast<cudaStream_t>(queue.stream),
-                                  &overlap, queue.overlap ? 1u : 0u};
+                   const Params& params, bool clustered = false) {
+  cudaLaunchAttribute options[2]{};
+  options[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  options[0].val.programmaticStreamSerializationAllowed = 1;
+  options[1].id = cudaLaunchAttributeClusterDimension;
+  options[1].val.clusterDim = {grid.x, 1, 1};
+  const cudaLaunchConfig_t config{grid,    dim3(threads),
+                                  0,       static_cast<cudaStream_t>(queue.stream),
+                                  options, queue.from_sm90 ? 1u + clustered : 0u};
   int current = -1;
   cudaError_t error = cudaGetDevice(&current);
   if (error == cudaSuccess && current != queue.device) error = cudaSetDevice(queue.device);
@@ -134,6 +187,10 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& 
 #else
 
 #define MLAFUSE_RARE MLAFUSE_DEVICE  // a call would need scratch memory
+
+constexpr bool kHasClusters = false;
+template <int kBlocks>
+struct ClusterMailbox;
 
 MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask, kTeam); }
 MLAFUSE_DEVICE void await_previous_kernel() {}

@@ -84,9 +84,10 @@ def launches(llm):
     from vllm import SamplingParams
 
     sampling = SamplingParams(max_tokens=1, detokenize=False)
+    prompt = list(range(llm.llm_engine.vllm_config.scheduler_config.max_num_batched_tokens - 1))
     llm.reset_prefix_cache()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
-        llm.generate({"prompt_token_ids": list(range(200))}, sampling, use_tqdm=False)
+        llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
         torch.cuda.synchronize()
     names = [event.name for event in profiler.events()]
     ops = ("norm_quant", "rope_store", "concat_k")

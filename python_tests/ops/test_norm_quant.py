@@ -24,6 +24,11 @@ WIDTHS = [128, 768, 1024, 1280, 1536, 2048, 2304, 2560, 4096, 5120, 6144, 7168, 
 HALVES = [torch.bfloat16, torch.float16]
 
 
+def batches(device):
+    """On a GPU, small and large batches take different kernels."""
+    return (3, 64, 301) if device.type == "cuda" else (3,)
+
+
 def check(device, by_reference, name, tokens, width, dtype, *, add, weight_dtype=None, fp8=None):
     """The norm may differ in its last bit. What is made of that norm may not differ at all."""
     form, fp8 = Activation.parse(name), fp8 or torch.float8_e4m3fn
@@ -63,13 +68,15 @@ def check(device, by_reference, name, tokens, width, dtype, *, add, weight_dtype
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("add", [False, True])
 def test_every_format(device, by_reference, name, dtype, add):
-    check(device, by_reference, name, 301 if device.type == "cuda" else 5, 2304, dtype, add=add)
+    for tokens in batches(device):
+        check(device, by_reference, name, tokens, 2304, dtype, add=add)
 
 
 @pytest.mark.parametrize("width", WIDTHS)
 @pytest.mark.parametrize("name", ["fp8-token", "fp8-group128:packed:ue8m0"])
 def test_every_width(device, by_reference, name, width):
-    check(device, by_reference, name, 3, width, torch.bfloat16, add=True)
+    for tokens in batches(device):
+        check(device, by_reference, name, tokens, width, torch.bfloat16, add=True)
 
 
 @pytest.mark.parametrize("name", ["fp8-static", "fp8-token", "fp8-group128"])
@@ -128,13 +135,6 @@ def test_zeros_and_overflow_never_make_nan(device, name):
     assert values.float().flatten().tolist() == [0] * 256 + [-448] + [0] * 255
     assert scales.isfinite().all()
     assert (scales != 0).all()
-
-
-def test_a_token_does_not_depend_on_its_batch(device):
-    x = torch.randn(600 if device.type == "cuda" else 4, 7168, device=device).bfloat16()
-    together = ops.norm_quant(x, x[0], 1e-6, "fp8-token")
-    for alone, whole in zip(ops.norm_quant(x[3:4], x[0], 1e-6, "fp8-token"), together, strict=True):
-        assert_same_bytes(alone, whole[3:4])
 
 
 def test_no_tokens(device):

@@ -12,7 +12,6 @@ from mlafuse import ops
 from mlafuse.check.formats import dequantise, empty_cache, read_cache, relative_error
 from mlafuse.errors import StartupError
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, ScaleLayout
-from mlafuse.formats.activation import SWAP_AB_TOKENS
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.ops import backends, library
 from mlafuse.plan import Launch, Layer, MoeChoice, Plan, decide
@@ -23,7 +22,8 @@ from mlafuse.settings import Backend, Fusion, Settings
 # Sums in another order move a few FP8 values by one step, which stays far below this. Another
 # rounding of the scales would exceed it, since it moves most values.
 _TOLERANCE = 0.01
-_TOKENS = SWAP_AB_TOKENS + 1
+# Kernels and quantisers change at 32 and 64 tokens.
+_BATCHES = (3, 67)
 _PATTERN_FORMS = {
     Pattern.STATIC: Activation(Quant.FP8_STATIC),
     Pattern.TOKEN: Activation(Quant.FP8_TOKEN),
@@ -114,7 +114,7 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
 def _norm_quant(bench: _Bench, width: int, form: Activation) -> list[Tensor]:
     results = []
     scale = bench.tensor([0.03]) if form.quant == Quant.FP8_STATIC else None
-    for tokens in (3, _TOKENS):
+    for tokens in _BATCHES:
         x, residual = bench.random(tokens, width), bench.random(tokens, width)
         values, scales = ops.norm_quant(
             x, bench.random(width), 1e-6, form, residual, scale=scale, fp8_dtype=bench.fp8

@@ -47,9 +47,9 @@ class Library:
             with torch.cuda.device(device):
                 return self.launch(entry, device, params)
         else:
-            overlap = (gpu_of(device).capability or 0) >= 90
+            from_sm90 = (gpu_of(device).capability or 0) >= 90
             queue = _QUEUE.pack(
-                torch._C._cuda_getCurrentRawStream(device.index), device.index, overlap
+                torch._C._cuda_getCurrentRawStream(device.index), device.index, from_sm90
             )
         message = queue + params
         if error := getattr(self._dll, f"mlafuse_{entry}")(message, len(message)):

@@ -19,7 +19,8 @@ SCALED_CACHE = FP8_CACHE | {"worker_cls": "scaled_worker.Worker"}
 MODELS = {
     "block": ("deepseek", "block", SCALED_CACHE, (3, 2)),
     "token": ("deepseek", "token", FP8_CACHE, (3, 2)),
-    "bf16": ("deepseek", "bf16", {}, (0, 0)),
+    # Its attention back end decodes any chunk of up to 512 tokens.
+    "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (0, 0)),
     "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, (2, 1)),
     "llama-block": ("llama", "block", {}, (2, 0)),
     "llama-token": ("llama", "token", {}, (2, 0)),
@@ -58,7 +59,7 @@ def run_engine(model, name, variant):
     sizes = {"max_model_len": 1024, "max_num_batched_tokens": 256, "max_num_seqs": 64}
     folder = model.result()
     log = folder / f"{variant}.log"
-    engine = Engine(folder, log, kv_cache_memory_bytes=1 << 27, **sizes, **ARGUMENTS, **arguments)
+    engine = Engine(folder, log, kv_cache_memory_bytes=1 << 27, **sizes | ARGUMENTS | arguments)
     with contextlib.closing(engine):
         results = engine.call(log_probabilities)
         if (name, variant) == ("block", "mlafuse-eager"):
@@ -94,7 +95,8 @@ def runs(request, tmp_path_factory):
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         names = dict.fromkeys(["block", *(name for name, _ in wanted)])
         models = {name: pool.submit(checkpoint, folder, name) for name in names}
-        started = {"serve": pool.submit(serve, models["block"])}
+        serves = any(item.name == "test_vllm_serve_answers" for item in request.session.items)
+        started = {"serve": pool.submit(serve, models["block"])} if serves else {}
         yield started | {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
 
 
