@@ -7,7 +7,8 @@ from itertools import pairwise
 from typing import NamedTuple
 
 _ACTIVATION = re.compile("silu|act_and_mul")
-_GEMM = re.compile("gemm|nvjet|splitKreduce|cutlass::device_kernel|_3x_", re.IGNORECASE)
+# Inductor names its kernels after the ops around them, and FlashInfer's quantiser after its GEMM.
+_GEMM = re.compile("^(?!triton_|.*scale_1x128).*(gemm|nvjet|splitKreduce|cutlass::device_kernel)")
 _ATTENTION = re.compile("flash_fwd|flash::|FlashAttn|flash_mla")
 
 
