@@ -58,7 +58,7 @@ MLAFUSE_DEVICE float quotient(float x, float divisor) {
 }
 
 struct Quantiser {
-  enum Arithmetic : int32_t { kDivide, kReciprocal, kMultiplier };
+  enum Arithmetic : int32_t { kDivide, kReciprocal, kMultiplier, kFastReciprocal, kFastMultiplier };
   // Larger magnitudes, infinity among them, saturate instead of making the scale infinite.
   static constexpr float kLargestMagnitude = 0x1p120f;
 
@@ -67,15 +67,23 @@ struct Quantiser {
   Arithmetic arithmetic;
   int32_t power_of_two;
 
+  MLAFUSE_DEVICE float rounded(float scale) const {
+    scale = fmaxf(scale, scale_floor);
+    return power_of_two ? __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000) : scale;
+  }
+
   MLAFUSE_DEVICE Scale scale_for(float magnitude) const {
     magnitude = fminf(fmaxf(magnitude, magnitude_floor), kLargestMagnitude);
+    if (arithmetic >= kFastReciprocal) {
+      const float scale = rounded(magnitude * reciprocal(fp8.limit));
+      const bool direct = arithmetic == kFastMultiplier;
+      return {scale, fast_reciprocal(direct ? magnitude : scale) * (direct ? fp8.limit : 1.0f)};
+    }
     if (arithmetic == kMultiplier) {
       const float multiplier = fast_reciprocal(magnitude) * fp8.limit;
       return {fast_reciprocal(multiplier), multiplier};
     }
-    float scale = fmaxf(quotient(magnitude, fp8.limit), scale_floor);
-    if (power_of_two) scale = __uint_as_float((__float_as_uint(scale) + 0x7fffff) & 0x7f800000);
-    return given_scale(scale);
+    return given_scale(rounded(quotient(magnitude, fp8.limit)));
   }
 
   MLAFUSE_DEVICE uint2 encode(const Floats& x, Scale scale) const {

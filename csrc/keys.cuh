@@ -14,13 +14,18 @@ struct Cache {
   Indices slots;
   const float* scale;  // for kFp8; null means 1
   Quantiser quantiser;
-  int64_t capacity;
+  int32_t capacity;  // of all ranks together
+  int32_t reserved, ranks, rank;  // Ownership in formats/cache.py
   int32_t block_size;
   Layout layout;
 
   // Null for a token that is not stored.
   MLAFUSE_DEVICE uint8_t* row(int64_t slot) const {
-    if (slot < 0 || slot >= capacity) return nullptr;
+    if (slot < reserved || slot >= capacity) return nullptr;
+    if (ranks > 1) {
+      if (uint32_t(slot) % ranks != uint32_t(rank)) return nullptr;
+      slot = uint32_t(slot) / ranks;
+    }
     const uint32_t block = uint32_t(slot) / block_size;
     return rows.at<uint8_t>(block, uint32_t(slot) - block * block_size);
   }

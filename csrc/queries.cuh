@@ -15,6 +15,7 @@ struct Queries {
   const float* scale;  // null when `out` is 16-bit
   Fp8 fp8;
   int32_t count, nope, latent, decodes;
+  int32_t by_column;  // `up` is [count, latent, nope] instead
 
   MLAFUSE_DEVICE float read_scale() const { return scale ? *scale : 1.0f; }
 
@@ -87,12 +88,14 @@ struct Absorb {
     out_token = lane % 4 * 2;
   }
 
-  template <class T>
+  template <class T, bool kByColumn>
   MLAFUSE_DEVICE void run(const Queries& p) const {
     if (first_token >= p.decodes) return;
     const float scale = p.read_scale();
     float sums[kTiles][2][4]{};
-    for (int base = 0; base < p.nope; base += kChunks * kChunk) accumulate<T>(p, base, sums);
+    for (int base = 0; base < p.nope; base += kChunks * kChunk) {
+      accumulate<T, kByColumn>(p, base, sums);
+    }
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       const int token = first_token + tile * 8 + out_token;
@@ -114,9 +117,10 @@ struct Absorb {
   }
 
  private:
-  template <class T>
+  template <class T, bool kByColumn>
   MLAFUSE_DEVICE void accumulate(const Queries& p, int base, float (&sums)[kTiles][2][4]) const {
     uint2 weights[kChunks][kVector]{};
+    uint4 columns[kChunks][4]{};
     uint4 inputs[kTiles][kChunks]{};
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
@@ -128,13 +132,19 @@ struct Absorb {
         if (inside) inputs[tile][c] = load(input + c * kChunk);
       }
     }
-    const uint16_t* up = p.up.at<uint16_t>(head, base + row) + column;
+    const uint16_t* up = kByColumn ? p.up.at<uint16_t>(head, column) + base + row
+                                   : p.up.at<uint16_t>(head, base + row) + column;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (base + c * kChunk >= p.nope) continue;
+      if constexpr (kByColumn) {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) {
-        weights[c][i] = *reinterpret_cast<const uint2*>(up + (c * kChunk + i) * p.up.inner);
+        for (int i = 0; i < 4; ++i) columns[c][i] = load(up + i * p.up.inner + c * kChunk);
+      } else {
+#pragma unroll
+        for (int i = 0; i < kVector; ++i) {
+          weights[c][i] = *reinterpret_cast<const uint2*>(up + (c * kChunk + i) * p.up.inner);
+        }
       }
     }
 #pragma unroll
@@ -142,8 +152,10 @@ struct Absorb {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
         const uint2* w = weights[c] + 4 * half;
-        const uint4 left = fragment(w[0].x, w[1].x, w[2].x, w[3].x);
-        const uint4 right = fragment(w[0].y, w[1].y, w[2].y, w[3].y);
+        const uint4 left = kByColumn ? fragment(columns[c][0], columns[c][1], half)
+                                     : fragment(w[0].x, w[1].x, w[2].x, w[3].x);
+        const uint4 right = kByColumn ? fragment(columns[c][2], columns[c][3], half)
+                                      : fragment(w[0].y, w[1].y, w[2].y, w[3].y);
 #pragma unroll
         for (int tile = 0; tile < kTiles; ++tile) {
           const uint4 x = inputs[tile][c];
@@ -153,6 +165,11 @@ struct Absorb {
         }
       }
     }
+  }
+
+  // Four of the eight rows of two columns.
+  static MLAFUSE_DEVICE uint4 fragment(uint4 a, uint4 b, int half) {
+    return half ? uint4{a.z, b.z, a.w, b.w} : uint4{a.x, b.x, a.y, b.y};
   }
 
   // Transposes four rows of two columns.

@@ -23,7 +23,7 @@ struct RopeStoreGrid {
 constexpr int kRopeThreads = 128;
 constexpr int kRopeTeams = kRopeThreads / kTeam;
 
-template <class T, bool kMultiplies>
+template <class T, bool kMultiplies, bool kByColumn = false>
 __global__ void __launch_bounds__(kRopeThreads) rope_store_kernel(const RopeStoreGrid grid) {
   const RopeStore& p = grid.params;
   const uint32_t team = threadIdx.x / kTeam, lane = threadIdx.x % kTeam;
@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(kRopeThreads) rope_store_kernel(const RopeStor
     const int64_t token = (blockIdx.x - grid.first_key_block) * kRopeTeams + team;
     if (token < p.tokens) write_key<T>(p.keys, p.rotary, token, lane);
   } else if constexpr (kMultiplies) {
-    Absorb(p.queries, blockIdx.x * kRopeTeams + team, lane).run<T>(p.queries);
+    Absorb(p.queries, blockIdx.x * kRopeTeams + team, lane).run<T, kByColumn>(p.queries);
   } else {
     copy_absorbed<T>(p.queries, blockIdx.x * kRopeThreads + threadIdx.x);
   }
@@ -50,7 +50,7 @@ const char* launch_rope_store(const RopeStore& p, const Queue& queue) {
     absorb_threads = int64_t(q.decodes) * q.count * (q.latent / kVector);
   } else if (q.up.data) {
     if constexpr (kHasMma) {
-      kernel = rope_store_kernel<T, true>;
+      kernel = q.by_column ? rope_store_kernel<T, true, true> : rope_store_kernel<T, true>;
       absorb_threads =
           ceil_div(q.decodes, Absorb::kTokens) * q.count * (q.latent / Absorb::kColumns) * kTeam;
     } else {

@@ -55,6 +55,8 @@ class Rule(StrEnum):
     FLOORED = "floored"  # s = max(a / F, 1 / (512 F)); x / s
     RECIPROCAL = "reciprocal"  # s as FLOORED, or given; x * (1 / s)
     MULTIPLIER = "multiplier"  # m = F * ~max(a, 1e-10); s = ~m; x * m
+    FAST_GROUP = "fast_group"  # a = max(a, 1e-10); s = a * (1 / F); x * (F * ~a)
+    FAST_TOKEN = "fast_token"  # s = a * (1 / F); x * ~s
 
 
 _DEFAULT_RULES = {

@@ -1,6 +1,7 @@
 """The layouts of one token's row in an MLA KV cache."""
 
 from enum import StrEnum
+from typing import NamedTuple
 
 # In the scaled layout, this many latent values share one float32 scale.
 TILE = 128
@@ -29,3 +30,14 @@ class CacheLayout(StrEnum):
                 f"got {latent} and {rope}"
             )
         return None
+
+
+class Ownership(NamedTuple):
+    """Which slots a cache holds: from `reserved` up, those with `slot % ranks == rank`.
+
+    Such a slot lies in row `slot // ranks`.
+    """
+
+    reserved: int = 0
+    ranks: int = 1
+    rank: int = 0

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import unknown
-from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.ops import library, registry  # noqa: F401  (registry defines torch.ops.mlafuse)
 
-__all__ = ["concat_k", "norm_quant", "rope_store", "store_kv"]
+__all__ = ["concat_k", "gather_kv", "norm_quant", "rope_store", "store_kv"]
 
 _LAYOUTS = tuple(layout.value for layout in CacheLayout)
+_EVERY_SLOT = Ownership()
 
 
 @torch.compiler.assume_constant_result
@@ -69,14 +70,19 @@ def store_kv(
     scale: Tensor | float | None = None,
     *,
     ue8m0: bool = True,
+    fast_math: bool = False,
+    ownership: Ownership = _EVERY_SLOT,
 ) -> None:
     """Write token i's `latent` and `rope` to slot `slots[i]` of `cache` [blocks, block_size, row].
 
     Slots outside the cache are skipped, as are rows past the end of `slots`. Only the fp8 layout
-    divides by `scale`. With `ue8m0`, fp8_ds_mla's scales are powers of two.
+    divides by `scale`. With `ue8m0`, fp8_ds_mla's scales are powers of two; with `fast_math` they
+    are computed as SGLang does. Slots that `ownership` does not give this cache are skipped too.
     """
     name, scale = _layout_name(layout), _as_scale(scale, latent.device)
-    torch.ops.mlafuse.store_kv.default(cache, slots, latent, rope, name, scale, ue8m0)
+    torch.ops.mlafuse.store_kv.default(
+        cache, slots, latent, rope, name, scale, ue8m0, fast_math, list(ownership)
+    )
 
 
 def rope_store(
@@ -94,6 +100,8 @@ def rope_store(
     layout: CacheLayout | str = CacheLayout.PLAIN,
     scale: Tensor | None = None,
     ue8m0: bool = True,
+    fast_math: bool = False,
+    ownership: Ownership = _EVERY_SLOT,
     latent_out: Tensor | None = None,
     rope_out: Tensor | None = None,
     w_uk: Tensor | None = None,
@@ -113,9 +121,20 @@ def rope_store(
         *(cache, slots, _layout_name(layout), scale, ue8m0),
         *(latent_out, rope_out),
         *(w_uk, decode_query, query_scale),
+        *(fast_math, list(ownership)),
     )
 
 
 def concat_k(nope: Tensor, rope: Tensor) -> Tensor:
     """Prefill's keys: `nope` [tokens, heads, width], with `rope` [tokens, rope] after each head."""
     return torch.ops.mlafuse.concat_k.default(nope, rope)
+
+
+def gather_kv(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
+    """Widen the live rows of the FP8 `cache` [pages, page_size, row] into the same rows of `out`.
+
+    `table` [requests, pages] lists each request's pages, and `starts` [requests + 1] holds the
+    running sum of their lengths, from 0. Other rows of `out` keep their values, unless that sum
+    reaches the number of slots: then every row is widened, which is less work.
+    """
+    torch.ops.mlafuse.gather_kv.default(cache, table, starts, out)

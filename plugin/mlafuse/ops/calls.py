@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats import Activation, CacheLayout, Ownership
 from mlafuse.ops.quantiser import Quantiser
 
 
@@ -31,6 +31,7 @@ class Store(NamedTuple):
     layout: CacheLayout
     scale: Tensor | None
     quantiser: Quantiser
+    ownership: Ownership = Ownership()
 
 
 class Rotary(NamedTuple):
@@ -62,3 +63,12 @@ class RopeStore(NamedTuple):
     decode: Decode | None = None
     latent_out: Tensor | None = None
     rope_out: Tensor | None = None
+
+
+class Gather(NamedTuple):
+    """Request i has `starts[i + 1] - starts[i]` live tokens, in the pages that `table[i]` lists."""
+
+    cache: Tensor
+    table: Tensor
+    starts: Tensor
+    out: Tensor

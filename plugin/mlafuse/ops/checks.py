@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, CacheLayout, Quant
-from mlafuse.ops.calls import RopeStore, Store
+from mlafuse.ops.calls import Gather, RopeStore, Store
 from mlafuse.ops.quantiser import FP8_DTYPES
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -93,7 +93,9 @@ def norm_quant(
 
 
 def _store(store: Store, latent: Tensor, rope_width: int) -> None:
-    cache, slots, layout, scale, _ = store
+    cache, slots, layout, scale, _, (reserved, ranks, rank) = store
+    if not (0 <= reserved < 2**31 and 0 <= rank < ranks < 2**31):
+        raise mismatch("ownership", "reserved >= 0 and 0 <= rank < ranks", store.ownership)
     (tokens, width), device = latent.shape, latent.device
     if against := layout.refusal(width, rope_width):
         raise InputError(f"latent, rope: {against}")
@@ -157,3 +159,13 @@ def concat_k(nope: Tensor, rope: Tensor) -> None:
     """Vet the inputs of `concat_k`."""
     expect("nope", nope, ("tokens", "heads", "width"), _HALVES, nope.device)
     expect("rope", rope, (nope.shape[0], "rope_width"), (nope.dtype,), nope.device)
+
+
+def gather_kv(call: Gather) -> None:
+    """Vet a call of `gather_kv`."""
+    cache, table, starts, out = call
+    expect("cache", cache, ("pages", "page_size", "width"), FP8_DTYPES, cache.device)
+    expect("table", table, ("requests", "pages"), (torch.int32,), cache.device, dense=False)
+    expect("starts", starts, (table.shape[0] + 1,), _INDICES, cache.device, dense=False)
+    expect("out", out, cache.shape, _HALVES, cache.device)
+    _writable("out", out)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, Quant, ScaleLayout, shape
-from mlafuse.ops.calls import NormQuant, RopeStore, Rotary, Store
+from mlafuse.ops.calls import Gather, NormQuant, RopeStore, Rotary, Store
 from mlafuse.ops.checks import mismatch
 from mlafuse.ops.library import Library
 from mlafuse.ops.quantiser import FP8_DTYPES, Quantiser
@@ -16,12 +16,13 @@ _VIEW = struct.Struct("Pqq")
 _INDICES = struct.Struct("Pqii")
 _QUANTISER = struct.Struct("fiffii")
 _NORM_QUANT = struct.Struct("144sP24sf6i0P")
-_CACHE = struct.Struct("24s24sP24sqii")
+_CACHE = struct.Struct("24s24sP24s6i")
 _KEYS = struct.Struct(f"96sP{_CACHE.size}sfi")
-_QUERIES = struct.Struct("96sPfi4i")
+_QUERIES = struct.Struct("96sPfi5i0P")
 _ROTARY = struct.Struct("24s24s4i")
 _TWO_INTS = struct.Struct("2i")
 _CONCAT_K = struct.Struct("72s4i")
+_GATHER_KV = struct.Struct("96s6i")
 
 _SCALINGS = (Quant.NONE, Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP64, Quant.FP8_GROUP128)
 _LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
@@ -77,10 +78,11 @@ def _quantiser(q: Quantiser) -> bytes:
 def _cache(store: Store | None) -> bytes:
     if store is None:
         return bytes(_CACHE.size)
-    cache, slots, layout, scale, quantiser = store
+    cache, slots, layout, scale, quantiser, ownership = store
     blocks, block_size, _ = cache.shape
-    if blocks * block_size > _MAX_COUNT:
-        raise mismatch("cache", f"at most {_MAX_COUNT} slots", blocks * block_size)
+    capacity = blocks * block_size * ownership.ranks
+    if capacity > _MAX_COUNT:
+        raise mismatch("cache", f"at most {_MAX_COUNT} slots", capacity)
     address = _address("cache", cache, 8 if layout == CacheLayout.FP8 else 16)
     strides = (stride * cache.element_size() for stride in cache.stride()[:2])
     return _CACHE.pack(
@@ -88,7 +90,8 @@ def _cache(store: Store | None) -> bytes:
         _indices(slots),
         _scalar(scale),
         _quantiser(quantiser),
-        blocks * block_size,
+        capacity,
+        *ownership,
         block_size,
         _LAYOUTS.index(layout),
     )
@@ -177,24 +180,28 @@ class Native:
             raise mismatch("query", "fewer than 2^25 heads over all tokens", tokens * heads)
         source = _view("query", query)
         if call.decode is None or not call.decode.out.shape[0]:
-            return _QUERIES.pack(source, 0, 0, False, heads, nope, width, 0), None
+            return _QUERIES.pack(source, 0, 0, False, heads, nope, width, 0, False), None
         w_uk, out, scale = call.decode
         decodes, target = out.shape[0], _view("decode_query", out, 8 * out.element_size())
         up = product = None
+        by_column = w_uk.stride(2) != 1  # as SGLang keeps it
+        rows = w_uk.transpose(1, 2) if by_column else w_uk
         if (
             self._library.has_mma
             and decodes * heads <= _ABSORB_HEADS
             and not (nope % _ABSORB_TILE or width % _ABSORB_TILE)
-            and is_aligned(w_uk)
+            and is_aligned(rows)
         ):
-            up = w_uk
+            up = rows
         else:
             product = None if scale is None else query.new_empty(decodes, heads, width)
             result = out[..., :width] if product is None else product
             torch.bmm(query[:decodes, :, :nope].transpose(0, 1), w_uk, out=result.transpose(0, 1))
         views = source + _view("w_uk", up) + _view("product", product) + target
         limit, fnuz = FP8_DTYPES.get(out.dtype, 0), out.dtype == torch.float8_e4m3fnuz
-        params = _QUERIES.pack(views, _scalar(scale), limit, fnuz, heads, nope, width, decodes)
+        params = _QUERIES.pack(
+            views, _scalar(scale), limit, fnuz, heads, nope, width, decodes, by_column
+        )
         return params, product
 
     def concat_k(self, nope: Tensor, rope: Tensor, out: Tensor) -> None:
@@ -205,3 +212,16 @@ class Native:
         self._library.launch(
             "concat_k", out.device, _CONCAT_K.pack(views, *nope.shape, rope.shape[1])
         )
+
+    def gather_kv(self, call: Gather) -> None:
+        """As reference.gather_kv."""
+        cache, table, starts, out = call
+        pages, page_size, width = cache.shape
+        _require(shape.width_refusal("cache", width, shape.VECTOR, shape.MAX_NORM_WIDTH))
+        if pages * page_size > _MAX_COUNT:
+            raise mismatch("cache", f"at most {_MAX_COUNT} slots", pages * page_size)
+        views = _view("cache", cache, 8) + _view("out", out)
+        views += _VIEW.pack(table.data_ptr(), *table.stride()) + _indices(starts)
+        types = cache.dtype == torch.float8_e4m3fnuz, out.dtype == torch.float16
+        params = _GATHER_KV.pack(views, table.shape[1], *cache.shape, *types)
+        self._library.launch("gather_kv", cache.device, params)

@@ -12,6 +12,7 @@ from mlafuse.hardware.gpus import FP8_LIMITS
 FP8_DTYPES = {getattr(torch, name): limit for name, limit in FP8_LIMITS.items()}
 # Larger magnitudes, infinity among them, saturate instead of making the scale infinite.
 LARGEST_MAGNITUDE = 2.0**120
+_TINY = torch.finfo(torch.float32).tiny
 
 
 class Arithmetic(IntEnum):
@@ -20,6 +21,9 @@ class Arithmetic(IntEnum):
     DIVIDE = 0  # x / s
     RECIPROCAL = 1  # x * (1 / s)
     MULTIPLIER = 2  # x * (limit / magnitude)
+    # The last two again, with s = magnitude * (1 / limit) and the GPU's approximate reciprocal.
+    FAST_RECIPROCAL = 3
+    FAST_MULTIPLIER = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ def for_activation(form: Activation, dtype: torch.dtype) -> Quantiser:
         return Quantiser(dtype, Arithmetic.RECIPROCAL, 1e-10, floor, form.ue8m0)
     if form.rule == Rule.MULTIPLIER:
         return Quantiser(dtype, Arithmetic.MULTIPLIER, 1e-10)
+    if form.rule == Rule.FAST_GROUP:
+        fast = Arithmetic.FAST_RECIPROCAL if form.ue8m0 else Arithmetic.FAST_MULTIPLIER
+        return Quantiser(dtype, fast, 1e-10, 0.0, form.ue8m0)
+    if form.rule == Rule.FAST_TOKEN:
+        return Quantiser(dtype, Arithmetic.FAST_RECIPROCAL, 0.0, _TINY, form.ue8m0)
     # Dividing by a power of two and multiplying by its reciprocal are the same.
     divides = form.rule == Rule.FLOORED and not form.ue8m0
     arithmetic = Arithmetic.DIVIDE if divides else Arithmetic.RECIPROCAL
@@ -53,13 +62,18 @@ def for_activation(form: Activation, dtype: torch.dtype) -> Quantiser:
 
 
 @functools.cache
-def for_cache(layout: CacheLayout, dtype: torch.dtype, ue8m0: bool) -> Quantiser:
+def for_cache(
+    layout: CacheLayout, dtype: torch.dtype, ue8m0: bool, fast_math: bool = False
+) -> Quantiser:
     """The quantiser of a cache of `dtype`. A 16-bit cache never uses it."""
     if layout == CacheLayout.FP8:
         return Quantiser(dtype, Arithmetic.DIVIDE)
+    if fast_math:
+        floor = 1e-4 if ue8m0 else _TINY
+        return Quantiser(torch.float8_e4m3fn, Arithmetic.FAST_RECIPROCAL, 0.0, floor, ue8m0)
     if ue8m0:
         return Quantiser(torch.float8_e4m3fn, Arithmetic.RECIPROCAL, 0.0, 1e-4, True)
-    return Quantiser(torch.float8_e4m3fn, Arithmetic.DIVIDE, 0.0, torch.finfo(torch.float32).tiny)
+    return Quantiser(torch.float8_e4m3fn, Arithmetic.DIVIDE, 0.0, _TINY)
 
 
 def empty_scales(form: Activation, tokens: int, width: int, device: torch.device) -> torch.Tensor:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from mlafuse.formats import CacheLayout, Quant, ScaleLayout
 from mlafuse.formats.cache import TILE
-from mlafuse.ops.calls import NormQuant, RopeStore, Rotary, Store
+from mlafuse.ops.calls import Gather, NormQuant, RopeStore, Rotary, Store
 from mlafuse.ops.quantiser import FP8_DTYPES, LARGEST_MAGNITUDE, Arithmetic, Quantiser
 
 
@@ -31,11 +31,17 @@ def quantise(x: Tensor, group_size: int, quantiser: Quantiser) -> tuple[Tensor, 
         multiplier = magnitude.reciprocal() * limit
         scale, values = multiplier.reciprocal(), groups * multiplier
     else:
-        scale = (magnitude / limit).clamp(min=quantiser.scale_floor)
+        # A GPU's fast reciprocal may be a unit off this one, and then rounds a tie the other way.
+        fast = quantiser.arithmetic >= Arithmetic.FAST_RECIPROCAL
+        scale = magnitude * limit.reciprocal() if fast else magnitude / limit
+        scale = scale.clamp(min=quantiser.scale_floor)
         if quantiser.power_of_two:
             scale = ((scale.view(torch.int32) + 0x7FFFFF) & 0x7F800000).view(torch.float32)
-        divides = quantiser.arithmetic == Arithmetic.DIVIDE
-        values = groups / scale if divides else groups * scale.reciprocal()
+        if quantiser.arithmetic == Arithmetic.FAST_MULTIPLIER:
+            values = groups * (limit * magnitude.reciprocal())
+        else:
+            divides = quantiser.arithmetic == Arithmetic.DIVIDE
+            values = groups / scale if divides else groups * scale.reciprocal()
     return to_fp8(values, quantiser.dtype).flatten(-2), scale.squeeze(-1)
 
 
@@ -98,11 +104,12 @@ def _scatter(rows: Tensor, store: Store) -> None:
         return
     # Dropping the skipped tokens would synchronise. They repeat a stored token's write instead,
     # and when no token is stored, all of them write back what is there.
-    stored = (slots >= 0) & (slots < capacity)
+    reserved, ranks, rank = store.ownership
+    stored = (slots >= reserved) & (slots < capacity * ranks) & (slots % ranks == rank)
     source = torch.where(
         stored, torch.arange(len(slots), device=slots.device), stored.int().argmax()
     )
-    slots = slots[source].clamp(0, capacity - 1)
+    slots = (slots[source] // ranks).clamp(0, capacity - 1)
     where = slots // cache.shape[1], slots % cache.shape[1]
     cache[where] = torch.where(stored[source, None], rows[source], cache[where])
 
@@ -137,3 +144,17 @@ def rope_store(call: RopeStore) -> None:
 def concat_k(nope: Tensor, rope: Tensor, out: Tensor) -> None:
     """Every head gets the token's one RoPE part."""
     torch.cat([nope, rope[:, None].expand(-1, nope.shape[1], -1)], -1, out=out)
+
+
+def gather_kv(call: Gather) -> None:
+    """Live rows, widened. With as many live tokens as slots, every row."""
+    cache, table, starts, out = call
+    pages, page_size, _ = cache.shape
+    tokens = torch.arange(table.shape[1] * page_size, device=cache.device)
+    page = table[:, tokens // page_size].long()
+    live = (tokens < starts.diff()[:, None]) & (page >= 0) & (page < pages)
+    # Selecting the live ones would synchronise, so the others mark a spare slot.
+    slots = torch.where(live, page * page_size + tokens % page_size, pages * page_size)
+    marked = (starts[-1] >= pages * page_size).repeat(pages * page_size + 1)
+    marked.index_fill_(0, slots.flatten(), True)
+    out.copy_(torch.where(marked[:-1].view(pages, page_size, 1), cache.to(out.dtype), out))

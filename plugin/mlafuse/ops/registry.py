@@ -4,14 +4,14 @@ They are defined through Library.impl, which costs a few microseconds a call whe
 tens. An output that was not asked for is an empty tensor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.ops import backends, calls, checks, quantiser
 
 LIBRARY = torch.library.Library("mlafuse", "FRAGMENT")
@@ -56,7 +56,13 @@ def _norm_quant(
 
 
 def _store(
-    cache: Tensor | None, slots: Tensor | None, layout_name: str, scale: Tensor | None, ue8m0: bool
+    cache: Tensor | None,
+    slots: Tensor | None,
+    layout_name: str,
+    scale: Tensor | None,
+    ue8m0: bool,
+    fast_math: bool,
+    ownership: Sequence[int],
 ) -> calls.Store | None:
     if cache is None:
         return None
@@ -64,7 +70,8 @@ def _store(
         raise checks.mismatch("slots", "a tensor, since cache is given", None)
     layout = CacheLayout(layout_name)
     scale = scale if layout == CacheLayout.FP8 else None
-    return calls.Store(cache, slots, layout, scale, quantiser.for_cache(layout, cache.dtype, ue8m0))
+    rule = quantiser.for_cache(layout, cache.dtype, ue8m0, fast_math)
+    return calls.Store(cache, slots, layout, scale, rule, Ownership(*ownership))
 
 
 def _run(real: bool, call: calls.RopeStore) -> None:
@@ -82,8 +89,11 @@ def _store_kv(
     layout: str,
     scale: Tensor | None,
     ue8m0: bool,
+    fast_math: bool = False,
+    ownership: Sequence[int] = (),
 ) -> None:
-    _run(real, calls.RopeStore(latent, rope, _store(cache, slots, layout, scale, ue8m0)))
+    store = _store(cache, slots, layout, scale, ue8m0, fast_math, ownership)
+    _run(real, calls.RopeStore(latent, rope, store))
 
 
 def _rope_store(
@@ -106,8 +116,10 @@ def _rope_store(
     w_uk: Tensor | None,
     decode_query: Tensor | None,
     query_scale: Tensor | None,
+    fast_math: bool = False,
+    ownership: Sequence[int] = (),
 ) -> None:
-    store = _store(cache, slots, layout, scale, ue8m0)
+    store = _store(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     rotary = None if cos_sin is None else calls.Rotary(positions, cos_sin, neox)
     decode = None
     if decode_query is not None:
@@ -127,6 +139,13 @@ def _concat_k(real: bool, nope: Tensor, rope: Tensor) -> Tensor:
     return out
 
 
+def _gather_kv(real: bool, cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
+    call = calls.Gather(cache, table, starts, out)
+    checks.gather_kv(call)
+    if real and table.numel() and cache.numel():
+        backends.for_device(cache.device).gather_kv(call)
+
+
 _NORM = (
     "(Tensor x, Tensor weight, float eps, str form, {} residual, Tensor? scale, bool keep_normed,"
     " ScalarType fp8_dtype)"
@@ -140,14 +159,16 @@ _define(
 )
 _define(
     "store_kv(Tensor(a!) cache, Tensor slots, Tensor latent, Tensor rope, str layout,"
-    " Tensor? scale, bool ue8m0) -> ()",
+    " Tensor? scale, bool ue8m0, bool fast_math=False, int[] ownership=[]) -> ()",
     _store_kv,
 )
 _define(
     "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor weight, float eps,"
     " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
     " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
-    " Tensor(e!)? decode_query, Tensor? query_scale) -> ()",
+    " Tensor(e!)? decode_query, Tensor? query_scale, bool fast_math=False,"
+    " int[] ownership=[]) -> ()",
     _rope_store,
 )
 _define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k)
+_define("gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv)
