@@ -32,6 +32,9 @@ class Fusion(StrEnum):
     ROPE_STORE = "rope_store"
     DECODE_QUERY = "decode_query"
     CONCAT_K = "concat_k"
+    # Only where the host has a pool: see Launch.
+    STORE_KV = "store_kv"
+    GATHER_KV = "gather_kv"
 
 
 class Backend(StrEnum):

@@ -11,7 +11,7 @@ from torch import Tensor
 from mlafuse import ops
 from mlafuse.check.formats import dequantise, empty_cache, read_cache, relative_error
 from mlafuse.errors import StartupError
-from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, ScaleLayout
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Ownership, Quant, ScaleLayout
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.ops import backends, library
 from mlafuse.plan import Launch, Layer, MoeChoice, Plan, decide
@@ -109,6 +109,10 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
             yield layer.dtype, _rope_store, layer.mla.shape, layer.mla.cache.layout
         if fusions[Fusion.CONCAT_K].enabled:
             yield layer.dtype, _concat_k, layer.mla.shape
+        if plan.launch.pooled and fusions[Fusion.STORE_KV].enabled:
+            yield layer.dtype, _store_kv, layer.mla.shape, layer.mla.cache.layout
+        if plan.launch.pooled and fusions[Fusion.GATHER_KV].enabled:
+            yield layer.dtype, _gather_kv, layer.mla.shape
 
 
 def _norm_quant(bench: _Bench, width: int, form: Activation) -> list[Tensor]:
@@ -139,8 +143,9 @@ def _rope_store(bench: _Bench, shape: MlaShape, layout: CacheLayout) -> list[Ten
         shape.qk_rope_head_dim,
     )
     results, tokens, decodes = [], 7, 3
-    w_uk = bench.random(heads, nope, width)
     for neox, query_dtype in (False, bench.fp8), (True, bench.dtype):
+        # Row by row as vLLM keeps it, then column by column as SGLang does.
+        w_uk = bench.random(heads, width, nope).mT if neox else bench.random(heads, nope, width)
         query, keys = bench.random(tokens, heads, nope + rope), bench.random(tokens, width + rope)
         cache = empty_cache(layout, 2, 4, width, rope, bench.dtype, bench.fp8).to(bench.device)
         outputs = bench.random(tokens, width), bench.random(tokens, rope)
@@ -172,3 +177,20 @@ def _concat_k(bench: _Bench, shape: MlaShape) -> list[Tensor]:
     return [
         ops.concat_k(keys_and_values[..., :nope], bench.random(5, shape.qk_rope_head_dim)).cpu()
     ]
+
+
+def _store_kv(bench: _Bench, shape: MlaShape, layout: CacheLayout) -> list[Tensor]:
+    width, rope = shape.kv_lora_rank, shape.qk_rope_head_dim
+    cache = empty_cache(layout, 8, 1, width, rope, bench.dtype, bench.fp8).to(bench.device)
+    keys, slots = bench.random(7, width + rope), bench.tensor([0, 2, 3, 4, 8, 10, 14])
+    parts, ownership = (keys[:, :width], keys[:, width:]), Ownership(reserved=1, ranks=2)
+    ops.store_kv(cache, slots, *parts, layout, ue8m0=False, fast_math=True, ownership=ownership)
+    return list(read_cache(cache.cpu(), layout, width))
+
+
+def _gather_kv(bench: _Bench, shape: MlaShape) -> list[Tensor]:
+    size = 6, 2, shape.kv_lora_rank + shape.qk_rope_head_dim
+    cache, out = bench.random(*size).cpu().to(bench.fp8).to(bench.device), bench.random(*size)
+    table = torch.tensor([[4, 1], [2, 5]], dtype=torch.int32, device=bench.device)
+    ops.gather_kv(cache, table, bench.tensor([0, 3, 4]), out)
+    return [out.cpu()]

@@ -52,6 +52,11 @@ def layer_modules(model: Model, host: str, ranks: int = 1) -> Iterator[LayerModu
         yield LayerModules(index, index >= model.layers, inputs, q_b_proj, experts)
 
 
+def attention_module(model: Model, host: str, index: int, name: str) -> Module:
+    """Any other linear layer of layer `index`'s attention, without its shape."""
+    return _Layer(model, host, index)._linear(name, 0, 0)
+
+
 @dataclass(frozen=True)
 class _Layer:
     model: Model

@@ -10,7 +10,7 @@ from mlafuse.errors import InputError, unknown
 from mlafuse.explain.options import Options, flag_of
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.plan import Cache, Launch, Obstacle, Projection
+from mlafuse.plan import Cache, Launch, Layer, Obstacle, Projection
 
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "bfloat16", "float16", "float32")
@@ -74,6 +74,10 @@ class Host(ABC):
 
     @abstractmethod
     def _automatic_dtype(self) -> str: ...
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        """`layer`, with what only this host adds to it."""
+        return layer
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
         """A module's scheme after online quantisation."""

@@ -104,9 +104,10 @@ def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention
         q_b_proj = projection(modules.q_b_proj) if modules.q_b_proj else None
         mla = Mla(shape, attention.cache, q_b_proj)
     obstacles = host.obstacles(attention, modules.draft)
-    return Layer(
+    layer = Layer(
         modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles
     )
+    return host.completed(layer, attention)
 
 
 def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:

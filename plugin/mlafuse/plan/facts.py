@@ -70,13 +70,15 @@ class Launch:
     """The host and how it was started.
 
     `compiled` says that FX passes see the model, and `quantisers` which patterns' ops exist in
-    this build of the host.
+    this build of the host. `pooled` says that all layers read and write their cache through one
+    pool, which is where `store_kv` and `gather_kv` go in.
     """
 
     host: str
     compiled: bool = False
     quantisers: frozenset[Pattern] = frozenset(Pattern)
     obstacles: tuple[Obstacle, ...] = ()
+    pooled: bool = False
 
 
 @dataclass(frozen=True)

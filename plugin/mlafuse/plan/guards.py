@@ -11,6 +11,7 @@ from mlafuse.plan.facts import Kernels, Launch, Layer, Mla, Obstacle, Pattern, P
 from mlafuse.settings import Backend, Fusion, Settings
 
 _DTYPES = ("bfloat16", "float16")
+_IN_A_POOL = (Fusion.STORE_KV, Fusion.GATHER_KV)
 _PATTERN_QUANTS = {
     Pattern.STATIC: Quant.FP8_STATIC,
     Pattern.TOKEN: Quant.FP8_TOKEN,
@@ -76,8 +77,9 @@ class _Guards:
         own = {Fusion.INPUT_NORM_QUANT: self._input_norm(layer)}
         if layer.mla:
             own |= self._attention(layer.mla)
+            own |= _pool(layer.mla, own[Fusion.ROPE_STORE])
         fusions: dict[Fusion, Decision] = {}
-        for fusion in Fusion:
+        for fusion in (each for each in Fusion if self.launch.pooled or each not in _IN_A_POOL):
             verdict = own.get(fusion, Decision(False, "the layer has no MLA"))
             against = _first(layer.obstacles, fusion) if fusion in own else None
             if verdict.enabled:
@@ -174,6 +176,14 @@ class _Guards:
             Fusion.DECODE_QUERY: Decision(True, "the attention back end takes a prepared query"),
             Fusion.CONCAT_K: Decision(not keys, keys or "prefill builds keys for each head"),
         }
+
+
+def _pool(mla: Mla, store: Decision) -> dict[Fusion, Decision]:
+    layout = mla.cache.layout
+    gather = Decision(False, f"only the fp8 cache layout is converted, and this is {layout}")
+    if layout == CacheLayout.FP8:
+        gather = Decision(store.enabled, mla.shape.refusal() or "only live rows are converted")
+    return {Fusion.STORE_KV: store, Fusion.GATHER_KV: gather}
 
 
 def shares_input(lead: Projection, other: Projection) -> bool:

@@ -12,7 +12,9 @@ def summary(plan: Plan) -> str:
     kernels = f"{plan.backend} kernels" if plan.backend else "no kernels"
     lines = [f"mlafuse {__version__} in {plan.launch.host} on {plan.gpu.architecture}, {kernels}"]
     for fusion in Fusion:
-        verdicts = Counter(layer.fusions[fusion] for layer in plan.layers)
+        verdicts = Counter(
+            layer.fusions[fusion] for layer in plan.layers if fusion in layer.fusions
+        )
         lines += [
             f"  {fusion}: {'fused' if verdict.enabled else 'not fused'} in {count} of "
             f"{len(plan.layers)} layers: {verdict.reason}"

@@ -4,18 +4,20 @@ from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from mlafuse.checkpoint import Method, Model, Module, Scheme, Weights, schemes
+from mlafuse.checkpoint import Family, Method, Model, Module, Scheme, Weights, schemes
 from mlafuse.checkpoint.methods import ModelOpt
+from mlafuse.checkpoint.modules import attention_module
 from mlafuse.errors import InputError
 from mlafuse.explain.host import Attention, Host, Online, arguments, by_token_if
 from mlafuse.explain.options import Options, flag_of
 from mlafuse.explain.sglang import attention, gemms
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.plan import Launch, Obstacle, Projection
+from mlafuse.plan import Launch, Layer, Obstacle, Projection
+from mlafuse.plan import sglang as rules
+from mlafuse.plan.sglang import Feature
 
-NOT_HOOKED = Obstacle("this version of mlafuse does not hook SGLang's attention layers")
-
+_HOOKED = (Family.DEEPSEEK, Family.GLM_LITE, Family.DEEPSEEK_SPARSE, Family.GLM_SPARSE)
 _ONLINE = {
     "fp8": Online(schemes.DYNAMIC, schemes.DYNAMIC),
     "w8a8_fp8": Online(schemes.PER_TOKEN, schemes.PER_TOKEN),
@@ -70,7 +72,16 @@ class Sglang(Host):
             )
 
     def launch(self) -> Launch:
-        return Launch("sglang")
+        options = self.options
+        # Without --enable-dp-attention, --dp-size starts whole replicas.
+        features = {
+            Feature.CONTEXT_PARALLEL: options.decode_context_parallel_size > 1,
+            Feature.MICRO_BATCHES: options.enable_dbo,
+            Feature.LORA: options.enable_lora,
+            Feature.OFFLOAD: options.cpu_offload_gb,
+            Feature.DETERMINISTIC: options.batch_invariant,
+        }
+        return rules.launch(self.gpu, [feature for feature, on in features.items() if on])
 
     def attention(self) -> Attention:
         model, options = self.model, self.options
@@ -83,7 +94,35 @@ class Sglang(Host):
         return Attention(backend, cache)
 
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
-        return (NOT_HOOKED,)
+        model, found = self.model, []
+        if draft:  # Such a layer is built only for speculation, and has a pool of its own.
+            found.append(Obstacle(f"not verified with {Feature.SPECULATION}"))
+        if model.mla and model.family not in _HOOKED:
+            found.append(Obstacle(f"the attention layers of {model.architecture} are not hooked"))
+        if model.sparse:
+            found.append(rules.SPARSE)
+        if model.config["llama_4_scaling"]:
+            found.append(rules.LLAMA_4_SCALING)
+        return tuple(found)
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        if not (layer.mla and attention and attention.backend):
+            return layer
+        found = list(rules.layer_obstacles(layer, attention.backend))
+        if self._keeps_w_uk_in_fp8(layer):
+            found.append(rules.FP8_W_UK)
+        # Only the weights tell a k_scale. Checkpoints that have one declare an FP8 cache.
+        scaled = bool(self.method and self.method.kv_cache)
+        if note := rules.advice(layer, self.gpu, self.launch(), attention.backend, scaled):
+            self.notes.append(note)
+        return replace(layer, obstacles=(*layer.obstacles, *found))
+
+    def _keeps_w_uk_in_fp8(self, layer: Layer) -> bool:
+        """SGLang widens kv_b_proj's weights only from blocks of 128 x 128."""
+        scheme = self.scheme(
+            attention_module(self.model, "sglang", layer.index, "kv_b_proj"), layer.draft
+        )
+        return scheme.is_fp8 and scheme.block != (128, 128)
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
         if draft and isinstance(self.method, ModelOpt) and self.method.algorithm == "nvfp4":

@@ -2,7 +2,7 @@
 
 from mlafuse.checkpoint import Scheme
 from mlafuse.errors import InputError
-from mlafuse.formats import Activation, Quant, ScaleLayout
+from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.hardware import GPUS, Gpu
 
 _SM10X = ("sm100", "sm103")
@@ -43,7 +43,8 @@ def block(
     elif backend == "triton" or (backend == "aiter" and where == "gfx942"):
         layout = ScaleLayout.ROW
     # Given a quantised input, these GEMMs always write bfloat16.
-    form = Activation(scheme.inputs, layout, ue8m0) if dtype == "bfloat16" else None
+    rule = None if gpu.is_rocm else Rule.FAST_GROUP
+    form = Activation(scheme.inputs, layout, ue8m0, rule) if dtype == "bfloat16" else None
     return f"the {backend} block GEMM", form
 
 
@@ -54,5 +55,6 @@ def unblocked(gpu: Gpu, quant: Quant, method: str, aiter: bool) -> tuple[str, Ac
     takes_tuples = method in ("fp8", "compressed-tensors") or (
         method == "quark" and by_token and aiter and gpu.architecture == "gfx950"
     )
-    form = Activation(quant) if takes_tuples and quant != Quant.FP8_TENSOR else None
+    rule = Rule.FAST_TOKEN if by_token and gpu.architecture == "sm90" else None
+    form = Activation(quant, rule=rule) if takes_tuples and quant != Quant.FP8_TENSOR else None
     return f"the {name} FP8 GEMM", form

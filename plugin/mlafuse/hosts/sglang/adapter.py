@@ -1,7 +1,8 @@
-"""Install every hook in SGLang or none, and say what they did."""
+"""Install every hook in SGLang or none."""
 
 import functools
 import logging
+from types import ModuleType
 from typing import Any
 
 from mlafuse import __version__
@@ -10,7 +11,6 @@ from mlafuse.hosts.patching import Function, Patch, install
 from mlafuse.settings import Settings
 
 logger = logging.getLogger("mlafuse")
-_NOT_FUSED = "this version does not hook the attention prologue in SGLang"
 
 
 @functools.cache
@@ -23,33 +23,55 @@ def enable(settings: Settings) -> None:
     try:
         install(_patches(settings))
     except (ImportError, StartupError) as error:
-        if settings.strict:
-            raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
-        logger.warning("mlafuse %s is off, its MoE guard included: %s", __version__, error)
-        return
+        _failed(settings, "is off, its MoE guard included", error)
+
+
+def _failed(settings: Settings, outcome: str, error: Exception) -> None:
     if settings.strict:
-        raise StartupError(f"MLAFUSE_STRICT=1, and nothing is fused: {_NOT_FUSED}")
+        raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
+    logger.warning("mlafuse %s %s: %s", __version__, outcome, error)
+
+
+@functools.cache
+def _prologue(settings: Settings) -> ModuleType | None:
+    """The layer hooks, if they fit. Only a process that holds a model pays for importing them."""
+    try:
+        from mlafuse.hosts.sglang import prologue
+
+        prologue.check()
+    except (ImportError, StartupError) as error:
+        _failed(settings, "fuses nothing", error)
+        return None
+    return prologue
 
 
 def _patches(settings: Settings) -> list[Patch]:
     # Imported here because a release that has moved one of these counts as a failed hook.
     from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.runtime_context import get_parallel
+    from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
 
     from mlafuse.hosts.sglang import moe
 
-    def reporting(original: Function) -> Function:
-        def load_model(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            if get_parallel().tp_rank == 0 and not self.is_draft_worker:
-                logger.info(_message(moe.chosen(self.model)))
-            return result
+    def counting_staging(original: Function) -> Function:
+        def init(self: Any, kvc: Any) -> None:
+            original(self, kvc)
+            if not kvc.is_draft_worker and (prologue := _prologue(settings)):
+                size = prologue.staging_bytes(kvc, settings)
+                self._cell_size += size
+                self._fixed_overhead_bytes += size * kvc.page_size  # the reserved page
 
-        return load_model
+        return init
 
-    return [*moe.patches(settings), Patch(ModelRunner, "load_model", ("self",), reporting)]
+    def fusing_after(original: Function) -> Function:
+        def init_attention_backends(self: Any) -> None:
+            original(self)
+            if not self.is_draft_worker and (prologue := _prologue(settings)):
+                prologue.fuse(self, settings)
 
+        return init_attention_backends
 
-def _message(backend: str | None) -> str:
-    experts = f"FP8 experts run on {backend}" if backend else "it found no FP8 experts"
-    return f"mlafuse {__version__}: the MoE guard is on; {experts}. Nothing is fused: {_NOT_FUSED}."
+    return [
+        *moe.patches(settings),
+        Patch(DefaultPoolConfigurator, "__init__", ("self", "kvc"), counting_staging),
+        Patch(ModelRunner, "init_attention_backends", ("self",), fusing_after),
+    ]

@@ -1,0 +1,60 @@
+"""FlashMLA: decode from a query that is FP8 already. Its prefill is FlashInfer's."""
+
+from typing import Any
+
+import torch
+from sglang.srt.layers.attention.flashmla_backend import PAGE_SIZE, FlashMLABackend
+from sglang.srt.mem_cache.layout.paged_view import paged_view
+from torch import Tensor
+
+from mlafuse.hosts.sglang.staging import StagedFlashInfer
+
+SEAMS = {
+    FlashMLABackend: {
+        "forward_decode": ("q", "k", "v", "layer", "forward_batch", "save_kv_cache"),
+        "_call_get_mla_metadata": ("self",),
+        "_call_flash_mla_with_kvcache": ("self",),
+    }
+}
+
+
+class FusedFlashMla(FlashMLABackend, StagedFlashInfer):
+    """The host's back end, without the small kernels that it launches in every layer."""
+
+    def allocate(self) -> None:
+        """Stand in for `__init__`, in an object that the host has built."""
+        self._lengths = torch.ones_like(self.kv_indptr)
+        self._one = torch.ones(1, dtype=torch.float32, device=self._lengths.device)
+
+    def fp8_query_scale(self, layer: Any) -> Tensor | None:
+        """What the decode query is divided by, if the kernel takes it as FP8."""
+        if self.data_type != torch.float8_e4m3fn:
+            return None
+        return self._one if layer.k_scale is None else layer.k_scale.view(1)
+
+    def _call_get_mla_metadata(self, lengths: Tensor, *args: Any, **kwargs: Any) -> Any:
+        # Once a step, with or without graphs, the host has the lengths as int32 here.
+        self._lengths[: len(lengths)] = lengths
+        return super()._call_get_mla_metadata(lengths, *args, **kwargs)
+
+    def forward_decode(
+        self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
+    ) -> Tensor:
+        if k is not None:
+            return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
+        metadata, requests = self.forward_metadata, forward_batch.batch_size
+        scale = self.fp8_query_scale(layer)
+        attended, _ = self._call_flash_mla_with_kvcache(
+            q=q[:, None],
+            k_cache=paged_view(self.kv_layers.read(layer.layer_id).key(), PAGE_SIZE),
+            block_table=metadata.block_kv_indices[:requests],
+            cache_seqlens=self._lengths[:requests],
+            tile_scheduler_metadata=metadata.flashmla_metadata,
+            num_splits=metadata.num_splits,
+            head_dim_v=layer.v_head_dim,
+            softmax_scale=layer.scaling,
+            causal=True,
+            descale_q=scale,
+            descale_k=scale,
+        )
+        return attended.flatten(1)

@@ -1,0 +1,72 @@
+"""SGLang's KV pool: what it holds, and its two writers."""
+
+from typing import Any
+
+import torch
+from sglang.srt.mem_cache.memory_pool import DSATokenToKVPool, MLATokenToKVPool
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+
+from mlafuse import ops
+from mlafuse.errors import InputError
+from mlafuse.formats import CacheLayout, MlaShape, Ownership
+from mlafuse.hardware import Gpu
+from mlafuse.plan import Cache
+from mlafuse.plan.sglang import cache_of
+
+SEAMS = {
+    MLATokenToKVPool: {
+        "_write_mla_kv_buffer": ("dst_buffer", "loc", "cache_k_nope", "cache_k_rope"),
+        "set_mla_kv_buffer": ("layer", "loc_info", "cache_k_nope", "layer_id_override"),
+        "set_kv_buffer": ("layer", "loc_info", "cache_k", "cache_v", "layer_id_override"),
+        "get_key_buffer": ("layer_id",),
+    }
+}
+
+
+def name_of(dtype: torch.dtype) -> str:
+    """A dtype as the plan spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
+def describe_cache(pool: Any, shape: MlaShape, dtype: torch.dtype, gpu: Gpu) -> Cache:
+    """The pool of a model of `dtype`. Its subclasses write to other buffers, or by other slots."""
+    if type(pool) not in (MLATokenToKVPool, DSATokenToKVPool):
+        return Cache(type(pool).__name__, "the pool has a writer of its own")
+    return cache_of(name_of(pool.dtype), pool.kv_cache_dim, shape, name_of(dtype), gpu)
+
+
+def store_options(pool: Any, layout: CacheLayout) -> dict[str, Any]:
+    """How the ops must write to `pool`. Padding goes to slot 0, which is never written."""
+    ranks = pool._write_loc_dcp_span
+    return {
+        "layout": layout,
+        "ue8m0": pool.kv_scale_ue8m0,
+        "fast_math": True,
+        "ownership": Ownership(1, ranks, get_parallel().attn_dcp_rank if ranks > 1 else 0),
+    }
+
+
+def fuse_store(pool: Any, layout: CacheLayout) -> None:
+    """Send `set_mla_kv_buffer` and `set_kv_buffer` through `store_kv`."""
+    host = type(pool)
+
+    def write(buffer: Tensor, slots: Tensor, latent: Tensor, rope: Tensor | None) -> None:
+        rows = latent.flatten(1)
+        parts = rows, rows[:, :0] if rope is None else rope.flatten(1)
+        try:
+            ops.store_kv(buffer.view(pool.dtype), slots, *parts, **store_options(pool, layout))
+        except InputError:  # Some back ends bring rows that are FP8 already. Nothing was written.
+            host._write_mla_kv_buffer(pool, buffer, slots, latent, rope)
+
+    def set_kv_buffer(
+        layer: Any, slots: Any, rows: Tensor, values: Any, layer_id_override: int | None = None
+    ) -> None:
+        # The host refuses whole rows for these two, and says why.
+        if layout == CacheLayout.DS_MLA or pool._write_loc_dcp_span > 1 or rows.element_size() != 2:
+            host.set_kv_buffer(pool, layer, slots, rows, values, layer_id_override)
+        else:
+            parts = rows.tensor_split([pool.kv_lora_rank], -1)
+            pool.set_mla_kv_buffer(layer, slots, *parts, layer_id_override)
+
+    pool._write_mla_kv_buffer, pool.set_kv_buffer = write, set_kv_buffer
