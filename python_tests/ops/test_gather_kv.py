@@ -1,9 +1,9 @@
 import pytest
 import torch
-from tensors import assert_same_bytes
 
 from mlafuse import ops
 from mlafuse.errors import InputError
+from tensors import assert_same_bytes
 
 FP8 = torch.float8_e4m3fn
 UNTOUCHED = -1000.0  # no FP8 value

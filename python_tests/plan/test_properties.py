@@ -50,7 +50,8 @@ def check(plan):
     assert all(each.reason for each in plan.patterns.values())
     for each in plan.layers:
         layer, verdicts = each.layer, each.fusions
-        assert set(verdicts) == set(Fusion)
+        absent = set() if plan.launch.pooled else {Fusion.STORE_KV, Fusion.GATHER_KV}
+        assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())
         readers = {Fusion.INPUT_NORM_QUANT: layer.inputs}
         if layer.mla:

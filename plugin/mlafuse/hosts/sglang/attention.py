@@ -96,9 +96,11 @@ class FusedAttention(DeepseekV2AttentionMLA):
         self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
     ) -> None:
         pool, norm = get_token_to_kv_pool(), self.kv_a_layernorm
+        latent, rope = keys.tensor_split([self.kv_lora_rank], -1)
         ops.rope_store(
             query,
-            *keys.tensor_split([self.kv_lora_rank], -1),
+            latent,
+            rope,
             norm.weight,
             norm.variance_epsilon,
             positions=positions,

@@ -125,8 +125,8 @@ def _layer_obstacles(decoder: Any, config: Any) -> Iterator[Obstacle]:
         yield rules.SPARSE
     if attention.attn_mqa.sliding_window_size > 0:
         yield Obstacle("not verified with a sliding window", rules.ALL_BUT_STORE)
-    if reason := _input_norm_fault(decoder, dtype):
-        yield Obstacle(reason, frozenset({Fusion.INPUT_NORM_QUANT}))
+    if fault := _input_norm_fault(decoder, dtype):
+        yield Obstacle(fault, frozenset({Fusion.INPUT_NORM_QUANT}))
     if attention.q_lora_rank and not _is_plain(attention.q_a_layernorm, dtype):
         yield Obstacle("the q norm is not a plain RMSNorm", frozenset({Fusion.Q_NORM_QUANT}))
     if getattr(config.hf_text_config, "llama_4_scaling", None):

@@ -12,7 +12,8 @@ from sglang.srt.runtime_context import get_parallel
 from mlafuse.check import startup
 from mlafuse.formats import CacheLayout, MlaShape
 from mlafuse.hosts import patching
-from mlafuse.hosts.sglang import attention, describe, flashmla, moe, norms, pool, staging
+from mlafuse.hosts.sglang import attention, describe, moe, norms, pool
+from mlafuse.hosts.sglang.backends import module_of
 from mlafuse.ops import backends, library
 from mlafuse.plan import Cache, Layer, LayerPlan, MoeChoice, Obstacle, Plan, decide
 from mlafuse.plan import sglang as rules
@@ -21,17 +22,12 @@ from mlafuse.plan.summary import summary
 from mlafuse.settings import Fusion, Settings
 
 logger = logging.getLogger("mlafuse")
-# Each host class, and the subclass of it that we put in its place.
-_BACKENDS: dict[type, type] = {
-    staging.FlashAttentionBackend: staging.StagedFlashAttention,
-    staging.FlashInferMLAAttnBackend: staging.StagedFlashInfer,
-    flashmla.FlashMLABackend: flashmla.FusedFlashMla,
-}
 
 
 def check() -> None:
     """Raise StartupError unless every method that we override or call is as we know it."""
-    seams = attention.SEAMS | pool.SEAMS | staging.SEAMS | flashmla.SEAMS
+    hooks = module_of(describe.backend_name())
+    seams = attention.SEAMS | pool.SEAMS | (hooks.SEAMS if hooks else {})
     patching.check(
         patching.Patch(owner, name, parameters, wrap=lambda original: original)
         for owner, methods in seams.items()
@@ -61,7 +57,8 @@ def fuse(runner: Any, settings: Settings) -> Plan:
     config, device, kv_pool = runner.model_config, _device(runner), runner.token_to_kv_pool
     gpu, backend = library.gpu_of(device), runner.attn_backend
     launch = describe.describe_launch(gpu, getattr(kv_pool, "post_capture_active", False))
-    if type(backend) not in {*_BACKENDS, *_BACKENDS.values()}:
+    hooks = module_of(describe.backend_name())
+    if hooks and type(backend) not in (hooks.Host, hooks.Fused):
         reason = f"{type(backend).__name__} is not an attention back end that mlafuse hooks"
         launch = replace(
             launch, obstacles=(*launch.obstacles, Obstacle(reason, rules.ALL_BUT_STORE))
@@ -77,7 +74,11 @@ def fuse(runner: Any, settings: Settings) -> Plan:
         hook_layer(decoder, layer)
     if _everywhere(plan, Fusion.STORE_KV):
         pool.fuse_store(kv_pool, CacheLayout(plan.kv_cache()["layout"]))
-    _hook_backend(backend, plan, config.dtype)
+    gathers = _everywhere(plan, Fusion.GATHER_KV)
+    queries = any(layer.fusions[Fusion.DECODE_QUERY].enabled for layer in plan.layers)
+    if (gathers or queries) and type(backend) is hooks.Host:
+        backend.__class__ = hooks.Fused
+        backend.allocate(config.dtype if gathers else None)
     if get_parallel().tp_rank == 0:
         _report(plan, decoders)
     return plan
@@ -99,20 +100,12 @@ def hook_layer(decoder: Any, plan: LayerPlan) -> None:
         attention.fuse_concat_k(layer)
 
 
-def _hook_backend(backend: Any, plan: Plan, dtype: torch.dtype) -> None:
-    gathers = _everywhere(plan, Fusion.GATHER_KV)
-    queries = any(layer.fusions[Fusion.DECODE_QUERY].enabled for layer in plan.layers)
-    if type(backend) not in _BACKENDS or not (gathers or queries):
-        return
-    backend.__class__ = _BACKENDS[type(backend)]
-    if isinstance(backend, flashmla.FusedFlashMla):
-        backend.allocate()
-    if gathers:
-        backend.staging = staging.allocate(backend.token_to_kv_pool, dtype)
-
-
 def _device(holder: Any) -> torch.device:
-    return torch.device(holder.device, None if holder.device == "cpu" else holder.gpu_id)
+    return (
+        torch.device("cpu")
+        if holder.device == "cpu"
+        else torch.device(holder.device, holder.gpu_id)
+    )
 
 
 def _layers(model: Any, config: Any, cache: Callable[[MlaShape], Cache]) -> list[Layer]:

@@ -9,12 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend
-from sglang.srt.layers.attention.flashinfer_mla_backend import (
-    DecodeMetadata,
-    FlashInferMLAAttnBackend,
-    PrefillMetadata,
-)
+from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
 from sglang.srt.mem_cache.kv.router import KVLayer, KVLayerRouter
 from torch import Tensor
 
@@ -40,14 +35,22 @@ class _Through:
         return self.backend.staged(self.host.key())
 
 
-class Staged:
+class Staged(AttentionBackend):
     """A back end with one staging buffer, which every layer overwrites in its turn."""
 
     staging: Tensor | None = None
 
+    def allocate(self, staging_dtype: torch.dtype | None) -> None:
+        """Stand in for `__init__`, in an object that the host has built."""
+        if staging_dtype:
+            pool = self.token_to_kv_pool
+            # Zeros, since kernels load dead rows beside live ones and multiply them by 0.
+            keys = pool.get_key_buffer(pool.start_layer)
+            self.staging = torch.zeros_like(keys, dtype=staging_dtype)
+
     @property
     def kv_layers(self) -> Any:
-        router = super().kv_layers  # type: ignore[misc]
+        router = super().kv_layers
         return router if self.staging is None else _Through(router, self)
 
     def live_pages(self) -> tuple[Tensor, Tensor, int] | None:
@@ -62,32 +65,3 @@ class Staged:
         paged = (-1, page_size, keys.shape[-1])
         ops.gather_kv(keys.view(paged), table, starts, self.staging.view(paged))
         return self.staging
-
-
-class StagedFlashAttention(Staged, FlashAttentionBackend):
-    """FA3."""
-
-    def live_pages(self) -> tuple[Tensor, Tensor, int]:
-        metadata = self.forward_metadata
-        return metadata.page_table, metadata.cu_seqlens_k, self.page_size
-
-
-class StagedFlashInfer(Staged, FlashInferMLAAttnBackend):
-    """FlashInfer, which lists the slots of all requests one after another."""
-
-    def live_pages(self) -> tuple[Tensor, Tensor, int] | None:
-        metadata = self.forward_metadata
-        if isinstance(metadata, DecodeMetadata):
-            wrapper = metadata.decode_wrapper
-        elif isinstance(metadata, PrefillMetadata):
-            wrapper = metadata.prefill_wrapper
-        else:
-            return None
-        # A graph's replay refreshes the back end's running sum, but not the wrapper's.
-        requests = len(wrapper._kv_indptr_buf) - 1
-        return wrapper._kv_indices_buf[None], self.kv_indptr[: requests + 1 : requests], 1
-
-
-def allocate(pool: Any, dtype: torch.dtype) -> Tensor:
-    """The buffer for `pool`. Zeros, since kernels load dead rows beside live ones and mask them."""
-    return torch.zeros_like(pool.get_key_buffer(pool.start_layer), dtype=dtype)

@@ -3,14 +3,15 @@
 from typing import Any
 
 import torch
-from sglang.srt.layers.attention.flashmla_backend import PAGE_SIZE, FlashMLABackend
+from sglang.srt.layers.attention.flashmla_backend import PAGE_SIZE
+from sglang.srt.layers.attention.flashmla_backend import FlashMLABackend as Host
 from sglang.srt.mem_cache.layout.paged_view import paged_view
 from torch import Tensor
 
-from mlafuse.hosts.sglang.staging import StagedFlashInfer
+from mlafuse.hosts.sglang.backends import flashinfer
 
-SEAMS = {
-    FlashMLABackend: {
+SEAMS = flashinfer.SEAMS | {
+    Host: {
         "forward_decode": ("q", "k", "v", "layer", "forward_batch", "save_kv_cache"),
         "_call_get_mla_metadata": ("self",),
         "_call_flash_mla_with_kvcache": ("self",),
@@ -18,11 +19,11 @@ SEAMS = {
 }
 
 
-class FusedFlashMla(FlashMLABackend, StagedFlashInfer):
+class Fused(Host, flashinfer.Fused):
     """The host's back end, without the small kernels that it launches in every layer."""
 
-    def allocate(self) -> None:
-        """Stand in for `__init__`, in an object that the host has built."""
+    def allocate(self, staging_dtype: torch.dtype | None) -> None:
+        super().allocate(staging_dtype)
         self._lengths = torch.ones_like(self.kv_indptr)
         self._one = torch.ones(1, dtype=torch.float32, device=self._lengths.device)
 

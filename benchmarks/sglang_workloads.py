@@ -1,0 +1,58 @@
+"""What the benchmark runs in each SGLang engine."""
+
+import gzip
+import json
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from models import VOCABULARY
+
+# Name: requests, prompt tokens.
+CASES = {"decode 1": (1, 1024), "decode 64": (64, 1024), "prefill 4096": (4, 4096)}
+_DECODE_STEPS = 48  # more than the prompts take, so that a decode layer is the commonest
+_ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+
+
+def _generate(engine: Any, case: str, new_tokens: int) -> float:
+    prompts = torch.randint(VOCABULARY, CASES[case]).tolist()
+    sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+    began = time.perf_counter()
+    engine.generate(input_ids=prompts, sampling_params=sampling)
+    return 1e6 * (time.perf_counter() - began)
+
+
+def step_times(engine: Any) -> dict[str, float]:
+    """Microseconds of wall clock for a whole step of each case."""
+    times = {}
+    for case, (requests, _) in CASES.items():
+        prefill = _generate(engine, case, 1)
+        if case.startswith("prefill"):
+            times[case] = prefill / requests
+        else:
+            steps = 4 * _DECODE_STEPS
+            times[case] = (_generate(engine, case, 1 + steps) - prefill) / steps
+    return times
+
+
+def kernel_traces(engine: Any) -> dict[str, list[tuple[str, float, float]]]:
+    """For each case, every GPU kernel's name, start and end in microseconds."""
+    traces = {}
+    for case in CASES:
+        with tempfile.TemporaryDirectory() as folder:
+            engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
+            _generate(engine, case, 1 if case.startswith("prefill") else _DECODE_STEPS)
+            engine.stop_profile()
+            (file,) = Path(folder).rglob("*.trace.json.gz")
+            events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+        events = [each for each in events if each.get("cat") in _ON_THE_GPU]
+        events.sort(key=lambda each: each["ts"])
+        origin = events[0]["ts"]
+        traces[case] = [
+            (each["name"][:160], each["ts"] - origin, each["ts"] - origin + each["dur"])
+            for each in events
+        ]
+    return traces

@@ -1,0 +1,85 @@
+"""Teacher-forced log-probabilities from an SGLang engine, by every way through an MLA layer."""
+
+import torch
+
+# Prefills of up to 256 tokens and decodes of up to 8 requests replay graphs.
+ARGUMENTS = {
+    "context_length": 10240,
+    "max_total_tokens": 32768,
+    "max_running_requests": 16,
+    "chunked_prefill_size": 1024,
+    "cuda_graph_bs_decode": [1, 8],
+    "cuda_graph_bs_prefill": [256],
+}
+# Name: requests, cached tokens that they share, tokens of their own.
+CASES = {
+    "one request in graphs": (1, 0, 200),
+    "padded graphs": (6, 0, 40),
+    "no graphs, and a shared prefix": (16, 1024, 64),
+    "no graphs, and no prefix": (16, 0, 64),
+    "a long prompt in chunks": (1, 0, 9216),
+}
+PHASES = ("prefill", "decode")
+_STEPS, _PROBES = 24, 64
+
+
+def log_probabilities(engine, cases=CASES, vocabulary=4096):
+    """By case and phase. A bias forces each request's output, whatever the model makes of it."""
+    generator, results = torch.Generator().manual_seed(0), {}
+
+    def tokens(*size):
+        return torch.randint(_PROBES, vocabulary, size, generator=generator).tolist()
+
+    for case, (requests, shared, own) in cases.items():
+        prefix, forced = tokens(shared), tokens(requests)
+        if prefix:
+            engine.generate(input_ids=prefix, sampling_params={"max_new_tokens": 1})
+        sampling = {"temperature": 0, "max_new_tokens": _STEPS + 1, "ignore_eos": True}
+        replies = engine.generate(
+            input_ids=[prefix + each for each in tokens(requests, own)],
+            sampling_params=[sampling | {"logit_bias": {str(each): 30}} for each in forced],
+            return_logprob=True,
+            logprob_start_len=shared + max(own - 256, 0),
+            token_ids_logprob=[list(range(_PROBES))] * requests,
+        )
+        assert [set(each["output_ids"]) for each in replies] == [{each} for each in forced]
+        found = [each["meta_info"] for each in replies]
+        assert all(each["cached_tokens"] >= shared for each in found)
+        prefill = [entry[0] for each in found for entry in each["input_token_logprobs"][1:]]
+        # The first output is still prefill's. Normalising over the probes takes the bias out.
+        steps = [step for each in found for step in each["output_token_ids_logprobs"][1:]]
+        decode = torch.tensor([[entry[0] for entry in step] for step in steps]).log_softmax(1)
+        results[case] = {"prefill": prefill, "decode": decode.flatten().tolist()}
+    return results
+
+
+def distances(left, right):
+    """The mean absolute difference for each case and phase."""
+    return {
+        (case, phase): float(
+            (torch.tensor(left[case][phase]) - torch.tensor(right[case][phase])).abs().mean()
+        )
+        for case in left
+        for phase in PHASES
+    }
+
+
+def break_rope():
+    """Rotate in the other style."""
+    from mlafuse import ops
+
+    rope_store = ops.rope_store
+    ops.rope_store = lambda *args, neox, **kwargs: rope_store(*args, neox=not neox, **kwargs)
+
+
+def break_a_scale():
+    """Make the q norm's scales half as large again."""
+    from mlafuse import ops
+
+    norm_quant = ops.norm_quant
+
+    def broken(x, *args, **kwargs):
+        values, scales, *rest = norm_quant(x, *args, **kwargs)
+        return values, scales.mul_(1.5) if x.shape[1] == 1536 else scales, *rest
+
+    ops.norm_quant = broken

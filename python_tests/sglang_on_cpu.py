@@ -1,0 +1,52 @@
+"""Lets a CPU engine run SGLang's real FA3 back end: PyTorch stands in for the GPU's kernels."""
+
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+
+
+def _attend(query, keys, values, scale):
+    """Causal attention of a request's last tokens. All are [tokens, heads, width]."""
+    scores = torch.einsum("qhd,khd->hqk", query.float(), keys.float()) * scale
+    visible = torch.ones(len(query), len(keys), dtype=torch.bool).tril(len(keys) - len(query))
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+    return torch.einsum("hqk,khd->qhd", weights, values.float()).bfloat16()
+
+
+def _split(rows, starts):
+    return rows.tensor_split(starts[1:-1].tolist())
+
+
+def _ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
+    parts = _split(q, cu_seqlens_q), _split(k, cu_seqlens_k), _split(v, cu_seqlens_k)
+    return torch.cat([_attend(*each, softmax_scale) for each in zip(*parts, strict=True)])
+
+
+def _paged(q, qv, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, **_):
+    outputs, queries = [], _split(torch.cat([qv, q], -1), cu_seqlens_q)
+    for query, pages, length in zip(queries, page_table, cache_seqlens, strict=True):
+        latent, rope = (each[pages].flatten(0, 1)[:length] for each in (v_cache, k_cache))
+        outputs.append(_attend(query, torch.cat([latent, rope], -1), latent, softmax_scale))
+    return torch.cat(outputs)
+
+
+def _use_torch(backend, _):
+    backend._fa_kernels = {3: (_ragged, _paged)}
+    backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
+
+
+def install():
+    """Call it in the scheduler, before the model loads."""
+    # SGLang imports these two kernels, and here never calls them.
+    sys.modules["vllm._custom_ops"] = SimpleNamespace(rotary_embedding=None)
+    import sglang.srt.managers.scheduler  # noqa: F401  It must not find an sgl_kernel.
+
+    sys.modules["sgl_kernel"] = SimpleNamespace(merge_state_v2=None)
+    from sglang.srt.layers.attention import attention_registry, flashattention_backend
+
+    del sys.modules["sgl_kernel"]
+    for module in attention_registry, flashattention_backend:
+        patch.object(module, "get_device_capability", return_value=(9, 0)).start()
+    flashattention_backend.FlashAttentionBackend._init_flash_attention_functions = _use_torch
