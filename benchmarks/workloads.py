@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import torch
+
 from models import VOCABULARY
 
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.

@@ -1,6 +1,13 @@
 """Teacher-forced log-probabilities from an SGLang engine, by every way through an MLA layer."""
 
+import re
+from collections import Counter
+
 import torch
+
+from mlafuse.explain.options import Options
+from mlafuse.explain.prediction import explain
+from mlafuse.settings import Settings
 
 # Prefills of up to 256 tokens and decodes of up to 8 requests replay graphs.
 ARGUMENTS = {
@@ -83,3 +90,20 @@ def break_a_scale():
         return values, scales.mul_(1.5) if x.shape[1] == 1536 else scales, *rest
 
     ops.norm_quant = broken
+
+
+def fused_layers(log):
+    """For each fusion, in how many layers the start-up message says that it is on."""
+    found = Counter()
+    for name, layers in re.findall(r"(\w+): fused in (\d+) of", log):
+        found[name] += int(layers)
+    return found
+
+
+def predicted_layers(folder, gpu, arguments, **settings):
+    """The same, as `mlafuse explain` has it for an engine with these arguments."""
+    known = {key: arguments[key] for key in arguments.keys() & vars(Options()).keys()}
+    plan = explain(str(folder), gpu, Options("sglang", **known), Settings(**settings)).plan
+    return Counter(
+        name for layer in plan.layers for name, it in layer.fusions.items() if it.enabled
+    )

@@ -6,6 +6,8 @@ from unittest.mock import patch
 
 import torch
 
+KV_BUDGET = 1 << 21  # bytes
+
 
 def _attend(query, keys, values, scale):
     """Causal attention of a request's last tokens. All are [tokens, heads, width]."""
@@ -47,6 +49,9 @@ def install():
     from sglang.srt.layers.attention import attention_registry, flashattention_backend
 
     del sys.modules["sgl_kernel"]
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    KVCacheConfigurator._profile_available_bytes = lambda *_: KV_BUDGET
     for module in attention_registry, flashattention_backend:
         patch.object(module, "get_device_capability", return_value=(9, 0)).start()
     flashattention_backend.FlashAttentionBackend._init_flash_attention_functions = _use_torch

@@ -14,6 +14,9 @@ FORMATS = [
     "fp8-group128:column",
     "fp8-group128:tma:ue8m0",
     "fp8-group128:tma:multiplier",
+    "fp8-group128:tma:fast_group",
+    "fp8-group128:tma:ue8m0:fast_group",
+    "fp8-token:fast_token",
     "fp8-group128:packed:ue8m0",
     "fp8-group64:column:ue8m0:floored",
     "fp8-group64:packed:ue8m0",
@@ -55,7 +58,7 @@ def check(device, by_reference, name, tokens, width, dtype, *, add, weight_dtype
     if form.layout == ScaleLayout.PACKED:
         want_scales = reference.pack_exponents(want_scales)
     assert scales.stride() == like.stride()
-    if rule.arithmetic == quantiser.Arithmetic.MULTIPLIER and device.type == "cuda":
+    if rule.arithmetic >= quantiser.Arithmetic.MULTIPLIER and device.type == "cuda":
         # The GPU's approximate reciprocal is part of this rule. Its bytes are held to the host's.
         torch.testing.assert_close(scales, want_scales, rtol=4 * 2**-23, atol=0)
         assert_last_bit_only(values, want)

@@ -1,9 +1,10 @@
 import pytest
 import torch
-from tensors import assert_same_bytes, every_value
 
 from mlafuse import ops
-from mlafuse.formats import CacheLayout
+from mlafuse.errors import InputError
+from mlafuse.formats import CacheLayout, Ownership
+from tensors import assert_same_bytes, every_value
 
 FP8 = torch.float8_e4m3fn
 SENTINEL = 0xA5
@@ -114,3 +115,27 @@ def test_offsets_past_4_gib(device):
     slots = torch.tensor([125_000 * 64 - 2], device=device)
     ops.store_kv(cache, slots, rows[:, :512], rows[:, 512:], "fp8")
     assert cache[-1].float().sum(1).tolist() == [0] * 62 + [3 * 576, 0]
+
+
+@pytest.mark.parametrize(
+    ("ownership", "rows"),
+    [(Ownership(1), [1, 4, 7, 11]), (Ownership(1, 3, 0), [4, 11]), (Ownership(0, 3, 1), [0, 1, 2])],
+)
+def test_only_owned_slots_are_written(device, by_reference, ownership, rows):
+    keys = torch.randn(8, 576, device=device).bfloat16()
+    slots = torch.tensor([0, 1, 4, 7, 11, 12, 33, 36], device=device)
+    arguments = slots, keys[:, :512], keys[:, 512:], "fp8"
+    (cache, got), (other, want) = (padded_cache(device, "fp8", FP8) for _ in "ab")
+    ops.store_kv(cache, *arguments, ownership=ownership)
+    with by_reference():
+        ops.store_kv(other, *arguments, ownership=ownership)
+    assert_same_bytes(got, want)
+    written = (cache.view(torch.uint8) != SENTINEL).any(-1).flatten().nonzero().flatten()
+    assert written.tolist() == rows
+
+
+@pytest.mark.parametrize("ownership", [Ownership(-1), Ownership(0, 0), Ownership(0, 2, 2)])
+def test_an_impossible_ownership_is_refused(ownership):
+    cache, keys = padded_cache("cpu", "fp8", FP8)[0], torch.ones(1, 576).bfloat16()
+    with pytest.raises(InputError, match=r"^ownership: expected"):
+        ops.store_kv(cache, torch.tensor([1]), *keys.split(512, 1), "fp8", ownership=ownership)

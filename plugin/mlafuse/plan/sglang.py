@@ -16,6 +16,7 @@ ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}
 
 DEEP_GEMM = "the deep_gemm block GEMM"
 CUTLASS = "the CUTLASS FP8 GEMM"
+TORCH_GEMM = "the torch FP8 GEMM"
 _VERIFIED_GEMMS = {(DEEP_GEMM, Quant.FP8_GROUP128), (CUTLASS, Quant.FP8_TOKEN)}
 _VERIFIED_BACKENDS = ("fa3", "flashinfer", "flashmla")
 

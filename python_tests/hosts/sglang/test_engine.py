@@ -6,7 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sglang_forcing import ARGUMENTS, break_a_scale, break_rope, distances, log_probabilities
+from mlafuse.hardware import GPUS
+from sglang_forcing import (
+    ARGUMENTS,
+    break_a_scale,
+    break_rope,
+    distances,
+    fused_layers,
+    log_probabilities,
+    predicted_layers,
+)
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -64,7 +73,7 @@ def run_engine(model, name, variant):
     log = folder / f"{name}-{variant}.log"
     engine = SglangEngine(folder, log, environment, FAULTS.get(variant), **arguments)
     with contextlib.closing(engine):
-        return engine.call(log_probabilities), log.read_text()
+        return engine.call(log_probabilities), log.read_text(), folder
 
 
 @pytest.fixture(scope="module")
@@ -95,8 +104,10 @@ def ratios(runs, name, ours):
 @pytest.mark.parametrize("ours", ["mlafuse"])
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_same_answers(runs, name, ours):
-    found, log = ratios(runs, name, ours), runs[name, ours].result()[1]
-    assert {each for each in ALL if f"{each}: fused in {LAYERS} of" in log} == LAUNCHES[name][2]
+    found, (_, log, folder) = ratios(runs, name, ours), runs[name, ours].result()
+    (_, arguments, expected), fused = LAUNCHES[name], fused_layers(log)
+    assert {each for each in fused if fused[each] == LAYERS} == expected
+    assert fused == predicted_layers(folder, GPUS["sm90"], arguments)
     assert "mlafuse 0" not in runs[name, "stock"].result()[1]
     assert all(ratio <= 2 for ratio in found.values())
 

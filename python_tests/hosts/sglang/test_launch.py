@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from mlafuse import __version__
 from moe_models import write_models
 from posing import ISOLATION, run_in_subprocess
 
@@ -43,7 +44,8 @@ def server_arguments(model):
 def launch(command, root, until="The server is fired up", **env):
     """The exit status and output of `command`. Once it prints `until` it is ended, with None."""
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLAFUSE_")}
-    env = inherited | ISOLATION | {"PYTHONPATH": str(root), "TRITON_INTERPRET": "1"} | env
+    path = os.pathsep.join(filter(None, [str(root), os.environ.get("PYTHONPATH")]))
+    env = inherited | ISOLATION | {"PYTHONPATH": path, "TRITON_INTERPRET": "1"} | env
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     output = ""
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as process:
@@ -61,8 +63,8 @@ def launch(command, root, until="The server is fired up", **env):
 def test_the_flag_reaches_the_scheduler_which_reports_once(root):
     status, output = launch([*MODULE, *server_arguments(root / "block")], root)
     assert status is None, output
-    assert output.count("the MoE guard is on") == 1, output
-    assert "FP8 experts run on triton. Nothing is fused" in output
+    assert output.count(f"mlafuse {__version__} in sglang on cpu") == 1, output
+    assert "FP8 MoE back end: triton" in output
 
 
 def test_a_refused_back_end_stops_the_server(root):
@@ -114,11 +116,19 @@ def switch_on_in_steps():
         hooks = sorted({installed(each) for each in moe.patches(Settings())})
         return {"stopped": stopped, "warnings": warning.call_count, "hooks": hooks}
 
-    with patch.object(ModelRunner, "load_model", None):
+    with patch.object(ModelRunner, "init_attention_backends", None):
         seen["changed"] = enable()
         seen["changed, strict"] = enable(MLAFUSE_STRICT="1")
     seen["real"] = enable()
-    seen["real, strict"] = enable(MLAFUSE_STRICT="1")
+
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+    from sglang.srt.runtime_context import SpawnRanks, publish
+    from sglang.srt.server_args import ServerArgs
+
+    publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", ranks=SpawnRanks(0))
+    seen["layer hooks"] = [bool(adapter._prologue.__wrapped__(Settings()))]
+    with patch.object(DeepseekV2AttentionMLA, "project_mla_values", lambda self, other: None):
+        seen["layer hooks"].append(bool(adapter._prologue.__wrapped__(Settings())))
     return seen
 
 
@@ -140,8 +150,14 @@ def test_a_failed_hook_leaves_the_host_stock_with_a_warning(seen):
 
 
 def test_strict_refuses_to_start_after_a_failed_hook(seen):
-    assert "there is no function ModelRunner.load_model" in seen["changed, strict"]["stopped"]
+    assert "no function ModelRunner.init_attention_backends" in seen["changed, strict"]["stopped"]
 
 
-def test_strict_refuses_to_start_with_nothing_fused(seen):
-    assert "nothing is fused" in seen["real, strict"]["stopped"]
+def test_no_layer_is_hooked_once_a_method_of_the_host_has_changed(seen):
+    assert seen["layer hooks"] == [True, False]
+
+
+def test_strict_refuses_to_start_with_nothing_fused(root):
+    status, output = launch([*SERVE, *server_arguments(root / "block")], root, MLAFUSE_STRICT="1")
+    assert status, output
+    assert "MLAFUSE_STRICT=1, and nothing is fused" in output

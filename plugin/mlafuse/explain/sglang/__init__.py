@@ -143,11 +143,13 @@ class Sglang(Host):
             return Projection(module.name, quant, f"SGLang's {kind} GEMM")
         if not gpu.fp8_gemm and not gpu.is_rocm:
             return Projection(module.name, quant, "Marlin")
+        method = self.method.name if self.method else options.quantization
         if scheme.block:
             backend = options.linear_backend
             gemm = gemms.block(gpu, scheme, module.shape, self.dtype, backend, options.aiter)
+        elif method == "compressed-tensors" and scheme.weights == Weights.TENSOR:
+            gemm = rules.TORCH_GEMM, None
         else:
-            method = self.method.name if self.method else options.quantization
             gemm = gemms.unblocked(gpu, quant, method, options.aiter)
         return Projection(module.name, quant, *gemm)
 

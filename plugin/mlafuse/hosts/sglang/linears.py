@@ -7,7 +7,7 @@ from sglang.srt.layers import deep_gemm_wrapper
 
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.plan import Projection
-from mlafuse.plan.sglang import CUTLASS, DEEP_GEMM
+from mlafuse.plan.sglang import CUTLASS, DEEP_GEMM, TORCH_GEMM
 
 # These take a (values, scales, dtype) tuple in place of a tensor.
 _TAKE_TUPLES = ("Fp8LinearMethod", "CompressedTensorsW8A8Fp8")
@@ -29,7 +29,7 @@ def describe_projection(name: str, linear: Any, dtype: torch.dtype) -> Projectio
     quant = _quant_of(linear)
     # With one scale for all weights, the GEMM is torch's and the activation's scale may be too.
     if linear.weight_scale.numel() != linear.weight.shape[1]:
-        return Projection(name, quant, "torch's FP8 GEMM")
+        return Projection(name, quant, TORCH_GEMM)
     rule = Rule.FAST_TOKEN if quant == Quant.FP8_TOKEN else None
     return Projection(name, quant, CUTLASS, Activation(quant, rule=rule))
 
