@@ -4,7 +4,6 @@ import time
 from typing import Any
 
 import torch
-
 from models import VOCABULARY
 
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.
