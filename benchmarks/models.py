@@ -48,6 +48,16 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
     },
 }
+_INDEXER = {"index_topk": 2048, "index_head_dim": 128}
+SHAPES["sparse"] = (
+    SHAPES["deepseek"]
+    | _INDEXER
+    | {
+        "architectures": ["DeepseekV32ForCausalLM"],
+        "model_type": "deepseek_v32",
+        "index_n_heads": 64,
+    }
+)
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
@@ -106,9 +116,13 @@ def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **chan
     }
     for index in range(layers):
         prefix = f"model.layers.{index}"
-        for name, size in _parameters(config):
+        for name, size in _parameters(config, index):
             if len(size) == 1:
                 made = {"weight": (1 + 0.2 * random(*size)).bfloat16()}
+                if name.endswith("k_norm"):
+                    made["bias"] = 0.2 * random(*size)
+            elif name.endswith("weights_proj"):
+                made = _stored(random(*size) * size[1] ** -0.5, "bf16")
             else:
                 plain = f"{prefix}.{name}" in config.get("quantization_config", {}).get(
                     "ignore", ()
@@ -119,7 +133,7 @@ def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **chan
     return folder
 
 
-def _parameters(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]:
+def _parameters(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple[int, ...]]]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     heads = config["num_attention_heads"]
     yield "input_layernorm", (hidden,)
@@ -149,6 +163,12 @@ def _parameters(config: dict[str, Any]) -> Iterator[tuple[str, tuple[int, ...]]]
     yield "self_attn.kv_a_layernorm", (latent,)
     yield "self_attn.kv_b_proj", (heads * (nope + config["v_head_dim"]), latent)
     yield "self_attn.o_proj", (hidden, heads * config["v_head_dim"])
+    if "index_topk" in config and config.get("indexer_types", {index: "full"})[index] == "full":
+        width, index_heads = config["index_head_dim"], config["index_n_heads"]
+        yield "self_attn.indexer.wq_b", (index_heads * width, rank)
+        yield "self_attn.indexer.wk", (width, hidden)
+        yield "self_attn.indexer.k_norm", (width,)
+        yield "self_attn.indexer.weights_proj", (index_heads, hidden)
 
 
 def _stored(weight: torch.Tensor, weights: str) -> dict[str, torch.Tensor]:

@@ -24,15 +24,16 @@ from sglang_report import BF16_CACHE, render
 
 _LAYERS = 4
 _ROUNDS = 3
-_BACKENDS = ("fa3", "flashinfer", "flashmla")
+_BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
 # Name: environment, pool in tokens.
 _VARIANTS = {"stock": ({}, 1 << 17), "mlafuse": (PLUGIN, 1 << 17), "large pool": (PLUGIN, 1 << 20)}
 
 
-def _start(model: Path, logs: Path, backend: str, variant: str) -> SglangEngine:
+def _start(folder: Path, logs: Path, backend: str, variant: str) -> SglangEngine:
     environment, pool = _VARIANTS.get(variant, _VARIANTS["stock"])
+    shape = "sparse" if backend == "dsa" else "deepseek"
     return SglangEngine(
-        model,
+        write_config(folder / backend / variant, shape, "block", _LAYERS, moe_layer_freq=1),
         logs / f"{backend}-{variant.replace(' ', '-')}.log",
         environment,
         load_format="dummy",
@@ -51,13 +52,14 @@ def _start(model: Path, logs: Path, backend: str, variant: str) -> SglangEngine:
 def measure(backends: list[str], logs: Path | None) -> dict[str, Any]:
     """Raw results, by back end and then by variant."""
     keys = [(backend, variant) for backend in backends for variant in _VARIANTS]
-    results: dict[str, Any] = {backend: {} for backend in ["fa3", *backends]}
+    keys = [key for key in keys if key != ("dsa", "large pool")]  # it has no cast to remove
+    keys += [("fa3", BF16_CACHE)] * ("flashmla" in backends)
+    results: dict[str, Any] = {backend: {} for backend, _ in keys}
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        model = write_config(folder / "model", "deepseek", "block", _LAYERS, moe_layer_freq=1)
         engines = {
-            key: stack.enter_context(contextlib.closing(_start(model, logs or folder, *key)))
-            for key in [*keys, ("fa3", BF16_CACHE)]
+            key: stack.enter_context(contextlib.closing(_start(folder, logs or folder, *key)))
+            for key in keys
         }
         for engine in engines.values():
             engine.submit(workloads.step_times)  # compiles what is still missing

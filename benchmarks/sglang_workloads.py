@@ -12,7 +12,12 @@ import torch
 from models import VOCABULARY
 
 # Name: requests, prompt tokens.
-CASES = {"decode 1": (1, 1024), "decode 64": (64, 1024), "prefill 4096": (4, 4096)}
+CASES = {
+    "decode 1": (1, 1024),
+    "decode 64": (64, 1024),
+    "decode 1, long": (1, 4096),  # so that a sparse model's indexer selects
+    "prefill 4096": (4, 4096),
+}
 _DECODE_STEPS = 48  # more than the prompts take, so that a decode layer is the commonest
 _ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
 

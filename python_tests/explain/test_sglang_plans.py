@@ -32,6 +32,8 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
             {"input_norm_quant", "q_norm_quant"},
         ),
         (model(fp8()), "B200", FP8, {"store_kv"}),
+        (SPARSE, "H100", FP8, ALL - {"concat_k", "gather_kv"}),
+        (SPARSE, "H100", {}, {"store_kv"}),
         (SPARSE, "MI300X", FP8, {"store_kv"}),
     ],
 )

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from tensors import assert_last_bit_only, assert_same_bytes
 
 from mlafuse import ops
 from mlafuse.formats import Activation, ScaleLayout
 from mlafuse.ops import quantiser, reference
+from tensors import assert_last_bit_only, assert_same_bytes
 
 FORMATS = [
     "fp8-static",

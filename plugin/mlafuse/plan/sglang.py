@@ -18,7 +18,7 @@ DEEP_GEMM = "the deep_gemm block GEMM"
 CUTLASS = "the CUTLASS FP8 GEMM"
 TORCH_GEMM = "the torch FP8 GEMM"
 _VERIFIED_GEMMS = {(DEEP_GEMM, Quant.FP8_GROUP128), (CUTLASS, Quant.FP8_TOKEN)}
-_VERIFIED_BACKENDS = ("fa3", "flashinfer", "flashmla")
+_VERIFIED_BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
 
 
 class Feature(StrEnum):
@@ -70,20 +70,27 @@ def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) 
     return Cache(dtype, f"the pool's rows hold {row} values of {dtype}")
 
 
-SPARSE = Obstacle("not verified with sparse attention", ALL_BUT_STORE)
 LLAMA_4_SCALING = Obstacle("not verified with llama_4_scaling", AROUND_ATTENTION)
-FP8_W_UK = Obstacle(
-    "SGLang multiplies by this layer's W_UK in FP8", frozenset({Fusion.DECODE_QUERY})
-)
 
 
-def layer_obstacles(layer: Layer, backend: str) -> Iterator[Obstacle]:
+def fp8_w_uk(sparse: bool) -> Obstacle:
+    """For a layer whose W_UK stays FP8. A sparse one has `rope_store` only with the query."""
+    fusions = AROUND_ATTENTION if sparse else frozenset({Fusion.DECODE_QUERY})
+    return Obstacle("SGLang multiplies by this layer's W_UK in FP8", fusions)
+
+
+def layer_obstacles(layer: Layer, backend: str, sparse: bool) -> Iterator[Obstacle]:
     """What stands down in `layer` on the attention back end of this name."""
     mla = layer.mla
     if mla is None:
         return
-    if backend not in _VERIFIED_BACKENDS:
+    if backend not in _VERIFIED_BACKENDS or sparse != (backend == "dsa"):
         yield Obstacle(f"not verified with the {backend} attention back end", ALL_BUT_STORE)
+    if backend == "dsa":
+        yield Obstacle("not verified with sparse attention", frozenset({Fusion.CONCAT_K}))
+        if mla.cache.layout != CacheLayout.DS_MLA:
+            reason = f"not verified with sparse attention and the {mla.cache.layout} cache layout"
+            yield Obstacle(reason, ALL_BUT_STORE)
     if layer.dtype != "bfloat16":
         yield Obstacle(f"not verified in SGLang with a {layer.dtype} model", ALL_BUT_STORE)
     if not mla.shape.qk_rope_head_dim:

@@ -28,6 +28,7 @@ LAUNCHES = {
     "fa3": ("block", FP8 | {"attention_backend": "fa3"}, ALL - {"concat_k"}),
     "flashinfer": ("block", FP8 | {"attention_backend": "flashinfer"}, ALL),
     "flashmla": ("block", FP8 | {"attention_backend": "flashmla"}, ALL),
+    "sparse": ("sparse", FP8, ALL - {"concat_k", "gather_kv"}),
     "fa3-pages": (
         "token",
         FP8 | {"attention_backend": "fa3", "page_size": 16},
@@ -52,15 +53,16 @@ def checkpoint(folder, name):
     from models import WEIGHTS, write_checkpoint
 
     changes = {"moe_layer_freq": 1}
-    if name != "block":
+    if name in ("token", "q_proj"):
         # W_UK is FP8 but in layer 1, where the two input projections of q_proj models also differ.
         plain = ["kv_b_proj", *["kv_a_proj_with_mqa"] * (name == "q_proj")]
         ignore = ["lm_head", *(f"model.layers.1.self_attn.{each}" for each in plain)]
         changes |= {"quantization_config": WEIGHTS["token"] | {"ignore": ignore}}
     if name == "q_proj":
         changes |= {"q_lora_rank": None, "hidden_size": 2048, "rope_scaling": None}
-    weights = "block" if name == "block" else "token"
-    return write_checkpoint(folder / name, "deepseek", weights, LAYERS, **changes)
+    weights = "token" if "quantization_config" in changes else "block"
+    shape = "sparse" if name == "sparse" else "deepseek"
+    return write_checkpoint(folder / name, shape, weights, LAYERS, **changes)
 
 
 def run_engine(model, name, variant):

@@ -99,8 +99,6 @@ class Sglang(Host):
             found.append(Obstacle(f"not verified with {Feature.SPECULATION}"))
         if model.mla and model.family not in _HOOKED:
             found.append(Obstacle(f"the attention layers of {model.architecture} are not hooked"))
-        if model.sparse:
-            found.append(rules.SPARSE)
         if model.config["llama_4_scaling"]:
             found.append(rules.LLAMA_4_SCALING)
         return tuple(found)
@@ -108,9 +106,9 @@ class Sglang(Host):
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):
             return layer
-        found = list(rules.layer_obstacles(layer, attention.backend))
+        found = list(rules.layer_obstacles(layer, attention.backend, self.model.sparse))
         if self._keeps_w_uk_in_fp8(layer):
-            found.append(rules.FP8_W_UK)
+            found.append(rules.fp8_w_uk(self.model.sparse))
         # Only the weights tell a k_scale. Checkpoints that have one declare an FP8 cache.
         scaled = bool(self.method and self.method.kv_cache)
         if note := rules.advice(layer, self.gpu, self.launch(), attention.backend, scaled):

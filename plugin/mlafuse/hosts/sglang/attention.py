@@ -32,6 +32,28 @@ SEAMS = {
 }
 
 
+def rope_store(
+    layer: Any, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
+) -> None:
+    """The op, for a layer's query and its latent and RoPE `keys`, into the pool in use."""
+    pool, norm = get_token_to_kv_pool(), layer.kv_a_layernorm
+    latent, rope = keys.tensor_split([layer.kv_lora_rank], -1)
+    ops.rope_store(
+        query,
+        latent,
+        rope,
+        norm.weight,
+        norm.variance_epsilon,
+        positions=positions,
+        cos_sin=layer.rotary_emb.cos_sin_cache,
+        neox=layer.rotary_emb.is_neox_style,
+        cache=pool.get_key_buffer(layer.layer_id),
+        slots=batch.out_cache_loc,
+        **store_options(pool, layer.mlafuse_layout),
+        **outputs,
+    )
+
+
 class FusedAttention(DeepseekV2AttentionMLA):
     """The host's layer, with the kv norm, both RoPEs and the store in one op."""
 
@@ -81,7 +103,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
         query, keys = self._projected(hidden_states)
         latent = keys.new_empty(len(keys), self.kv_lora_rank)
         rope = keys.new_empty(len(keys), self.qk_rope_head_dim)
-        self._rope_store(query, keys, positions, batch, latent_out=latent, rope_out=rope)
+        rope_store(self, query, keys, positions, batch, latent_out=latent, rope_out=rope)
         return query, latent, rope
 
     def _projected(self, hidden_states: Any) -> tuple[Tensor, Tensor]:
@@ -91,26 +113,6 @@ class FusedAttention(DeepseekV2AttentionMLA):
         latents = get_attn_tp_context().fetch_qkv_latent()
         q_latent, keys = latents.tensor_split([self.q_lora_rank], -1)
         return self.q_b_proj_forward(self.q_a_layernorm(q_latent)), keys
-
-    def _rope_store(
-        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
-    ) -> None:
-        pool, norm = get_token_to_kv_pool(), self.kv_a_layernorm
-        latent, rope = keys.tensor_split([self.kv_lora_rank], -1)
-        ops.rope_store(
-            query,
-            latent,
-            rope,
-            norm.weight,
-            norm.variance_epsilon,
-            positions=positions,
-            cos_sin=self.rotary_emb.cos_sin_cache,
-            neox=self.rotary_emb.is_neox_style,
-            cache=pool.get_key_buffer(self.layer_id),
-            slots=batch.out_cache_loc,
-            **store_options(pool, self.mlafuse_layout),
-            **outputs,
-        )
 
 
 class AbsorbingAttention(FusedAttention):
@@ -133,7 +135,7 @@ class AbsorbingAttention(FusedAttention):
             dtype=query.dtype if scale is None else torch.float8_e4m3fn,
         )
         outputs = {"w_uk": self.w_kc, "decode_query": absorbed, "query_scale": scale}
-        self._rope_store(query, keys, positions, forward_batch, **outputs)
+        rope_store(self, query, keys, positions, forward_batch, **outputs)
         return absorbed, forward_batch, zero_allocator
 
     def forward_absorb_core(self, query: Tensor, forward_batch: Any, zero_allocator: Any) -> Tensor:

@@ -15,11 +15,13 @@ from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang.attention import AbsorbingAttention, FusedAttention
 from mlafuse.hosts.sglang.linears import describe_projection
 from mlafuse.hosts.sglang.pool import name_of
+from mlafuse.hosts.sglang.sparse import SparseAttention
 from mlafuse.plan import Cache, Launch, Layer, Mla, Obstacle
 from mlafuse.plan import sglang as rules
 from mlafuse.plan.sglang import Feature
 from mlafuse.settings import Fusion
 
+_OURS = (FusedAttention, AbsorbingAttention, SparseAttention)
 # Between their input norm and attention, these touch the hidden state in no way.
 _PLAIN_DECODERS = ("DeepseekV2DecoderLayer", "Glm4MoeLiteDecoderLayer")
 # These differ only in how they fill their table.
@@ -101,7 +103,10 @@ def describe_layer(
         inputs=tuple(describe_projection(*each, dtype) for each in linears.items()),
         mla=Mla(shape, cache(shape), q_b_proj and describe_projection("q_b_proj", q_b_proj, dtype)),
     )
-    obstacles = [*_layer_obstacles(decoder, config), *rules.layer_obstacles(layer, backend)]
+    obstacles = [
+        *_layer_obstacles(decoder, config),
+        *rules.layer_obstacles(layer, backend, attention.use_dsa),
+    ]
     return replace(layer, obstacles=tuple(obstacles))
 
 
@@ -117,12 +122,16 @@ def _is_plain(norm: Any, dtype: torch.dtype) -> bool:
 
 def _layer_obstacles(decoder: Any, config: Any) -> Iterator[Obstacle]:
     attention, dtype = decoder.self_attn, config.dtype
-    if type(attention) not in (DeepseekV2AttentionMLA, FusedAttention, AbsorbingAttention):
+    if type(attention) not in (DeepseekV2AttentionMLA, *_OURS):
         reason = f"{type(attention).__name__} is not a class that mlafuse hooks"
         yield Obstacle(reason, rules.ALL_BUT_STORE)
         return
     if attention.use_dsa:
-        yield rules.SPARSE
+        kernel = context.get_exec().kernel.dsa_decode_backend
+        indexer = type(attention.indexer).__name__
+        if kernel != "flashmla_kv" or indexer not in ("Indexer", "NoneType"):
+            reason = f"not verified with {indexer} and the {kernel} sparse decode kernel"
+            yield Obstacle(reason, rules.ALL_BUT_STORE)
     if attention.attn_mqa.sliding_window_size > 0:
         yield Obstacle("not verified with a sliding window", rules.ALL_BUT_STORE)
     if fault := _input_norm_fault(decoder, dtype):
@@ -143,7 +152,7 @@ def _layer_obstacles(decoder: Any, config: Any) -> Iterator[Obstacle]:
     }
     yield from (Obstacle(reason, rules.AROUND_ATTENTION) for reason, on in faults.items() if on)
     if w_uk is not None and w_uk.dtype != dtype:
-        yield rules.FP8_W_UK
+        yield rules.fp8_w_uk(attention.use_dsa)
 
 
 def _input_norm_fault(decoder: Any, dtype: torch.dtype) -> str | None:

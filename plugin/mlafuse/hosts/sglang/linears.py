@@ -16,7 +16,7 @@ _DEEP_GEMM_FUNCTION = "deepgemm_w8a8_block_fp8_linear_with_fallback"
 
 def describe_projection(name: str, linear: Any, dtype: torch.dtype) -> Projection:
     """A linear layer as the guards see it."""
-    method = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
+    method: Any = getattr(linear, "scheme", None) or getattr(linear, "quant_method", None)
     kind = type(method).__name__
     if kind == "UnquantizedLinearMethod":
         return Projection(name)

@@ -1,4 +1,4 @@
-"""Norm + quant: the norm hands its readers the tuple that SGLang's FP8 linear layers take."""
+"""Norm + quant. SGLang's FP8 linear layers take a tuple of values, scales and output dtype."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +9,11 @@ from mlafuse import ops
 from mlafuse.formats import Activation
 
 
-def fuse_norm(norm: Any, form: Activation, others: Sequence[Any] = ()) -> None:
-    """Make `norm` emit `form`, and 16 bits for the linear layers `others`.
+def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], shared: bool) -> None:
+    """Make `norm` emit `form` for the linear layers `takers`.
 
-    A fused all-reduce does the norm by itself, so readers may still get a tensor.
+    If it is `shared` with other readers, it returns its 16-bit output with the tuple attached.
+    A fused all-reduce does the norm by itself, so takers may still get a bare tensor.
     """
     if "forward" in vars(norm):
         return
@@ -22,15 +23,17 @@ def fuse_norm(norm: Any, form: Activation, others: Sequence[Any] = ()) -> None:
         if residual is not None and addition is not None:
             residual = residual + addition
         values, scales, *copy = ops.norm_quant(
-            x, norm.weight, norm.variance_epsilon, name, residual, keep_normed=bool(others)
+            x, norm.weight, norm.variance_epsilon, name, residual, keep_normed=shared
         )
-        normed = values, scales, x.dtype, *copy
+        normed: Any = values, scales, x.dtype
+        if shared:
+            copy[0].mlafuse_quantised, normed = normed, copy[0]
         return normed if residual is None else (normed, residual)
 
-    for linear in others:
-        linear.register_forward_pre_hook(_take_the_copy)
+    for linear in takers if shared else ():
+        linear.register_forward_pre_hook(_take_the_tuple)
     norm.forward = forward
 
 
-def _take_the_copy(_: Any, arguments: tuple[Any, ...]) -> tuple[Tensor] | None:
-    return (arguments[0][3],) if isinstance(arguments[0], tuple) else None
+def _take_the_tuple(_: Any, arguments: tuple[Any, ...]) -> tuple[Any, ...]:
+    return getattr(arguments[0], "mlafuse_quantised", arguments[0]), *arguments[1:]

@@ -10,14 +10,14 @@ import torch
 from sglang.srt.runtime_context import get_parallel
 
 from mlafuse.check import startup
-from mlafuse.formats import CacheLayout, MlaShape
+from mlafuse.formats import Activation, CacheLayout, MlaShape
 from mlafuse.hosts import patching
-from mlafuse.hosts.sglang import attention, describe, moe, norms, pool
+from mlafuse.hosts.sglang import attention, describe, moe, norms, pool, sparse
 from mlafuse.hosts.sglang.backends import module_of
+from mlafuse.hosts.sglang.linears import describe_projection
 from mlafuse.ops import backends, library
 from mlafuse.plan import Cache, Layer, LayerPlan, MoeChoice, Obstacle, Plan, decide
 from mlafuse.plan import sglang as rules
-from mlafuse.plan.guards import shares_input
 from mlafuse.plan.summary import summary
 from mlafuse.settings import Fusion, Settings
 
@@ -27,10 +27,11 @@ logger = logging.getLogger("mlafuse")
 def check() -> None:
     """Raise StartupError unless every method that we override or call is as we know it."""
     hooks = module_of(describe.backend_name())
-    seams = attention.SEAMS | pool.SEAMS | (hooks.SEAMS if hooks else {})
+    modules = filter(None, [attention, pool, sparse, hooks])
     patching.check(
         patching.Patch(owner, name, parameters, wrap=lambda original: original)
-        for owner, methods in seams.items()
+        for module in modules
+        for owner, methods in module.SEAMS.items()
         for name, parameters in methods.items()
     )
 
@@ -71,12 +72,12 @@ def fuse(runner: Any, settings: Settings) -> Plan:
     )
     decoders = [decoder for _, decoder in describe.decoder_layers(runner.model)]
     for decoder, layer in zip(decoders, plan.layers, strict=True):
-        hook_layer(decoder, layer)
+        _hook_layer(decoder, layer, config.dtype)
     if _everywhere(plan, Fusion.STORE_KV):
         pool.fuse_store(kv_pool, CacheLayout(plan.kv_cache()["layout"]))
     gathers = _everywhere(plan, Fusion.GATHER_KV)
     queries = any(layer.fusions[Fusion.DECODE_QUERY].enabled for layer in plan.layers)
-    if (gathers or queries) and type(backend) is hooks.Host:
+    if hooks and (gathers or queries) and type(backend) is hooks.Host:
         backend.__class__ = hooks.Fused
         backend.allocate(config.dtype if gathers else None)
     if get_parallel().tp_rank == 0:
@@ -84,20 +85,31 @@ def fuse(runner: Any, settings: Settings) -> Plan:
     return plan
 
 
-def hook_layer(decoder: Any, plan: LayerPlan) -> None:
-    """Apply one layer's decisions."""
+def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype) -> None:
     layer, mla, fusions = decoder.self_attn, plan.layer.mla, plan.fusions
     if form := fusions[Fusion.INPUT_NORM_QUANT].emits:
-        linears, (lead, *rest) = describe.input_linears(layer), plan.layer.inputs
-        others = [linears[each.name] for each in rest if not shares_input(lead, each)]
-        norms.fuse_norm(decoder.input_layernorm, form, others)
+        readers = [*describe.input_linears(layer).values(), getattr(layer.indexer, "wk", None)]
+        _hook_norm(decoder.input_layernorm, form, readers, layer.use_dsa, dtype)
     if form := fusions[Fusion.Q_NORM_QUANT].emits:
-        norms.fuse_norm(layer.q_a_layernorm, form)
+        readers = [layer.q_b_proj, getattr(layer.indexer, "wq_b", None)]
+        _hook_norm(layer.q_a_layernorm, form, readers, layer.use_dsa, dtype)
     if mla and fusions[Fusion.ROPE_STORE].enabled:
-        decode_query = fusions[Fusion.DECODE_QUERY].enabled
-        attention.fuse_rope_store(layer, CacheLayout(mla.cache.layout), decode_query)
+        layout, query = CacheLayout(mla.cache.layout), fusions[Fusion.DECODE_QUERY].enabled
+        if not layer.use_dsa:
+            attention.fuse_rope_store(layer, layout, query)
+        elif query:
+            sparse.fuse_rope_store(layer, layout)
     if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(layer)
+
+
+def _hook_norm(
+    norm: Any, form: Activation, readers: list[Any], is_sparse: bool, dtype: torch.dtype
+) -> None:
+    """An indexer also reads 16 bits. `readers` may hold None for linear layers that it lacks."""
+    linears = list(filter(None, readers))
+    takers = [each for each in linears if describe_projection("", each, dtype).accepts == form]
+    norms.fuse_norm(norm, form, takers, is_sparse or takers != linears)
 
 
 def _device(holder: Any) -> torch.device:
