@@ -23,7 +23,7 @@ from sglang_engines import PLUGIN, SglangEngine
 from sglang_report import BF16_CACHE, render
 
 _LAYERS = 4
-_ROUNDS = 3
+_ROUNDS = 2
 _BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
 # Name: environment, pool in tokens.
 _VARIANTS = {"stock": ({}, 1 << 17), "mlafuse": (PLUGIN, 1 << 17), "large pool": (PLUGIN, 1 << 20)}
@@ -66,7 +66,7 @@ def measure(backends: list[str], logs: Path | None) -> dict[str, Any]:
         for (backend, variant), engine in list(engines.items()):
             try:
                 engine.result()
-                results[backend][variant] = {"steps": []}
+                results[backend][variant] = {"steps": [], "traces": {}}
             except RuntimeError as error:  # the report says that it is missing
                 print(error)
                 del engines[backend, variant]
@@ -74,8 +74,17 @@ def measure(backends: list[str], logs: Path | None) -> dict[str, Any]:
             for (backend, variant), engine in engines.items():
                 results[backend][variant]["steps"].append(engine.call(workloads.step_times))
         # Last, because a profiler that has once run slows every launch.
-        for (backend, variant), engine in engines.items():
-            results[backend][variant]["traces"] = engine.call(workloads.kernel_traces)
+        for case in workloads.CASES:
+            for key, engine in engines.items():
+                engine.submit(workloads.start_profile, folder.joinpath(*key, case))
+            for engine in engines.values():
+                engine.result()
+            for engine in engines.values():
+                engine.call(workloads.run_case, case)
+            for key, engine in engines.items():
+                engine.submit(workloads.stop_profile, folder.joinpath(*key, case))
+            for (backend, variant), engine in engines.items():
+                results[backend][variant]["traces"][case] = engine.result()
     return results
 
 

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -38,26 +37,27 @@ def step_times(engine: Any) -> dict[str, float]:
         if case.startswith("prefill"):
             times[case] = prefill / requests
         else:
-            steps = 4 * _DECODE_STEPS
+            steps = 2 * _DECODE_STEPS
             times[case] = (_generate(engine, case, 1 + steps) - prefill) / steps
     return times
 
 
-def kernel_traces(engine: Any) -> dict[str, list[tuple[str, float, float]]]:
-    """For each case, every GPU kernel's name, start and end in microseconds."""
-    traces = {}
-    for case in CASES:
-        with tempfile.TemporaryDirectory() as folder:
-            engine.start_profile(output_dir=folder, activities=["GPU"], with_stack=False)
-            _generate(engine, case, 1 if case.startswith("prefill") else _DECODE_STEPS)
-            engine.stop_profile()
-            (file,) = Path(folder).rglob("*.trace.json.gz")
-            events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
-        events = [each for each in events if each.get("cat") in _ON_THE_GPU]
-        events.sort(key=lambda each: each["ts"])
-        origin = events[0]["ts"]
-        traces[case] = [
-            (each["name"][:160], each["ts"] - origin, each["ts"] - origin + each["dur"])
-            for each in events
-        ]
-    return traces
+def start_profile(engine: Any, folder: Path) -> None:
+    """Record the GPU's kernels from now on."""
+    engine.start_profile(output_dir=str(folder), activities=["GPU"], with_stack=False)
+
+
+def run_case(engine: Any, case: str) -> None:
+    """Run one case."""
+    _generate(engine, case, 1 if case.startswith("prefill") else _DECODE_STEPS)
+
+
+def stop_profile(engine: Any, folder: Path) -> list[tuple[str, float, float]]:
+    """Every recorded kernel's name, start and end in microseconds."""
+    engine.stop_profile()
+    file = max(folder.glob("*.trace.json.gz"), key=lambda each: each.stat().st_mtime)
+    events = json.loads(gzip.decompress(file.read_bytes()))["traceEvents"]
+    events = [each for each in events if each.get("cat") in _ON_THE_GPU]
+    origin = min(each["ts"] for each in events)
+    starts = sorted((each["ts"] - origin, each["dur"], each["name"][:160]) for each in events)
+    return [(name, round(start, 2), round(start + length, 2)) for start, length, name in starts]

@@ -2,6 +2,7 @@
 distance between two stock variants on the same back end. Run with -s to see the figures."""
 
 import contextlib
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -43,6 +44,8 @@ LAUNCHES = {
 FAULTS = {"rope": break_rope, "scale": break_a_scale}
 # The second stock variant has no graphs, and multiplies with Triton.
 OTHER = {
+    "cuda_graph_bs_decode": None,
+    "cuda_graph_bs_prefill": None,
     "disable_decode_cuda_graph": True,
     "disable_prefill_cuda_graph": True,
     "fp8_gemm_runner_backend": "triton",
@@ -111,6 +114,7 @@ def test_same_answers(runs, name, ours):
     assert {each for each in fused if fused[each] == LAYERS} == expected
     assert fused == predicted_layers(folder, GPUS["sm90"], arguments)
     assert "mlafuse 0" not in runs[name, "stock"].result()[1]
+    assert set(re.findall(r"Prefill batch.*cuda graph: (\w+)", log)) == {"True", "False"}
     assert all(ratio <= 2 for ratio in found.values())
 
 
