@@ -45,8 +45,10 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
             columns = [sorted(_figures(runs[name], shape)) for name in names]
             for row in zip(*columns, strict=True):
                 *theirs, mine = (figure for _, figure, _ in row)
+                # Memory depends on how the graph is split, so it is held to the same settings.
+                peer = theirs[0] if row[0][0][0].startswith("memory") else min(theirs)
                 cells = [*row[0][0], *(f"{figure:.1f}{spread}" for _, figure, spread in row)]
-                lines.append(f"| {' | '.join(cells)} | {min(theirs) / mine:.2f} |")
+                lines.append(f"| {' | '.join(cells)} | {peer / mine:.2f} |")
         for variant, run in runs.items() if kernels else ():
             for case, trace in run.get("traces", {}).items():
                 lines += ["", f"{weights}, {variant}, {case}: wait, length, kernel"]

@@ -22,6 +22,7 @@ from engines import VARIANTS, Engine, variant_arguments
 from models import write_config
 from report import render
 
+Key = tuple[str, str, str]  # shape, weights, variant
 _LAYERS = 8
 _ROUNDS = 5
 _ENGINES = [
@@ -54,11 +55,11 @@ def _start(folder: Path, logs: Path, shape: str, weights: str, variant: str) -> 
     )
 
 
-def measure(keys: list[tuple[str, str, str]], logs: Path | None) -> dict[tuple[str, ...], Any]:
+def measure(keys: list[Key], logs: Path | None) -> dict[Key, Any]:
     """Raw results for each shape, weights and variant whose engine starts."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        engines: dict[tuple[str, ...], Engine] = {}
+        engines: dict[Key, Engine] = {}
         for key in keys:
             engine = stack.enter_context(contextlib.closing(_start(folder, logs or folder, *key)))
             engine.submit(workloads.step_times)

@@ -4,6 +4,7 @@ import time
 from typing import Any
 
 import torch
+
 from models import VOCABULARY
 
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.
@@ -103,8 +104,9 @@ def memory(llm: Any) -> dict[str, Any]:
     torch.cuda.reset_peak_memory_stats()
     step_times(llm)
     torch.cuda.empty_cache()  # the other engines need it
+    versions = f"vLLM {vllm.__version__}, torch {torch.__version__}"
     return {
         "resting": torch.cuda.memory_allocated() / 2**20,
         "peak": torch.cuda.max_memory_allocated() / 2**20,
-        "machine": f"{torch.cuda.get_device_name()}, vLLM {vllm.__version__}, torch {torch.__version__}",
+        "machine": f"{torch.cuda.get_device_name()}, {versions}",
     }

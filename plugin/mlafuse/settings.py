@@ -28,6 +28,7 @@ class Fusion(StrEnum):
     """The fusions, by the names that logs, plans and MLAFUSE_DISABLE use."""
 
     INPUT_NORM_QUANT = "input_norm_quant"
+    INPUT_NORM = "input_norm"
     Q_NORM_QUANT = "q_norm_quant"
     ROPE_STORE = "rope_store"
     DECODE_QUERY = "decode_query"

@@ -10,7 +10,10 @@ from mlafuse_entrypoints.cli import main
 
 
 def test_check_needs_no_host():
-    script = "import sys; sys.modules.update(vllm=None, sglang=None); import runpy; runpy.run_module('mlafuse_entrypoints.cli', run_name='__main__')"
+    script = (
+        "import runpy, sys; sys.modules.update(vllm=None, sglang=None);"
+        "runpy.run_module('mlafuse_entrypoints.cli', run_name='__main__')"
+    )
     done = subprocess.run([sys.executable, "-c", script, "check"], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("Fused and unfused agree.\n")
@@ -33,7 +36,7 @@ def test_a_wrong_rope_fails(capsys):
     ("variable", "valid"),
     [
         ("MLAFUSE_BACKEND", "auto, native, triton, reference"),
-        ("MLAFUSE_DISABLE", "input_norm_quant, q_norm_quant, rope_store"),
+        ("MLAFUSE_DISABLE", "input_norm_quant, input_norm, q_norm_quant"),
         ("MLAFUSE_STRICT", "1, true, 0, false"),
     ],
 )

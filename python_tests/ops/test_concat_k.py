@@ -1,8 +1,8 @@
 import pytest
 import torch
-from tensors import assert_same_bytes
 
 from mlafuse import ops
+from tensors import assert_same_bytes
 
 
 @pytest.mark.parametrize("tokens", [0, 1, 6])

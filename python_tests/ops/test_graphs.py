@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from tensors import assert_same_bytes
 
 from mlafuse import ops
+from tensors import assert_same_bytes
 
 
 def prologue(x, residual, weight, positions, table, cache, w_uk):

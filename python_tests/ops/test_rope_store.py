@@ -1,10 +1,10 @@
 import pytest
 import torch
-from tensors import assert_last_bit_only, assert_same_bytes
 
 from mlafuse import ops
 from mlafuse.check.formats import empty_cache
 from mlafuse.formats import CacheLayout
+from tensors import assert_last_bit_only, assert_same_bytes
 
 FP8 = torch.float8_e4m3fn
 # Heads, latent, nope, rope: DeepSeek and Kimi, GLM, MiniCPM3, no RoPE, and one that no tile fits.

@@ -1,5 +1,7 @@
 """A built-in MLA layer, computed with the fused ops and, step by step, without them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
@@ -55,14 +57,11 @@ class Layer:
         cache = empty_cache(self.layout, 5, 8, LATENT, ROPE, self.dtype, self.fp8).to(self.device)
         absorbed = query.new_empty(TOKENS, HEADS, LATENT + ROPE)
         normed, rotated = torch.empty_like(latent), torch.empty_like(rope)
-        inputs, rotary = (
-            (latent, rope, self.kv_norm, EPS),
-            {"positions": self.positions, "cos_sin": self.cos_sin},
+        inputs = query, latent, rope, self.kv_norm, EPS
+        rope_store = partial(
+            ops.rope_store, *inputs, positions=self.positions, cos_sin=self.cos_sin
         )
-        ops.rope_store(
-            query,
-            *inputs,
-            **rotary,
+        rope_store(
             cache=cache,
             slots=self.positions.flip(0),
             layout=self.layout,
@@ -70,7 +69,7 @@ class Layer:
             w_uk=self.kv_b_proj[:, :NOPE],
             decode_query=absorbed,
         )
-        ops.rope_store(query, *inputs, **rotary, latent_out=normed, rope_out=rotated)
+        rope_store(latent_out=normed, rope_out=rotated)
         nope, values = self._expand(normed)
         stored = torch.cat(read_cache(cache, self.layout, LATENT), -1).flip(0)
         stored *= CACHE_SCALE if self.layout == CacheLayout.FP8 else 1
@@ -143,8 +142,8 @@ def _through_groups(x: Tensor, size: int, ue8m0: bool, fp8: torch.dtype) -> Tens
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    heads_first = (each.float().transpose(0, 1) for each in (query, keys, values))
-    return scaled_dot_product_attention(*heads_first, is_causal=True, scale=(NOPE + ROPE) ** -0.5)
+    q, k, v = (each.float().transpose(0, 1) for each in (query, keys, values))
+    return scaled_dot_product_attention(q, k, v, is_causal=True, scale=(NOPE + ROPE) ** -0.5)
 
 
 def _decode(absorbed: Tensor, stored: Tensor) -> Tensor:

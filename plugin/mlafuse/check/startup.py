@@ -103,6 +103,8 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
                 yield layer.dtype, _norm_quant, layer.hidden_size, form
         if not layer.mla:
             continue
+        if fusions[Fusion.INPUT_NORM].enabled:
+            yield layer.dtype, _norm_quant, layer.hidden_size, Activation(Quant.NONE)
         if emitted := fusions[Fusion.Q_NORM_QUANT].emits:
             yield layer.dtype, _norm_quant, layer.mla.shape.q_lora_rank, emitted
         if fusions[Fusion.ROPE_STORE].enabled:
@@ -123,12 +125,13 @@ def _norm_quant(bench: _Bench, width: int, form: Activation) -> list[Tensor]:
         values, scales = ops.norm_quant(
             x, bench.random(width), 1e-6, form, residual, scale=scale, fp8_dtype=bench.fp8
         )
-        # Copied as it lies, so that no kernel of torch's is loaded for our sake.
-        results += [dequantise(values.cpu(), _to_cpu(scales), form), residual.cpu()]
+        values = values.cpu() if scales is None else dequantise(values.cpu(), _to_cpu(scales), form)
+        results += [values, residual.cpu()]
     return results
 
 
 def _to_cpu(tensor: Tensor) -> Tensor:
+    """Copied as it lies, so that no kernel of torch's is loaded for our sake."""
     storage = tensor.untyped_storage().cpu()
     return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
         storage, 0, tensor.shape, tensor.stride()
@@ -142,7 +145,8 @@ def _rope_store(bench: _Bench, shape: MlaShape, layout: CacheLayout) -> list[Ten
         shape.qk_nope_head_dim,
         shape.qk_rope_head_dim,
     )
-    results, tokens, decodes = [], 7, 3
+    results: list[Tensor] = []
+    tokens, decodes = 7, 3
     for neox, query_dtype in (False, bench.fp8), (True, bench.dtype):
         # Row by row as vLLM keeps it, then column by column as SGLang does.
         w_uk = bench.random(heads, width, nope).mT if neox else bench.random(heads, nope, width)

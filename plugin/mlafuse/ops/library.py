@@ -2,13 +2,13 @@
 
 import ctypes
 import functools
-import hashlib
 import struct
 from pathlib import Path
 
 import torch
 
 from mlafuse.hardware import CPU, Gpu, by_architecture
+from mlafuse.ops import replay
 
 _QUEUE = struct.Struct("Pii")
 
@@ -25,7 +25,7 @@ def gpu_of(device: torch.device) -> Gpu:
 
 
 class Library:
-    """One build of csrc. Loading raises OSError."""
+    """One build of csrc. Loading raises OSError, or AttributeError if an entry is missing."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -35,25 +35,24 @@ class Library:
         self.architectures = frozenset(self._dll.mlafuse_architectures().decode().split(":"))
         self.has_mma = bool(self._dll.mlafuse_has_mma())
 
-    def digest(self) -> str:
-        """A hash of the machine code."""
-        return hashlib.sha256(self.path.read_bytes()).hexdigest()
-
     def launch(self, entry: str, device: torch.device, params: bytes) -> None:
         """Queue a kernel on torch's current stream for `device`."""
-        if device.type != "cuda":  # only a build for the CPU gets here
-            queue = _QUEUE.pack(0, 0, False)
-        elif device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self.launch(entry, device, params)
-        else:
-            from_sm90 = (gpu_of(device).capability or 0) >= 90
-            queue = _QUEUE.pack(
-                torch._C._cuda_getCurrentRawStream(device.index), device.index, from_sm90
-            )
-        message = queue + params
-        if error := getattr(self._dll, f"mlafuse_{entry}")(message, len(message)):
-            raise RuntimeError(f"mlafuse: {entry} failed in {self.path.name}: {error.decode()}")
+        function, index = getattr(self._dll, f"mlafuse_{entry}"), device.index
+        # Only a build for the CPU is given other tensors.
+        on_gpu = device.type == "cuda"
+        from_sm90 = on_gpu and (gpu_of(device).capability or 0) >= 90
+
+        def repeat(params: bytes) -> None:
+            if on_gpu and index != torch._C._cuda_getDevice():
+                with torch.cuda.device(index):
+                    return repeat(params)
+            stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
+            message = _QUEUE.pack(stream, index or 0, from_sm90) + params
+            if error := function(message, len(message)):
+                raise RuntimeError(f"mlafuse: {entry} failed in {self.path.name}: {error.decode()}")
+
+        repeat(params)
+        replay.launched(repeat, params)
 
 
 @functools.cache
@@ -65,5 +64,5 @@ def installed() -> Library | str:
         return f"mlafuse was installed without {compiler}, so it has no native kernels"
     try:
         return Library(path)
-    except OSError as error:
+    except (OSError, AttributeError) as error:
         return f"the native library did not load: {error}"

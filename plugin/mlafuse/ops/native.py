@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, Quant, ScaleLayout, shape
+from mlafuse.ops import replay
 from mlafuse.ops.calls import Gather, NormQuant, RopeStore, Rotary, Store
 from mlafuse.ops.checks import mismatch
 from mlafuse.ops.library import Library
@@ -49,7 +50,7 @@ def _address(name: str, tensor: Tensor | None, alignment: int = 16) -> int:
     if not is_aligned(tensor, alignment):
         got = f"strides {tensor.stride()} at storage offset {tensor.storage_offset()}"
         raise mismatch(name, f"rows aligned to {alignment} bytes", got)
-    return tensor.data_ptr()
+    return replay.address(tensor)
 
 
 def _view(name: str, tensor: Tensor | None, alignment: int = 16) -> bytes:
@@ -59,12 +60,12 @@ def _view(name: str, tensor: Tensor | None, alignment: int = 16) -> bytes:
 
 
 def _scalar(scale: Tensor | None) -> int:
-    return 0 if scale is None else scale.data_ptr()
+    return 0 if scale is None else replay.address(scale)
 
 
 def _indices(tensor: Tensor) -> bytes:
     return _INDICES.pack(
-        tensor.data_ptr(), tensor.stride(0), tensor.shape[0], tensor.dtype == torch.int64
+        replay.address(tensor), tensor.stride(0), tensor.shape[0], tensor.dtype == torch.int64
     )
 
 
@@ -194,6 +195,7 @@ class Native:
         ):
             up = rows
         else:
+            replay.other_work()
             product = None if scale is None else query.new_empty(decodes, heads, width)
             result = out[..., :width] if product is None else product
             torch.bmm(query[:decodes, :, :nope].transpose(0, 1), w_uk, out=result.transpose(0, 1))
@@ -221,7 +223,7 @@ class Native:
         if pages * page_size > _MAX_COUNT:
             raise mismatch("cache", f"at most {_MAX_COUNT} slots", pages * page_size)
         views = _view("cache", cache, 8) + _view("out", out)
-        views += _VIEW.pack(table.data_ptr(), *table.stride()) + _indices(starts)
+        views += _VIEW.pack(replay.address(table), *table.stride()) + _indices(starts)
         types = cache.dtype == torch.float8_e4m3fnuz, out.dtype == torch.float16
         params = _GATHER_KV.pack(views, table.shape[1], *cache.shape, *types)
         self._library.launch("gather_kv", cache.device, params)

@@ -1,7 +1,7 @@
 """The torch.library ops: each checks its arguments, allocates, and calls a back end.
 
-They are defined through Library.impl, which costs a few microseconds a call where `custom_op` costs
-tens. An output that was not asked for is an empty tensor.
+They are defined through Library.impl, which costs far less a call than `custom_op`.
+An output that was not asked for is an empty tensor.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,15 +12,29 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
-from mlafuse.ops import backends, calls, checks, quantiser
+from mlafuse.ops import backends, calls, checks, quantiser, replay
 
 LIBRARY = torch.library.Library("mlafuse", "FRAGMENT")
+_BODIES: dict[str, Callable[..., Any]] = {}
+
+
+def run(name: str, *arguments: Any) -> Any:
+    """Run an op. The dispatcher costs as much as the rest, so only tracing goes through it."""
+    if (
+        torch.compiler.is_compiling()
+        or type(arguments[0]) is not Tensor
+        or torch._C._len_torch_dispatch_stack()
+    ):
+        return getattr(torch.ops.mlafuse, name).default(*arguments)
+    return _BODIES[name](*arguments)
 
 
 def _define(schema: str, body: Callable[..., Any]) -> None:
     """`body`'s first argument says whether to compute, or only to check and allocate."""
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
-    LIBRARY.impl(name, partial(body, True), "CompositeExplicitAutograd")
+    op = replay.replaying(partial(body, True), lambda device: backends.for_device(device))
+    _BODIES[name] = op
+    LIBRARY.impl(name, op, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mlafuse::{name}", partial(body, False), lib=LIBRARY)
 
 

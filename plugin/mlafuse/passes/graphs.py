@@ -62,7 +62,9 @@ def refresh(node: fx.Node) -> fx.Node:
     """Work out what a new or changed node yields."""
     assert callable(node.target)
     arguments, keywords = fx.map_arg((node.args, node.kwargs), value)
-    with torch._guards.detect_fake_mode((arguments, keywords)):
+    fake_mode = torch._guards.detect_fake_mode((arguments, keywords))
+    assert fake_mode
+    with fake_mode:
         node.meta["val"] = node.target(*arguments, **keywords)
     # Inductor keeps an op's input strides only if it finds them recorded here.
     node.meta["eager_input_vals"] = (arguments, dict(keywords))

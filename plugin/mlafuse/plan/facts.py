@@ -7,6 +7,8 @@ from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
 from mlafuse.hardware import GPUS
 from mlafuse.settings import Fusion
 
+PLAIN_GEMM = "the 16-bit GEMM"
+
 
 @dataclass(frozen=True)
 class Obstacle:
@@ -22,7 +24,7 @@ class Projection:
 
     name: str
     quant: Quant = Quant.NONE  # what the checkpoint, after online quantisation, gives it
-    gemm: str = "the 16-bit GEMM"  # the kernel that the host chose, for messages
+    gemm: str = PLAIN_GEMM  # the kernel that the host chose, for messages
     accepts: Activation | None = None  # the one quantised form which that kernel takes from us
 
 

@@ -7,7 +7,16 @@ from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.hardware import CPU, Gpu
 from mlafuse.plan.decisions import Decision, LayerPlan, MoeChoice, Plan
-from mlafuse.plan.facts import Kernels, Launch, Layer, Mla, Obstacle, Pattern, Projection
+from mlafuse.plan.facts import (
+    PLAIN_GEMM,
+    Kernels,
+    Launch,
+    Layer,
+    Mla,
+    Obstacle,
+    Pattern,
+    Projection,
+)
 from mlafuse.settings import Backend, Fusion, Settings
 
 _DTYPES = ("bfloat16", "float16")
@@ -76,6 +85,7 @@ class _Guards:
     def layer(self, layer: Layer) -> LayerPlan:
         own = {Fusion.INPUT_NORM_QUANT: self._input_norm(layer)}
         if layer.mla:
+            own[Fusion.INPUT_NORM] = self._plain_input_norm(layer)
             own |= self._attention(layer.mla)
             own |= _pool(layer.mla, own[Fusion.ROPE_STORE])
         fusions: dict[Fusion, Decision] = {}
@@ -157,6 +167,14 @@ class _Guards:
         if verdict.enabled and not self.launch.compiled and layer.mla is None:
             return Decision(False, "a layer without MLA is fused only when the host compiles it")
         return verdict
+
+    def _plain_input_norm(self, layer: Layer) -> Decision:
+        if not layer.inputs or any(each.gemm != PLAIN_GEMM for each in layer.inputs):
+            return Decision(False, "the input projection is quantised")
+        if not self.launch.compiled:
+            return Decision(False, "uncompiled, the host has an add + norm kernel of its own")
+        against = norm_refusal("hidden_size", layer.hidden_size, None)
+        return Decision(not against, against or "the input projection is unquantised")
 
     def _attention(self, mla: Mla) -> dict[Fusion, Decision]:
         shape, layout = mla.shape, mla.cache.layout

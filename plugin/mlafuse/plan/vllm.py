@@ -8,7 +8,7 @@ from mlafuse.plan.facts import Cache, Obstacle
 from mlafuse.settings import Fusion
 
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
-NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
+NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
 LAYER_HOOKS = frozenset(Fusion) - NORMS
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 

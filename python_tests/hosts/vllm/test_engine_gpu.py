@@ -6,6 +6,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from serving import serve_once
 from teacher_forcing import ARGUMENTS, distance, launches, log_probabilities, with_fault
 
@@ -15,16 +16,16 @@ PHASES = ("prefill", "decode")
 FAULTS = ("rope", "cache scale", "activation scale")
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
 SCALED_CACHE = FP8_CACHE | {"worker_cls": "scaled_worker.Worker"}
-# Name: shape, weights, engine arguments, and the norms fused in a layer when compiled and when not.
+# Name: shape, weights, engine arguments, and the norms that are ours when compiled and when not.
 MODELS = {
-    "block": ("deepseek", "block", SCALED_CACHE, (3, 2)),
-    "token": ("deepseek", "token", FP8_CACHE, (3, 2)),
+    "block": ("deepseek", "block", SCALED_CACHE, (9, 6)),
+    "token": ("deepseek", "token", FP8_CACHE, (9, 6)),
     # Its attention back end decodes any chunk of up to 512 tokens.
-    "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (0, 0)),
-    "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, (2, 1)),
-    "llama-block": ("llama", "block", {}, (2, 0)),
-    "llama-token": ("llama", "token", {}, (2, 0)),
-    "llama-static": ("llama", "static", {}, (2, 0)),
+    "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (5, 0)),
+    "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, (6, 3)),
+    "llama-block": ("llama", "block", {}, (6, 0)),
+    "llama-token": ("llama", "token", {}, (6, 0)),
+    "llama-static": ("llama", "static", {}, (6, 0)),
 }
 # Model, our variant, and the stock variant that it must agree with.
 CONTESTS = [
@@ -110,7 +111,7 @@ def test_same_answers(runs, name, ours, stock):
     shape, _, _, norms = MODELS[name]
     around_attention = LAYERS * (shape == "deepseek")
     assert got["launches"] == {
-        "norm_quant": LAYERS * norms[ours.endswith("eager")],
+        "norm_quant": norms[ours.endswith("eager")],
         "rope_store": around_attention,
         "concat_k": around_attention,
     }

@@ -2,9 +2,9 @@
 
 import pytest
 import torch
-from tensors import assert_last_bit_only, assert_same_bytes
 
 from mlafuse import ops
+from tensors import assert_last_bit_only, assert_same_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 

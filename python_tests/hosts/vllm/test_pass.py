@@ -8,6 +8,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+
 from models import WEIGHTS, write_config
 from posing import building, engine_config, pose_as_cuda, run_in_subprocess
 
@@ -49,7 +50,10 @@ MODELS = {
     "static": (case("llama", "static"), "fp8-static", 4),
     "static, opt-in": (case("llama", "static", compilation_config=OPT_IN), "fp8-static", 4),
     "any epsilon": (case("llama", "block", model={"rms_norm_eps": 3e-4}), SWAP_AB, 4),
-    "bf16": (case("deepseek", "bf16"), None, 0),
+    # The first layer's input norm has no residual.
+    "bf16": (case("deepseek", "bf16"), "none", 3),
+    "bf16, no input norm": (case("deepseek", "bf16", disable="input_norm"), None, 0),
+    "bf16, no MLA": (case("llama", "bf16"), None, 0),
     "no q norm": (case("deepseek", "block", disable="q_norm_quant"), SWAP_AB, 4),
     "only q norm": (case("deepseek", "block", disable="input_norm_quant"), SWAP_AB, 2),
     "blackwell": (
@@ -280,13 +284,13 @@ def test_match_counts(survey, name):
     (_, _, _, disable, model, _), form, count = MODELS[name]
     result = survey[name]
     assert [each["form"] for each in result["ours"]] == [form] * count
-    assert not any(each["keep_normed"] for each in result["ours"])
+    assert all(each["keep_normed"] == (form == "none") for each in result["ours"])
     assert {each["eps"] for each in result["ours"]} <= {
         model.get("rms_norm_eps", 1e-5 if "llama" in MODELS[name][0] else 1e-6)
     }
     # What finally runs is ours, not the host's fused kernel.
     assert not [op for op in result["others"] if "norm" in op and "quant" in op]
-    if not disable:
+    if not disable and form != "none":
         planned = {
             fusion.get("emits")
             for layer in result["plan"]["layers"]

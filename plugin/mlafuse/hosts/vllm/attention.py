@@ -106,6 +106,11 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
     ) -> Tensor:
         if llama_4_scaling is not None:
             return super().forward(positions, hidden_states, llama_4_scaling, skip_o_proj)
+        output = self._attention(positions, hidden_states)
+        return output if skip_o_proj else self.o_proj(output)[0]
+
+    def _attention(self, positions: Tensor, hidden_states: Any) -> Tensor:
+        """A method of its own, so that its tensors are freed before o_proj allocates."""
         if self.q_lora_rank is None:
             keys, _ = self.kv_a_proj_with_mqa(hidden_states)
             query, _ = self.q_proj(hidden_states)
@@ -116,7 +121,7 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
         output = query.new_empty(query.shape[0], self.num_heads * self.v_head_dim)
         attend = torch.ops.mlafuse.vllm_attention if torch.compiler.is_compiling() else _attend
         attend(query, keys, positions, output, _encode_layer_name(self.mla_attn.layer_name))
-        return output if skip_o_proj else self.o_proj(output)[0]
+        return output
 
 
 def fuse_rope_store(wrapper: Any, layout: CacheLayout, decode_query: bool, config: Any) -> None:

@@ -23,17 +23,18 @@ def block_gemm(
     values: Tensor, scales: Tensor, weight: Tensor, weight_scales: Tensor, ue8m0: bool
 ) -> Tensor:
     """`values` and `scales` are in linears.swap_ab_form(ue8m0)."""
-    tokens, product = values.shape[0], _empty_product(values, scales, weight)
-    if tokens >= SWAP_AB_TOKENS:
+    tokens = values.shape[0]
+    if 0 < tokens < SWAP_AB_TOKENS:
+        # FlashInfer takes bare pointers and assumes these strides.
+        pitch = (tokens + 3) // 4 * 4
+        if scales.stride(1) != pitch and scales.shape[1] > 1:
+            raise mismatch("scales", f"strides (1, {pitch})", scales.stride())
+        return flashinfer_fp8_blockscale_gemm(values, weight, scales, weight_scales)
+    product = _empty_product(values, scales, weight)
+    if tokens:
         fp8_gemm_nt(
             (values, scales), (weight, weight_scales), product, is_deep_gemm_e8m0_used=ue8m0
         )
-    elif tokens:
-        # FlashInfer takes bare pointers and assumes these strides.
-        pitch = (tokens + 3) // 4 * 4
-        if scales.shape[1] > 1 and scales.stride(1) != pitch:
-            raise mismatch("scales", f"strides (1, {pitch})", scales.stride())
-        flashinfer_fp8_blockscale_gemm(values, weight, scales, weight_scales, out=product)
     return product
 
 

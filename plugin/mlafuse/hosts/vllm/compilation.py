@@ -16,7 +16,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 import mlafuse
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm import quantisers
-from mlafuse.passes import norm_quant
+from mlafuse.passes import add_norm, norm_quant
 from mlafuse.passes.graphs import output, value
 from mlafuse.plan import Plan
 from mlafuse.plan.guards import pattern_of
@@ -37,6 +37,7 @@ def record(config: Any, plan: Plan, settings: Settings) -> None:
     entry = {
         "digest": digest.hexdigest(),
         "patterns": [pattern.value for pattern, each in plan.patterns.items() if each.enabled],
+        "plain_norms": any(each.fusions[Fusion.INPUT_NORM].enabled for each in plan.layers),
         "disabled": sorted(fusion.value for fusion in settings.disable),
         "q_lora_rank": getattr(config.model_config.hf_text_config, "q_lora_rank", None),
     }
@@ -45,10 +46,11 @@ def record(config: Any, plan: Plan, settings: Settings) -> None:
 
 @dataclasses.dataclass(eq=False)
 class NormQuantPass(InductorPass):
-    """passes/norm_quant.py over vLLM's ops. The fields are those that `record` writes."""
+    """Our rewrites, over vLLM's ops. The fields are those that `record` writes."""
 
     digest: str
     patterns: list[str]
+    plain_norms: bool
     disabled: list[str]
     q_lora_rank: int | None
 
@@ -59,8 +61,12 @@ class NormQuantPass(InductorPass):
     def __call__(self, graph: fx.Graph) -> None:
         found = [each for each in quantisers.find(graph) if pattern_of(each.form) in self.patterns]
         norms = [norm for norm in _norms(graph) if self._fusion(norm) not in self.disabled]
-        if count := norm_quant.fuse(graph, norms, found):
-            _LOG.debug("mlafuse: the FX pass fused %d of %d norms in a graph", count, len(norms))
+        count = norm_quant.fuse(graph, norms, found)
+        if self.plain_norms:
+            small_batch_gemm = getattr(torch.ops.vllm, "min_latency_fused_qkv_a_proj", None)
+            gemms = [small_batch_gemm.default] if small_batch_gemm else []
+            count += add_norm.fuse(graph, _norms(graph), gemms)
+        _LOG.debug("mlafuse: the FX pass took %d norms in a graph", count)
 
     def _fusion(self, norm: norm_quant.Norm) -> Fusion:
         is_latent = norm.residual is None and value(norm.x).shape[-1] == self.q_lora_rank
@@ -86,7 +92,7 @@ def _adding_our_pass(configure: Function) -> Function:
     def configure_with_our_pass(self: Any, config: Any) -> None:
         configure(self, config)
         extra = config.additional_config
-        if isinstance(extra, dict) and extra.get(_KEY, {}).get("patterns"):
+        if isinstance(extra, dict) and _KEY in extra:
             # Ahead of the host's norm + quant pass. Its all-reduce fusion comes before both.
             rivals = [
                 type(each).__name__.endswith("RMSNormQuantFusionPass") for each in self.passes

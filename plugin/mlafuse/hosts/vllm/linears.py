@@ -59,9 +59,12 @@ def describe_projection(name: str, linear: Any) -> Projection:
 def _quant_of(method: Any, kernel: Any) -> Quant:
     if type(method).__name__ == "CompressedTensorsW8A16Fp8":  # it carries a key that it never uses
         return Quant.NONE
-    config = getattr(kernel, "config", None)
-    holders = (config, "activation_quant_key"), (method, "activation_quant_key")
-    holders += ((getattr(method, "spec", None), "activation"),)
+    config: Any = getattr(kernel, "config", None)
+    holders = (
+        (config, "activation_quant_key"),
+        (method, "activation_quant_key"),
+        (getattr(method, "spec", None), "activation"),
+    )
     for holder, attribute in holders:
         if hasattr(holder, attribute):
             return _quant_of_key(getattr(holder, attribute))

@@ -108,25 +108,21 @@ def _inline(node: fx.Node) -> Quantiser | None:
     """`node` is a cast to FP8."""
     limit = FP8_DTYPES[value(node).dtype]
 
-    def bind(root: Any, pattern: Any) -> dict[str, Any]:
-        bound: dict[str, Any] = {}
-        return bound if match(root, pattern, bound) else {}
-
     def scale_of(magnitude: tuple[Any, ...]) -> tuple[Any, ...]:
         quotient = aten.div.Tensor, (_cast, magnitude, torch.float32), limit
         return aten.clamp_min.default, quotient, 1 / (512 * limit)
 
     def clamped(scaled: tuple[Any, ...]) -> dict[str, Any]:
-        return bind(
-            node.args[0], (aten.clamp_max.default, (aten.clamp_min.default, scaled, -limit), limit)
-        )
+        bound: dict[str, Any] = {}
+        pattern = aten.clamp_max.default, (aten.clamp_min.default, scaled, -limit), limit
+        return bound if match(node.args[0], pattern, bound) else {}
 
     if got := clamped(
         (aten.mul.Tensor, (_cast, "x", torch.float32), (aten.reciprocal.default, "s"))
     ):
         x, scale = got["x"], got["s"]
         largest = aten.unsqueeze.default, (aten.amax.default, (aten.abs.default, "x"), [-1]), -1
-        if bind(scale, scale_of(largest)).get("x") is x:
+        if match(scale, scale_of(largest), {"x": x}):
             return _replacing(x, Activation(Quant.FP8_TOKEN, rule=Rule.RECIPROCAL), node, scale)
         return _replacing(x, Activation(Quant.FP8_STATIC), node, static_scale=scale)
     if not (got := clamped((aten.div.Tensor, "groups", "s"))):
@@ -134,8 +130,8 @@ def _inline(node: fx.Node) -> Quantiser | None:
     groups, scale = got["groups"], got["s"]
     plain = scale_of((aten.amax.default, (aten.abs.default, "groups"), [-1], True))
     rounded = aten.exp2.default, (aten.ceil.default, (aten.log2.default, plain))
-    ue8m0 = bool(bind(scale, rounded))
-    if bind(scale, rounded if ue8m0 else plain).get("groups") is not groups:
+    ue8m0 = match(scale, rounded, {"groups": groups})
+    if not (ue8m0 or match(scale, plain, {"groups": groups})):
         return None
     x, (*_, count, size) = before_reshapes(groups), value(groups).shape
     if value(groups).dim() != 3 or size not in _GROUPS or count * size != value(x).shape[-1]:
