@@ -37,6 +37,7 @@ struct Keys {
   Cache cache;
   float epsilon;
   int32_t width;
+  int32_t round_latent;  // whether FP8 is made from the 16-bit norm, or from the float32 one
 };
 
 constexpr int kLatentVectors = 2;  // a lane's share of the widest latent
@@ -59,15 +60,22 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
   RotaryUnit rope;
   if (rotates) rope.read(rotary, p.rope.at<uint16_t>(token), token, lane);
 
+  Floats floats[kLatentVectors];
+#pragma unroll
+  for (int v = 0; v < kLatentVectors; ++v) floats[v] = widen<T>(latent[v]);
   if (p.weight) {
     float squares = 0;
 #pragma unroll
-    for (int v = 0; v < kLatentVectors; ++v) squares += sum_of_squares(widen<T>(latent[v]));
+    for (int v = 0; v < kLatentVectors; ++v) squares += sum_of_squares(floats[v]);
     squares = reduce_lanes<kTeam>(squares, Sum{});
     const float inverse_rms = rsqrtf(fmaf(squares, reciprocal(p.width), p.epsilon));
 #pragma unroll
     for (int v = 0; v < kLatentVectors; ++v) {
-      latent[v] = normalise<T>(widen<T>(latent[v]), inverse_rms, widen<T>(weight[v]));
+      const Floats gain = widen<T>(weight[v]);
+#pragma unroll
+      for (int i = 0; i < kVector; ++i) floats[v][i] = floats[v][i] * inverse_rms * gain[i];
+      latent[v] = narrow<T>(floats[v]);
+      if (p.round_latent) floats[v] = widen<T>(latent[v]);
     }
   }
 
@@ -75,7 +83,7 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
   Scale scale = given_scale(cache_scale);
 #pragma unroll
   for (int v = 0; v < kLatentVectors; ++v) {
-    const Floats values = widen<T>(latent[v]);
+    const Floats& values = floats[v];
     if (cache.layout == Cache::kDsMla) {
       const float largest = largest_magnitude(values);
       scale = cache.quantiser.scale_for(reduce_lanes<Cache::kTile / kVector>(largest, Max{}));

@@ -1,6 +1,7 @@
 // The one translation unit, for nvcc and for HIP's clang.
 #include "concat_k.cuh"
 #include "gather_kv.cuh"
+#include "indexer.cuh"
 #include "norm_quant.cuh"
 #include "rope_store.cuh"
 

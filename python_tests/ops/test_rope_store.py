@@ -146,3 +146,21 @@ def test_no_tokens(device):
         cos_sin=table,
     )
     assert (query == 1).all()
+
+
+@pytest.mark.parametrize("round_latent", [True, False])
+def test_fp8_from_the_rounded_or_the_exact_norm(device, round_latent):
+    """The norm is 17.0156, just over an FP8 tie. As bfloat16 it is 17, the tie, and goes to 16."""
+    latent = torch.full((1, 8), 1.03125, device=device).bfloat16()
+    cache, zero = torch.zeros(1, 1, 8, device=device).to(FP8), torch.zeros(1, device=device).long()
+    ops.rope_store(
+        *(latent[None].clone(), latent, latent[:, :0], torch.full_like(latent[0], 33)),
+        4 - 1.03125**2,
+        positions=zero,
+        cos_sin=None,
+        cache=cache,
+        slots=zero,
+        layout="fp8",
+        round_latent=round_latent,
+    )
+    assert cache.float().unique().tolist() == [16 if round_latent else 18]

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from mlafuse.formats import Activation, CacheLayout, ScaleLayout
 from mlafuse.formats.cache import TILE
+from mlafuse.formats.indexer import WIDTH
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -48,3 +49,9 @@ def read_cache(cache: Tensor, layout: CacheLayout, latent: int) -> tuple[Tensor,
     tiles = rows.view(torch.float8_e4m3fn)[:, :latent].float().unflatten(1, (-1, TILE))
     scales = rows.view(torch.float32)[:, latent // 4 : tail // 4, None]
     return (tiles * scales).flatten(1), rows.view(torch.bfloat16)[:, tail // 2 :].float()
+
+
+def index_keys(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Every slot's key, as bytes, and its scale, from the indexer's cache."""
+    pages, edge = cache.flatten(1), cache.shape[1] * WIDTH
+    return pages[:, :edge].reshape(-1, WIDTH), pages[:, edge:].flatten().view(torch.float32)

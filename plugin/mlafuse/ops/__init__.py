@@ -9,7 +9,7 @@ from mlafuse.errors import unknown
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.ops import library, registry
 
-__all__ = ["concat_k", "gather_kv", "norm_quant", "rope_store", "store_kv"]
+__all__ = ["concat_k", "gather_kv", "indexer", "norm_quant", "rope_store", "store_kv"]
 
 _LAYOUTS = tuple(layout.value for layout in CacheLayout)
 _EVERY_SLOT = Ownership()
@@ -107,13 +107,15 @@ def rope_store(
     w_uk: Tensor | None = None,
     decode_query: Tensor | None = None,
     query_scale: Tensor | None = None,
+    round_latent: bool = True,
 ) -> None:
     """Norm `latent`, rotate `rope` and `query` [tokens, heads, nope + rope], and store the keys.
 
     Without `cos_sin` nothing is rotated; without `cache` nothing is stored. `latent_out` and
     `rope_out` receive the 16-bit keys. `decode_query` [decodes, heads, latent + rope] receives the
     leading tokens' query, its first part multiplied by `w_uk` [heads, nope, latent], and divided by
-    `query_scale` if it is FP8. The other tokens' query is rotated in place.
+    `query_scale` if it is FP8. The other tokens' query is rotated in place. Without `round_latent`,
+    an FP8 cache quantises the float32 norm instead of the 16-bit one.
     """
     registry.run(
         "rope_store",
@@ -123,6 +125,41 @@ def rope_store(
         *(latent_out, rope_out),
         *(w_uk, decode_query, query_scale),
         *(fast_math, list(ownership)),
+        round_latent,
+    )
+
+
+def indexer(
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    eps: float,
+    *,
+    softmax_scale: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    neox: bool = True,
+    hadamard: bool = False,
+    ue8m0: bool = True,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    selection: Tensor | None = None,
+    fp8_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Prepare sparse attention's scoring: returns the FP8 query and each head's float32 weight.
+
+    `query` [tokens, heads, 128] and the LayerNorm of `key` [tokens, 128] get RoPE on their first 64
+    values, optionally a Hadamard transform, and one FP8 scale a head. The key goes to `slots` of
+    `cache` [blocks, block_size, 132], as in `store_kv`. `weights` [tokens, heads] is multiplied by
+    the query's scales, `softmax_scale` and 1 / sqrt(heads). `selection` is filled with -1.
+    """
+    return torch.ops.mlafuse.indexer.default(
+        *(query, key, weights, norm_weight, norm_bias, eps, softmax_scale),
+        *(positions, cos_sin, neox, hadamard),
+        *(ue8m0, fp8_dtype or _fp8_dtype(query.device)),
+        *(cache, slots, selection),
     )
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.ops import library, reference
-from mlafuse.ops.calls import Gather, NormQuant, RopeStore
+from mlafuse.ops.calls import Gather, Indexer, NormQuant, RopeStore
 from mlafuse.ops.native import Native
 from mlafuse.plan import Kernels
 from mlafuse.plan.guards import backend_refusal
@@ -19,6 +19,7 @@ class Implementation(Protocol):
 
     def norm_quant(self, call: NormQuant) -> None: ...
     def rope_store(self, call: RopeStore) -> None: ...
+    def indexer(self, call: Indexer) -> None: ...
     def concat_k(self, nope: Tensor, rope: Tensor, out: Tensor) -> None: ...
     def gather_kv(self, call: Gather) -> None: ...
 

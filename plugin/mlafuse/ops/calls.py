@@ -63,6 +63,27 @@ class RopeStore(NamedTuple):
     decode: Decode | None = None
     latent_out: Tensor | None = None
     rope_out: Tensor | None = None
+    round_latent: bool = True
+
+
+class Indexer(NamedTuple):
+    """`query` goes to `query_out`, its scales and `weights` to `weights_out`, `key` to `cache`."""
+
+    query: Tensor
+    key: Tensor
+    weights: Tensor
+    norm_weight: Tensor
+    norm_bias: Tensor
+    eps: float
+    softmax_scale: float
+    rotary: Rotary
+    hadamard: bool
+    quantiser: Quantiser
+    cache: Tensor | None
+    slots: Tensor | None
+    selection: Tensor | None
+    query_out: Tensor
+    weights_out: Tensor
 
 
 class Gather(NamedTuple):

@@ -7,7 +7,8 @@ from torch import Tensor
 
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, CacheLayout, Quant
-from mlafuse.ops.calls import Gather, RopeStore, Store
+from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.ops.calls import Gather, Indexer, RopeStore, Store
 from mlafuse.ops.quantiser import FP8_DTYPES
 
 _HALVES = (torch.bfloat16, torch.float16)
@@ -153,6 +154,43 @@ def rope_store(call: RopeStore) -> None:
         if out.shape[0] > tokens:
             raise mismatch("decode_query", f"at most {tokens} rows", out.shape[0])
         _scalar("query_scale", scale, out.dtype in FP8_DTYPES, f"a {out.dtype} query", device)
+
+
+def indexer(call: Indexer) -> None:
+    """Vet the inputs of `indexer`."""
+    query, device, floats = call.query, call.query.device, (torch.float32,)
+    expect("query", query, ("tokens", "heads", WIDTH), _HALVES, device)
+    (tokens, heads, _), dtype = query.shape, (query.dtype,)
+    if not heads:
+        raise mismatch("query", "one head or more", list(query.shape))
+    expect("key", call.key, (tokens, WIDTH), dtype, device)
+    expect("weights", call.weights, (tokens, heads), dtype + floats, device)
+    expect("norm_weight", call.norm_weight, (WIDTH,), floats, device)
+    expect("norm_bias", call.norm_bias, (WIDTH,), floats, device)
+    if not call.eps >= 0:
+        raise mismatch("eps", "a number that is not negative", call.eps)
+    if call.quantiser.dtype not in FP8_DTYPES:
+        raise mismatch("fp8_dtype", " or ".join(map(str, FP8_DTYPES)), call.quantiser.dtype)
+    positions, table, _ = call.rotary
+    expect("positions", positions, (tokens,), _INDICES, device, dense=False)
+    expect("cos_sin", table, ("positions", ROPE_WIDTH), dtype + floats, device)
+    if not table.shape[0]:
+        raise mismatch("cos_sin", "one row or more", list(table.shape))
+    if call.selection is not None:
+        expect("selection", call.selection, (tokens, "selected"), (torch.int32,), device)
+        _writable("selection", call.selection)
+    if call.cache is None:
+        return
+    cache, slots = call.cache, call.slots
+    expect("cache", cache, ("blocks", "block_size", TOKEN_BYTES), (torch.uint8,), device)
+    _writable("cache", cache)
+    if cache.shape[1] > 1 and cache.stride(1) != TOKEN_BYTES:
+        raise mismatch("cache", "pages without gaps", f"strides {cache.stride()}")
+    if slots is None:
+        raise mismatch("slots", "a tensor, since cache is given", None)
+    expect("slots", slots, ("tokens",), _INDICES, device, dense=False)
+    if slots.shape[0] > tokens:
+        raise mismatch("slots", f"at most {tokens}, one for each row of key", slots.shape[0])
 
 
 def concat_k(nope: Tensor, rope: Tensor) -> None:

@@ -30,7 +30,8 @@ class Library:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._dll = ctypes.CDLL(str(path))
-        for name in ("architectures", "norm_quant", "rope_store", "concat_k", "gather_kv"):
+        entries = "norm_quant", "rope_store", "concat_k", "gather_kv", "indexer"
+        for name in ("architectures", *entries):
             getattr(self._dll, f"mlafuse_{name}").restype = ctypes.c_char_p
         self.architectures = frozenset(self._dll.mlafuse_architectures().decode().split(":"))
         self.has_mma = bool(self._dll.mlafuse_has_mma())

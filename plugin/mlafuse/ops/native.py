@@ -7,8 +7,9 @@ from torch import Tensor
 
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, Quant, ScaleLayout, shape
+from mlafuse.formats.indexer import ROPE_WIDTH
 from mlafuse.ops import replay
-from mlafuse.ops.calls import Gather, NormQuant, RopeStore, Rotary, Store
+from mlafuse.ops.calls import Gather, Indexer, NormQuant, RopeStore, Rotary, Store
 from mlafuse.ops.checks import mismatch
 from mlafuse.ops.library import Library
 from mlafuse.ops.quantiser import FP8_DTYPES, Quantiser
@@ -18,10 +19,11 @@ _INDICES = struct.Struct("Pqii")
 _QUANTISER = struct.Struct("fiffii")
 _NORM_QUANT = struct.Struct("144sP24sf6i0P")
 _CACHE = struct.Struct("24s24sP24s6i")
-_KEYS = struct.Struct(f"96sP{_CACHE.size}sfi")
+_KEYS = struct.Struct(f"96sP{_CACHE.size}sfii0P")
 _QUERIES = struct.Struct("96sPfi5i0P")
 _ROTARY = struct.Struct("24s24s4i")
 _TWO_INTS = struct.Struct("2i")
+_INDEXER = struct.Struct(f"168sPP24s{_ROTARY.size}s24s3f8i0P")
 _CONCAT_K = struct.Struct("72s4i")
 _GATHER_KV = struct.Struct("96s6i")
 
@@ -160,7 +162,12 @@ class Native:
             + _view("rope_out", call.rope_out)
         )
         keys = _KEYS.pack(
-            views, _address("weight", call.weight), _cache(call.store), call.eps, width
+            views,
+            _address("weight", call.weight),
+            _cache(call.store),
+            call.eps,
+            width,
+            call.round_latent,
         )
         rotary = _rotary(call.rotary, rope_width)
         # Last, because it may launch a GEMM. The product must outlive the launch below.
@@ -205,6 +212,40 @@ class Native:
             views, _scalar(scale), limit, fnuz, heads, nope, width, decodes, by_column
         )
         return params, product
+
+    def indexer(self, call: Indexer) -> None:
+        """As reference.indexer."""
+        query, weights, cache, selection = call.query, call.weights, call.cache, call.selection
+        tokens, heads, _ = query.shape
+        blocks, block_size, _ = (0, 0, 0) if cache is None else cache.shape
+        selected = 0 if selection is None else selection.shape[1]
+        if blocks * block_size > _MAX_COUNT:
+            raise mismatch("cache", f"at most {_MAX_COUNT} slots", blocks * block_size)
+        if tokens * heads >= 2**29:
+            raise mismatch("query", "fewer than 2^29 heads over all tokens", tokens * heads)
+        if selected % 4:
+            raise mismatch("selection", "a width that is a multiple of 4", selected)
+        views = (
+            _view("query", query)
+            + _view("key", call.key)
+            + _VIEW.pack(weights.data_ptr(), weights.stride(0), 1)
+            + _view("query_out", call.query_out)
+            + _view("weights_out", call.weights_out, 4)
+            + _view("cache", None if cache is None else cache.flatten(1), 8)
+            + _view("selection", selection)
+        )
+        params = _INDEXER.pack(
+            views,
+            _address("norm_weight", call.norm_weight),
+            _address("norm_bias", call.norm_bias),
+            b"" if call.slots is None else _indices(call.slots),
+            _rotary(call.rotary, ROPE_WIDTH),
+            _quantiser(call.quantiser),
+            *(call.eps, call.softmax_scale, heads**-0.5),
+            *(tokens, heads, selected, blocks * block_size, block_size),
+            *(weights.dtype == torch.float32, call.hadamard, query.dtype == torch.float16),
+        )
+        self._library.launch("indexer", query.device, params)
 
     def concat_k(self, nope: Tensor, rope: Tensor, out: Tensor) -> None:
         """As reference.concat_k."""

@@ -76,6 +76,12 @@ def for_cache(
     return Quantiser(torch.float8_e4m3fn, Arithmetic.DIVIDE, 0.0, _TINY)
 
 
+@functools.cache
+def for_indexer(dtype: torch.dtype, ue8m0: bool) -> Quantiser:
+    """The quantiser of the indexer's queries and keys."""
+    return Quantiser(dtype, Arithmetic.RECIPROCAL if ue8m0 else Arithmetic.DIVIDE, 1e-4, 0.0, ue8m0)
+
+
 def empty_scales(form: Activation, tokens: int, width: int, device: torch.device) -> torch.Tensor:
     """Memory for the dynamic scales of `tokens` rows, in the consumer's layout."""
     groups = width // (form.quant.group_size or width)

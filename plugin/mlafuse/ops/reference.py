@@ -5,7 +5,8 @@ from torch import Tensor
 
 from mlafuse.formats import CacheLayout, Quant, ScaleLayout
 from mlafuse.formats.cache import TILE
-from mlafuse.ops.calls import Gather, NormQuant, RopeStore, Rotary, Store
+from mlafuse.formats.indexer import ROPE_WIDTH, WIDTH
+from mlafuse.ops.calls import Gather, Indexer, NormQuant, RopeStore, Rotary, Store
 from mlafuse.ops.quantiser import FP8_DTYPES, LARGEST_MAGNITUDE, Arithmetic, Quantiser
 
 
@@ -97,8 +98,7 @@ def cache_rows(latent: Tensor, rope: Tensor, store: Store) -> Tensor:
     return row.view(torch.uint8)
 
 
-def _scatter(rows: Tensor, store: Store) -> None:
-    cache, slots = store.cache.view(torch.uint8), store.slots
+def _scatter(rows: Tensor, cache: Tensor, slots: Tensor) -> None:
     capacity = cache.shape[0] * cache.shape[1]
     if not capacity:
         return
@@ -118,9 +118,15 @@ def rope_store(call: RopeStore) -> None:
     """Decode tokens' query goes to `decode.out`; the others' is rotated in place."""
     latent, rope = call.latent, rotate(call.rope[:, None], call.rotary)[:, 0]
     if call.weight is not None:
-        latent = rms_norm(latent, call.weight, call.eps, latent.dtype)
+        plain = call.store is None or call.store.layout == CacheLayout.PLAIN
+        dtype = latent.dtype if call.round_latent or plain else torch.float32
+        latent = rms_norm(latent, call.weight, call.eps, dtype)
     if call.store and call.store.slots.numel():
-        _scatter(cache_rows(latent, rope, call.store), call.store)
+        _scatter(
+            cache_rows(latent, rope, call.store),
+            call.store.cache.view(torch.uint8),
+            call.store.slots,
+        )
     if call.latent_out is not None:
         call.latent_out.copy_(latent)
     if call.rope_out is not None:
@@ -139,6 +145,45 @@ def rope_store(call: RopeStore) -> None:
             rows = to_fp8(rows.float() * scale.reciprocal().view(1), out.dtype)
         out.copy_(rows)
     call.query[decodes:, :, nope_width:] = rotated[decodes:].clone()
+
+
+def hadamard(x: Tensor) -> Tensor:
+    """The orthonormal Walsh-Hadamard transform of the last dimension."""
+    width = x.shape[-1]
+    for bit in range(width.bit_length() - 1):
+        low, high = x.unflatten(-1, (-1, 2, 1 << bit)).unbind(-2)
+        x = torch.stack([low + high, low - high], -2).flatten(-3)
+    return x * width**-0.5
+
+
+def _index_heads(x: Tensor, call: Indexer) -> tuple[Tensor, Tensor]:
+    """Float32 [tokens, heads, width], rotated and quantised, and a scale for each head."""
+
+    def rounded(values: Tensor) -> Tensor:
+        return values.to(call.query.dtype).float() if call.hadamard else values
+
+    x = rounded(x)
+    x = rounded(torch.cat([rotate(x[..., :ROPE_WIDTH], call.rotary), x[..., ROPE_WIDTH:]], -1))
+    values, scales = quantise(rounded(hadamard(x)) if call.hadamard else x, WIDTH, call.quantiser)
+    return values, scales.squeeze(-1)
+
+
+def indexer(call: Indexer) -> None:
+    """Without the Hadamard transform, nothing is rounded before FP8. With it, every step is."""
+    values, scales = _index_heads(call.query.float(), call)
+    call.query_out.copy_(values)
+    weights = call.weights.float() * scales * call.softmax_scale
+    call.weights_out.copy_(weights * call.query.shape[1] ** -0.5)
+    if call.selection is not None:
+        call.selection.fill_(-1)
+    if call.cache is None or call.slots is None or not call.slots.numel():
+        return
+    key = torch.layer_norm(call.key.float(), (WIDTH,), call.norm_weight, call.norm_bias, call.eps)
+    values, scales = _index_heads(key[:, None], call)
+    pages, rows = call.cache.flatten(1), call.cache.shape[1]
+    for field, area in (values[:, 0], pages[:, : rows * WIDTH]), (scales, pages[:, rows * WIDTH :]):
+        data = field.contiguous().view(torch.uint8)
+        _scatter(data, area.unflatten(1, (rows, data.shape[1])), call.slots)
 
 
 def concat_k(nope: Tensor, rope: Tensor, out: Tensor) -> None:

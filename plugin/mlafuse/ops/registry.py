@@ -132,6 +132,7 @@ def _rope_store(
     query_scale: Tensor | None,
     fast_math: bool = False,
     ownership: Sequence[int] = (),
+    round_latent: bool = True,
 ) -> None:
     store = _store(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     rotary = None if cos_sin is None else calls.Rotary(positions, cos_sin, neox)
@@ -140,8 +141,44 @@ def _rope_store(
         if w_uk is None:
             raise checks.mismatch("w_uk", "a tensor, since decode_query is given", None)
         decode = calls.Decode(w_uk, decode_query, query_scale)
-    outputs = latent_out, rope_out
+    outputs = latent_out, rope_out, round_latent
     _run(real, calls.RopeStore(latent, rope, store, weight, eps, rotary, query, decode, *outputs))
+
+
+def _indexer(
+    real: bool,
+    query: Tensor,
+    key: Tensor,
+    weights: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    eps: float,
+    softmax_scale: float,
+    positions: Tensor,
+    cos_sin: Tensor,
+    neox: bool,
+    hadamard: bool,
+    ue8m0: bool,
+    fp8_dtype: torch.dtype,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    selection: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    call = calls.Indexer(
+        *(query, key, weights, norm_weight, norm_bias, eps, softmax_scale),
+        rotary=calls.Rotary(positions, cos_sin, neox),
+        hadamard=hadamard,
+        quantiser=quantiser.for_indexer(fp8_dtype, ue8m0),
+        cache=cache,
+        slots=slots,
+        selection=selection,
+        query_out=query.new_empty(query.shape, dtype=fp8_dtype),
+        weights_out=query.new_empty(query.shape[:2], dtype=torch.float32),
+    )
+    checks.indexer(call)
+    if real and query.shape[0]:
+        backends.for_device(query.device).indexer(call)
+    return call.query_out, call.weights_out
 
 
 def _concat_k(real: bool, nope: Tensor, rope: Tensor) -> Tensor:
@@ -181,8 +218,15 @@ _define(
     " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
     " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
     " Tensor(e!)? decode_query, Tensor? query_scale, bool fast_math=False,"
-    " int[] ownership=[]) -> ()",
+    " int[] ownership=[], bool round_latent=True) -> ()",
     _rope_store,
+)
+_define(
+    "indexer(Tensor query, Tensor key, Tensor weights, Tensor norm_weight, Tensor norm_bias,"
+    " float eps, float softmax_scale, Tensor positions, Tensor cos_sin, bool neox, bool hadamard,"
+    " bool ue8m0, ScalarType fp8_dtype, Tensor(a!)? cache, Tensor? slots, Tensor(b!)? selection)"
+    " -> (Tensor, Tensor)",
+    _indexer,
 )
 _define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k)
 _define("gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv)
