@@ -10,7 +10,8 @@ from typing import Any
 
 from timeline import spans, typical_layer
 
-_SPANS = {"deepseek": ("prologue", "without input norm"), "llama": ("norm + quant",)}
+_PROLOGUE = ("prologue", "without input norm")
+_SPANS = {"deepseek": _PROLOGUE, "sparse": _PROLOGUE, "llama": ("norm + quant",)}
 # Ours, and the peers of which the better counts.
 _CONTESTS = {"mlafuse": ("stock", "opt-in"), "mlafuse-eager": ("stock-eager",)}
 

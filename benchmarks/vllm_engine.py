@@ -45,7 +45,7 @@ def _start(folder: Path, logs: Path, shape: str, weights: str, variant: str) -> 
         write_config(folder / shape / weights / variant, shape, weights, _LAYERS),
         logs / f"{shape}-{weights}-{variant}.log",
         load_format="dummy",
-        kv_cache_dtype="fp8" if shape == "deepseek" else "auto",
+        kv_cache_dtype="auto" if shape == "llama" else "fp8",
         kv_cache_memory_bytes=160 << 20,
         max_model_len=4608,
         max_num_seqs=64,

@@ -33,6 +33,7 @@ class Fusion(StrEnum):
     ROPE_STORE = "rope_store"
     DECODE_QUERY = "decode_query"
     CONCAT_K = "concat_k"
+    INDEXER = "indexer"
     # Only where the host has a pool: see Launch.
     STORE_KV = "store_kv"
     GATHER_KV = "gather_kv"

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.check.formats import dequantise, empty_cache, read_cache, relative_error
+from mlafuse.check.formats import dequantise, empty_cache, index_keys, read_cache, relative_error
 from mlafuse.errors import StartupError
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Ownership, Quant, ScaleLayout
+from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.ops import backends, library
 from mlafuse.plan import Launch, Layer, MoeChoice, Plan, decide
@@ -111,6 +112,8 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
             yield layer.dtype, _rope_store, layer.mla.shape, layer.mla.cache.layout
         if fusions[Fusion.CONCAT_K].enabled:
             yield layer.dtype, _concat_k, layer.mla.shape
+        if layer.mla.indexer and fusions[Fusion.INDEXER].enabled:
+            yield layer.dtype, _indexer, layer.mla.indexer.num_heads
         if plan.launch.pooled and fusions[Fusion.STORE_KV].enabled:
             yield layer.dtype, _store_kv, layer.mla.shape, layer.mla.cache.layout
         if plan.launch.pooled and fusions[Fusion.GATHER_KV].enabled:
@@ -172,6 +175,30 @@ def _rope_store(bench: _Bench, shape: MlaShape, layout: CacheLayout) -> list[Ten
         results += read_cache(cache.cpu(), layout, width)
         results += [each.cpu() for each in (query, *outputs)]
         results += decode_query.cpu().split([width, rope], -1)
+    return results
+
+
+def _indexer(bench: _Bench, heads: int) -> list[Tensor]:
+    results, tokens = [], 4
+    for neox in False, True:
+        cache = torch.zeros(2, 4, TOKEN_BYTES, dtype=torch.uint8, device="cpu").to(bench.device)
+        selection = torch.zeros(tokens, 8, dtype=torch.int32, device="cpu").to(bench.device)
+        outputs = ops.indexer(
+            *(bench.random(tokens, *size) for size in ((heads, WIDTH), (WIDTH,), (heads,))),
+            *(bench.tensor([1 + i % step / 8 for i in range(WIDTH)]) for step in (5, 7)),
+            1e-6,
+            softmax_scale=WIDTH**-0.5,
+            positions=bench.tensor([5, 0, 1, 7]),
+            cos_sin=bench.random(8, ROPE_WIDTH),
+            neox=neox,
+            cache=cache,
+            slots=bench.tensor([6, -1, 0]),
+            selection=selection,
+            fp8_dtype=bench.fp8,
+        )
+        keys, scales = index_keys(cache.cpu())
+        results += [keys.view(bench.fp8).float() * scales[:, None]]
+        results += [each.cpu() for each in (*outputs, selection)]
     return results
 
 

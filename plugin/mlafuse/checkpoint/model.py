@@ -41,6 +41,7 @@ _FAMILIES = {
     "llama mistral mixtral qwen2 qwen3 qwen3_moe glm4_moe",
 }
 _FAMILY_OF = {name: family for family, names in _FAMILIES.items() for name in names.split()}
+SPARSE_FAMILIES = (Family.DEEPSEEK_SPARSE, Family.GLM_SPARSE)
 _DTYPES = ("bfloat16", "float16", "float32")
 
 
@@ -73,7 +74,7 @@ def read_model(root: Field) -> Model:
     drafts = config["num_nextn_predict_layers"].number(0, least=0, most=MAX_LAYERS)
     hidden_size, heads = config["hidden_size"].number(), config["num_attention_heads"].number()
     mla = _shape(config, family, heads)
-    sparse = bool(config["index_topk"]) or family in (Family.DEEPSEEK_SPARSE, Family.GLM_SPARSE)
+    sparse = bool(config["index_topk"]) or family in SPARSE_FAMILIES
     if sparse and mla and not mla.q_lora_rank:
         raise config["q_lora_rank"].error("not set, but sparse attention reads the query latent")
     dtype = config["dtype"] or config["torch_dtype"] or root["dtype"] or root["torch_dtype"]

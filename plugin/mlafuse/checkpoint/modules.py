@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from mlafuse.checkpoint.model import Family, Model
+from mlafuse.checkpoint.indexers import has_indexer, index_head_dim
+from mlafuse.checkpoint.model import SPARSE_FAMILIES, Family, Model
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class LayerModules:
     inputs: tuple[Module, ...]  # empty in a linear attention layer
     q_b_proj: Module | None
     experts: Module | None
+    wq_b: Module | None = None  # the indexer's, if the layer has one
 
 
 def layer_modules(model: Model, host: str, ranks: int = 1) -> Iterator[LayerModules]:
@@ -49,7 +51,7 @@ def layer_modules(model: Model, host: str, ranks: int = 1) -> Iterator[LayerModu
         layer = _Layer(model, host, index)
         inputs, q_b_proj = ((), None) if index in model.linear_attention else layer.attention(ranks)
         experts = layer.experts() if index in model.expert_layers else None
-        yield LayerModules(index, index >= model.layers, inputs, q_b_proj, experts)
+        yield LayerModules(index, index >= model.layers, inputs, q_b_proj, experts, layer.wq_b())
 
 
 def attention_module(model: Model, host: str, index: int, name: str) -> Module:
@@ -82,6 +84,14 @@ class _Layer:
         parts = ("q_a_proj", "kv_a_proj_with_mqa")
         fused = self._linear("fused_qkv_a_proj", rank + latent, hidden, *parts)
         return (fused,), self._linear("q_b_proj", query, rank)
+
+    def wq_b(self) -> Module | None:
+        model, config = self.model, self.model.config
+        if model.family not in SPARSE_FAMILIES or not has_indexer(config, self.index):
+            return None
+        heads = config["index_n_heads"].number(64 if model.family == Family.DEEPSEEK_SPARSE else 32)
+        shape = heads * index_head_dim(config), config["q_lora_rank"].number()
+        return Module("wq_b", "wq_b", ("wq_b",), *self._paths("self_attn.indexer"), shape)
 
     def experts(self) -> Module:
         family, config = self.model.family, self.model.config

@@ -15,6 +15,7 @@ from mlafuse.checkpoint import (
     read_method,
     read_model,
 )
+from mlafuse.checkpoint.indexers import index_head_dim
 from mlafuse.errors import InputError, unknown
 from mlafuse.explain.host import Attention, Host
 from mlafuse.explain.options import Options, flag_of
@@ -22,6 +23,7 @@ from mlafuse.explain.sglang import Sglang
 from mlafuse.explain.vllm import Vllm
 from mlafuse.hardware import Gpu
 from mlafuse.plan import Kernels, Layer, Mla, MoeChoice, Plan, Projection, decide
+from mlafuse.plan.facts import Indexer
 from mlafuse.plan.moe import Experts, choose_moe
 from mlafuse.settings import Backend, Settings
 
@@ -102,7 +104,10 @@ def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention
     if model.mla and attention and inputs:
         shape = replace(model.mla, num_heads=model.num_heads // host.options.tensor_parallel_size)
         q_b_proj = projection(modules.q_b_proj) if modules.q_b_proj else None
-        mla = Mla(shape, attention.cache, q_b_proj)
+        indexer, width = None, index_head_dim(model.config)
+        if modules.wq_b:
+            indexer = Indexer(modules.wq_b.shape[0] // width, width, projection(modules.wq_b))
+        mla = Mla(shape, attention.cache, q_b_proj, indexer)
     obstacles = host.obstacles(attention, modules.draft)
     layer = Layer(
         modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlafuse.formats import CacheLayout, Quant, ScaleLayout
+from mlafuse.formats import CacheLayout, Ownership, Quant, ScaleLayout
 from mlafuse.formats.cache import TILE
 from mlafuse.formats.indexer import ROPE_WIDTH, WIDTH
 from mlafuse.ops.calls import Gather, Indexer, NormQuant, RopeStore, Rotary, Store
@@ -98,13 +98,13 @@ def cache_rows(latent: Tensor, rope: Tensor, store: Store) -> Tensor:
     return row.view(torch.uint8)
 
 
-def _scatter(rows: Tensor, cache: Tensor, slots: Tensor) -> None:
+def _scatter(rows: Tensor, cache: Tensor, slots: Tensor, ownership: Ownership) -> None:
     capacity = cache.shape[0] * cache.shape[1]
     if not capacity:
         return
     # Dropping the skipped tokens would synchronise. They repeat a stored token's write instead,
     # and when no token is stored, all of them write back what is there.
-    reserved, ranks, rank = store.ownership
+    reserved, ranks, rank = ownership
     stored = (slots >= reserved) & (slots < capacity * ranks) & (slots % ranks == rank)
     source = torch.where(
         stored, torch.arange(len(slots), device=slots.device), stored.int().argmax()
@@ -122,11 +122,8 @@ def rope_store(call: RopeStore) -> None:
         dtype = latent.dtype if call.round_latent or plain else torch.float32
         latent = rms_norm(latent, call.weight, call.eps, dtype)
     if call.store and call.store.slots.numel():
-        _scatter(
-            cache_rows(latent, rope, call.store),
-            call.store.cache.view(torch.uint8),
-            call.store.slots,
-        )
+        store, rows = call.store, cache_rows(latent, rope, call.store)
+        _scatter(rows, store.cache.view(torch.uint8), store.slots, store.ownership)
     if call.latent_out is not None:
         call.latent_out.copy_(latent)
     if call.rope_out is not None:
@@ -183,7 +180,7 @@ def indexer(call: Indexer) -> None:
     pages, rows = call.cache.flatten(1), call.cache.shape[1]
     for field, area in (values[:, 0], pages[:, : rows * WIDTH]), (scales, pages[:, rows * WIDTH :]):
         data = field.contiguous().view(torch.uint8)
-        _scatter(data, area.unflatten(1, (rows, data.shape[1])), call.slots)
+        _scatter(data, area.unflatten(1, (rows, data.shape[1])), call.slots, Ownership())
 
 
 def concat_k(nope: Tensor, rope: Tensor, out: Tensor) -> None:

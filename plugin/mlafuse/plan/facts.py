@@ -37,17 +37,30 @@ class Cache:
 
 
 @dataclass(frozen=True)
+class Indexer:
+    """What picks the tokens that sparse attention reads. `wq_b` reads the q norm."""
+
+    num_heads: int
+    head_dim: int
+    wq_b: Projection
+
+
+@dataclass(frozen=True)
 class Mla:
     """The attention behind a layer's input projection."""
 
     shape: MlaShape
     cache: Cache
     q_b_proj: Projection | None = None
+    indexer: Indexer | None = None
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One decoder layer. `inputs` holds every projection that reads its input norm."""
+    """One decoder layer. `inputs` holds every projection that reads its input norm.
+
+    One hook does the fusions in `bundle` together, and the layer's others rest on that hook.
+    """
 
     index: int
     hidden_size: int
@@ -56,6 +69,7 @@ class Layer:
     mla: Mla | None = None
     draft: bool = False
     obstacles: tuple[Obstacle, ...] = ()
+    bundle: frozenset[Fusion] = frozenset()
 
 
 class Pattern(StrEnum):

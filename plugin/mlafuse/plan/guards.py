@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
+from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout, indexer
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.hardware import CPU, Gpu
 from mlafuse.plan.decisions import Decision, LayerPlan, MoeChoice, Plan
@@ -90,7 +90,8 @@ class _Guards:
             own |= _pool(layer.mla, own[Fusion.ROPE_STORE])
         fusions: dict[Fusion, Decision] = {}
         for fusion in (each for each in Fusion if self.launch.pooled or each not in _IN_A_POOL):
-            verdict = own.get(fusion, Decision(False, "the layer has no MLA"))
+            lacks = "indexer" if layer.mla else "MLA"
+            verdict = own.get(fusion, Decision(False, f"the layer has no {lacks}"))
             against = _first(layer.obstacles, fusion) if fusion in own else None
             if verdict.enabled:
                 against = against or self._common(fusion)
@@ -99,6 +100,10 @@ class _Guards:
                 if fusion == Fusion.DECODE_QUERY and not fusions[Fusion.ROPE_STORE].enabled:
                     against = against or f"it is part of {Fusion.ROPE_STORE}, which is off"
             fusions[fusion] = Decision(False, against) if against else verdict
+        needed = (each for each in own if each in layer.bundle)
+        if missing := next((each for each in needed if not fusions[each].enabled), None):
+            without = Decision(False, f"in this layer it needs {missing}, which is off")
+            fusions |= {name: without for name, each in fusions.items() if each.enabled}
         return LayerPlan(layer, fusions)
 
     def pattern(self, pattern: Pattern) -> Decision:
@@ -179,7 +184,8 @@ class _Guards:
     def _attention(self, mla: Mla) -> dict[Fusion, Decision]:
         shape, layout = mla.shape, mla.cache.layout
         if mla.q_b_proj and shape.q_lora_rank:
-            q_norm = self._norm([mla.q_b_proj], shape.q_lora_rank)
+            others = [mla.indexer.wq_b] if mla.indexer else []
+            q_norm = self._norm([mla.q_b_proj, *others], shape.q_lora_rank)
         else:
             q_norm = Decision(False, "the model has no query latent")
         widths = shape.refusal()
@@ -188,12 +194,16 @@ class _Guards:
         else:
             store = f"mlafuse does not write the {layout} cache layout"
         keys = widths or (None if shape.qk_rope_head_dim else "the keys have no RoPE part to join")
-        return {
+        decisions = {
             Fusion.Q_NORM_QUANT: q_norm,
             Fusion.ROPE_STORE: Decision(not store, store or f"the cache layout is {layout}"),
             Fusion.DECODE_QUERY: Decision(True, "the attention back end takes a prepared query"),
             Fusion.CONCAT_K: Decision(not keys, keys or "prefill builds keys for each head"),
         }
+        if mla.indexer:
+            heads = indexer.refusal(mla.indexer.head_dim, shape.qk_rope_head_dim)
+            decisions[Fusion.INDEXER] = Decision(not heads, heads or "the layer selects tokens")
+        return decisions
 
 
 def _pool(mla: Mla, store: Decision) -> dict[Fusion, Decision]:

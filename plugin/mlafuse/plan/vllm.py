@@ -64,7 +64,7 @@ def attention_obstacles(backend: str) -> tuple[Obstacle, ...]:
     return ()
 
 
-SPARSE = Obstacle("sparse attention layers are not hooked")
+SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
 LLAMA_4_SCALING = Obstacle("not verified with llama_4_scaling", AROUND_ATTENTION)
 
 _LAYOUTS = {

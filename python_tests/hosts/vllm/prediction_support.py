@@ -11,7 +11,7 @@ from mlafuse.explain import Options, explain
 from mlafuse.explain.host import arguments
 from mlafuse.hardware import by_architecture
 from mlafuse.plan import Kernels, decide
-from mlafuse.plan.vllm import SPARSE, cache_of
+from mlafuse.plan.vllm import cache_of
 from mlafuse.settings import Settings
 
 
@@ -86,12 +86,12 @@ def _parser():
 def _facts(plan, backend):
     facts = {"compiled": plan.launch.compiled, "backend": backend}
     for each in plan.layers:
-        layer = each.layer
-        # The adapter does not look inside sparse attention.
-        mla = None if SPARSE in layer.obstacles else layer.mla
+        layer, mla = each.layer, each.layer.mla
         if layer.draft:
             continue
-        for projection in (*layer.inputs, *([mla.q_b_proj] if mla and mla.q_b_proj else [])):
+        indexer = mla and mla.indexer
+        readers = (*layer.inputs, mla and mla.q_b_proj, indexer and indexer.wq_b)
+        for projection in filter(None, readers):
             # The prediction names the kernel only for FP8.
             gemm = projection.gemm if projection.quant.is_fp8 else ""
             facts[f"{layer.index} {projection.name}"] = (
@@ -99,5 +99,7 @@ def _facts(plan, backend):
             )
         if mla:
             facts[f"{layer.index} mla"] = f"{mla.shape} {mla.cache.layout}"
+        if indexer:
+            facts[f"{layer.index} indexer"] = f"{indexer.num_heads} {indexer.head_dim}"
         facts[f"{layer.index} fused"] = " ".join(k for k, v in each.fusions.items() if v.enabled)
     return facts

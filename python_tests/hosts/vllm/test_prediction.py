@@ -63,6 +63,12 @@ OWN = {
     "online-block": (model(), {"quantization": "fp8_per_block"}),
     "online-on-top": (model(fp8(ignored_layers=LAYER_1)), {"quantization": "fp8_per_channel"}),
     "sparse-fp8-cache": (model(fp8(), **SPARSE, **INDEXER), {"kv_cache_dtype": "fp8"}),
+    "sparse-online": (model(**SPARSE, **INDEXER), {"quantization": "fp8_per_block"}),
+    "sparse-online-on-top": (
+        model(fp8(ignored_layers=names(1, "indexer.wq_b")), **SPARSE, **INDEXER),
+        {"quantization": "fp8_per_channel"},
+    ),
+    "sparse-shared": (model(compressed("token"), **SPARSE, **INDEXER, index_topk_pattern="FS"), {}),
     "llama": (llama(compressed("token")), NO_MLA),
 }
 BESIDE = {"modelopt-file": modelopt_file("FP8_PER_CHANNEL_PER_TOKEN", LAYER_1, cache="FP8")}

@@ -5,13 +5,14 @@ from dataclasses import replace
 from typing import ClassVar
 
 from mlafuse.checkpoint import Family, Method, Model, Module, Scheme, Weights
+from mlafuse.checkpoint.model import SPARSE_FAMILIES
 from mlafuse.errors import InputError, unknown
 from mlafuse.explain.host import Attention, Host, arguments, by_token_if
 from mlafuse.explain.options import Options
 from mlafuse.explain.vllm import attention, gemms, online
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.plan import Cache, Launch, Obstacle, Projection
+from mlafuse.plan import Cache, Launch, Layer, Obstacle, Projection, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.facts import Pattern
 from mlafuse.plan.vllm import Feature
@@ -79,6 +80,8 @@ class Vllm(Host):
         found = []
         if model.family == Family.UNKNOWN:
             found.append(Obstacle(f"mlafuse does not know how vLLM builds {model.architecture}"))
+        elif model.family in SPARSE_FAMILIES and attention and attention.backend:
+            pass  # see `completed`
         elif model.sparse and model.family != Family.DEEPSEEK_V4:
             found.append(rules.SPARSE)
         elif model.mla and model.family not in _HOOKED:
@@ -95,6 +98,21 @@ class Vllm(Host):
             compiled = self._compiled and model.family == Family.DEEPSEEK
             found += rules.feature_obstacles([Feature.SPECULATION], compiled)
         return tuple(found)
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        if not (self.model.family in SPARSE_FAMILIES and attention and attention.backend):
+            return layer
+        found = vllm_sparse.obstacles(
+            *(layer.index, self.gpu.architecture, attention.backend, attention.cache.layout),
+            *(self.dtype, self.options.tensor_parallel_size),
+        )
+        reader = [Projection("wk_weights_proj")] if layer.mla and layer.mla.indexer else []
+        return replace(
+            layer,
+            inputs=(*layer.inputs, *reader),
+            obstacles=(*layer.obstacles, *found),
+            bundle=vllm_sparse.BUNDLE,
+        )
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
         scheme = super().scheme(module, draft)

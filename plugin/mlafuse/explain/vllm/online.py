@@ -1,6 +1,7 @@
 """vLLM's online quantisation."""
 
 import json
+import re
 from collections.abc import Iterable
 
 from mlafuse.checkpoint import Module, schemes
@@ -35,8 +36,8 @@ def targets_config(name: str, modules: Iterable[Module], layers: int) -> str:
     """
     indices: dict[str, list[str]] = {}
     for module in modules:
-        index, parent, leaf = module.path.split(".")[-3:]
-        indices.setdefault(rf"{parent}\.{leaf}", []).append(index)
+        index, *names = re.findall(r"\.(\d+\..*)", module.path)[0].split(".")
+        indices.setdefault(r"\.".join(names), []).append(index)
     targets = {}
     for tail, some in indices.items():
         which = r"\d+" if len(some) == layers else f"({'|'.join(some)})"

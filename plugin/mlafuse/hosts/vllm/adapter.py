@@ -1,6 +1,7 @@
 """Once a worker has loaded its model: describe it, decide, and apply the decisions."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +10,20 @@ from vllm.distributed import get_tp_group
 from vllm.v1.worker.gpu_worker import Worker
 
 from mlafuse.check import startup
-from mlafuse.formats import CacheLayout
+from mlafuse.formats import Activation, CacheLayout
 from mlafuse.hosts import patching
 from mlafuse.hosts.patching import Function, Patch
-from mlafuse.hosts.vllm import attention, compilation, describe, moe, norms, switch
-from mlafuse.plan import LayerPlan, Plan
+from mlafuse.hosts.vllm import (
+    attention,
+    compilation,
+    describe,
+    describe_sparse,
+    moe,
+    norms,
+    sparse,
+    switch,
+)
+from mlafuse.plan import LayerPlan, Plan, Projection
 from mlafuse.plan.guards import shares_input
 from mlafuse.plan.summary import summary
 from mlafuse.settings import Fusion, Settings
@@ -62,21 +72,34 @@ def fuse(model: torch.nn.Module, config: Any, device: torch.device, settings: Se
 
 def _hook_norms(decoder: Any, plan: LayerPlan) -> None:
     if form := plan.fusions[Fusion.INPUT_NORM_QUANT].emits:
-        linears, (lead, *rest) = describe.input_linears(decoder), plan.layer.inputs
-        takers = [lead, *(each for each in rest if shares_input(lead, each))]
-        others = [linears[each.name] for each in rest if each not in takers]
-        norms.fuse_norm(
-            decoder.input_layernorm, form, [linears[each.name] for each in takers], others
-        )
-    if form := plan.fusions[Fusion.Q_NORM_QUANT].emits:
-        wrapper = describe.wrapper_of(decoder)
-        norms.fuse_norm(wrapper.q_a_layernorm, form, [wrapper.q_b_proj], [])
+        linears = describe.input_linears(decoder)
+        _hook_norm(decoder.input_layernorm, form, plan.layer.inputs, linears)
+    mla = plan.layer.mla
+    if mla and mla.q_b_proj and (form := plan.fusions[Fusion.Q_NORM_QUANT].emits):
+        owner = describe.wrapper_of(decoder) or decoder.self_attn
+        readers, linears = [mla.q_b_proj], {mla.q_b_proj.name: owner.q_b_proj}
+        if mla.indexer:
+            readers.append(mla.indexer.wq_b)
+            linears[mla.indexer.wq_b.name] = owner.indexer.wq_b
+        _hook_norm(owner.q_a_layernorm, form, readers, linears)
+
+
+def _hook_norm(
+    norm: Any, form: Activation, readers: Sequence[Projection], linears: Mapping[str, Any]
+) -> None:
+    lead, *rest = readers
+    takers = [lead, *(each for each in rest if shares_input(lead, each))]
+    others = [linears[each.name] for each in rest if each not in takers]
+    norms.fuse_norm(norm, form, [linears[each.name] for each in takers], others)
 
 
 def _hook_attention(decoder: Any, plan: LayerPlan, config: Any) -> None:
     wrapper, mla = describe.wrapper_of(decoder), plan.layer.mla
-    if mla and plan.fusions[Fusion.ROPE_STORE].enabled:
+    sparse_layer = describe_sparse.attention_of(decoder)
+    if mla and sparse_layer and plan.fusions[Fusion.ROPE_STORE].enabled:
+        sparse.fuse_forward(sparse_layer, CacheLayout(mla.cache.layout))
+    elif mla and plan.fusions[Fusion.ROPE_STORE].enabled:
         decode_query = plan.fusions[Fusion.DECODE_QUERY].enabled
         attention.fuse_rope_store(wrapper, CacheLayout(mla.cache.layout), decode_query, config)
     if plan.fusions[Fusion.CONCAT_K].enabled:
-        attention.fuse_concat_k(wrapper)
+        attention.fuse_concat_k(sparse_layer or wrapper.mla_attn)

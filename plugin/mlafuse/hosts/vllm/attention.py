@@ -137,9 +137,9 @@ def fuse_rope_store(wrapper: Any, layout: CacheLayout, decode_query: bool, confi
         splitting_ops.append(_OUR_OP)
 
 
-def fuse_concat_k(wrapper: Any) -> None:
+def fuse_concat_k(layer: Any) -> None:
     """Build a layer's prefill keys with our op."""
-    impl = wrapper.mla_attn.impl
+    impl = layer.impl
 
     def concat(nope: Tensor, rope: Tensor) -> Tensor:
         if nope.dtype != rope.dtype or nope.element_size() != 2:  # FP8 prefill

@@ -14,10 +14,10 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import quantisers
+from mlafuse.hosts.vllm import describe_sparse, quantisers
 from mlafuse.hosts.vllm.attention import FusedAttention
 from mlafuse.hosts.vllm.linears import describe_projection
-from mlafuse.plan import Launch, Layer, Mla, Obstacle
+from mlafuse.plan import Launch, Layer, Mla, Obstacle, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.vllm import Feature
 from mlafuse.settings import Fusion
@@ -85,14 +85,23 @@ def input_linears(decoder: Any) -> dict[str, Any]:
     """The projections that read the input norm, the query's first."""
     owner = wrapper_of(decoder) or decoder.self_attn
     names = ("fused_qkv_a_proj", "qkv_proj", "q_a_proj", "q_proj", "kv_a_proj_with_mqa")
-    return {name: linear for name in names if (linear := getattr(owner, name, None)) is not None}
+    linears = {name: each for name in names if (each := getattr(owner, name, None)) is not None}
+    if describe_sparse.attention_of(decoder) and owner.indexer is not None:
+        linears["wk_weights_proj"] = owner.indexer.wk_weights_proj
+    return linears
 
 
 def describe_layer(decoder: Any, index: int, config: Any, compiled: bool = True) -> Layer:
     """One decoder layer."""
     wrapper, dtype = wrapper_of(decoder), config.model_config.dtype
     obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, compiled)]
-    if wrapper:
+    sparse, mla = describe_sparse.attention_of(decoder), None
+    if sparse:
+        mla = describe_sparse.describe_mla(sparse)
+        obstacles += describe_sparse.obstacles(decoder, index, _name(dtype), config)
+        obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.Q_NORM_QUANT, False)
+        obstacles += _norm_obstacles(sparse.kv_a_layernorm, Fusion.ROPE_STORE, False)
+    elif wrapper:
         obstacles += _attention_obstacles(wrapper, config, compiled)
         if not compiled and type(decoder).__name__ not in _PLAIN_DECODERS:
             reason = f"the input norm of an uncompiled {type(decoder).__name__} is not hooked"
@@ -104,8 +113,9 @@ def describe_layer(decoder: Any, index: int, config: Any, compiled: bool = True)
         hidden_size=config.model_config.get_hidden_size(),
         dtype=_name(dtype),
         inputs=tuple(describe_projection(*each) for each in input_linears(decoder).items()),
-        mla=_describe_mla(wrapper) if wrapper else None,
+        mla=_describe_mla(wrapper) if wrapper else mla,
         obstacles=tuple(obstacles),
+        bundle=vllm_sparse.BUNDLE if sparse else frozenset(),
     )
 
 

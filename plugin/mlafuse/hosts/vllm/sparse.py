@@ -1,0 +1,166 @@
+"""The forward pass of a sparse attention layer (DeepSeek-V3.2, GLM-5).
+
+vLLM does not compile these. Its piecewise CUDA graphs capture all of `_forward`, for a padded batch
+of unknown make-up, and break only for `_attend`.
+"""
+
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.forward_context import get_forward_context
+from vllm.model_executor.layers import sparse_attn_indexer as scoring
+from vllm.model_executor.layers.attention.attention import get_attention_context
+
+from mlafuse import ops
+from mlafuse.formats import CacheLayout
+from mlafuse.hosts import patching
+
+
+def check(layer: Any) -> None:
+    """Raise StartupError unless the host's functions are those that this file relies on."""
+    targets = (
+        (type(layer), "forward", ("positions", "hidden_states")),
+        (type(layer), "forward_impl", ("q", "output", "mqa_q_prepared")),
+        (type(layer), "_should_prepare_mqa_query", ("attn_metadata", "cudagraph_runtime_mode")),
+        (type(layer), "_use_sparse_mha", ("attn_metadata",)),
+        (type(layer), "_v_up_proj", ("x", "out")),
+        (scoring, "sparse_attn_indexer", ("q_quant", "weights", "skip_topk_buffer_clear")),
+    )
+    patching.check(patching.Patch(*each, wrap=lambda original: original) for each in targets)
+
+
+def fuse_forward(layer: Any, layout: CacheLayout) -> None:
+    """Send a layer's forward pass through our ops."""
+    layer.forward = partial(_forward, layer, layout)
+
+
+def _forward(layer: Any, layout: CacheLayout, positions: Tensor, hidden_states: Any) -> Tensor:
+    tokens, heads = positions.shape[0], layer.num_heads
+    widths = layer.q_lora_rank, layer.kv_lora_rank, layer.qk_rope_head_dim
+    q_latent, latent, rope = layer.fused_qkv_a_proj(hidden_states)[0].split_with_sizes(widths, 1)
+    q_latent = layer.q_a_layernorm(q_latent)
+    query = layer.q_b_proj(q_latent)[0].view(tokens, heads, layer.qk_head_dim)
+
+    metadata, _, cache, slots = get_attention_context(layer.layer_name)
+    absorbed = _absorbed_query(layer, metadata, query)
+    latent_out, rope_out = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
+    ops.rope_store(
+        *(query, latent, rope, layer.kv_a_layernorm.weight, layer.kv_a_layernorm.variance_epsilon),
+        positions=positions,
+        cos_sin=layer.rotary_emb.cos_sin_cache,
+        neox=False,
+        # Memory profiling runs with no metadata and no cache.
+        cache=None if metadata is None else cache,
+        slots=None if metadata is None else slots[:tokens],
+        layout=layout,
+        latent_out=latent_out,
+        rope_out=rope_out,
+        w_uk=layer.W_UK_T,
+        decode_query=absorbed[:, :heads],
+        round_latent=False,
+    )
+    index_query = index_weights = None
+    if layer.indexer is not None:
+        stores = metadata is not None
+        index_query, index_weights = _index(layer, positions, hidden_states, q_latent, stores)
+    output = query.new_empty(tokens, heads * layer.v_head_dim)
+    _attend(layer, query, absorbed, latent_out, rope_out, index_query, index_weights, output)
+    return layer.o_proj(output)[0]
+
+
+def _absorbed_query(layer: Any, metadata: Any, query: Tensor) -> Tensor:
+    """Memory for the query of the leading tokens, which may attend to the cache directly."""
+    tokens, heads, _ = query.shape
+    if not layer._should_prepare_mqa_query(metadata, get_forward_context().cudagraph_runtime_mode):
+        return query.new_empty(metadata.num_decode_tokens, heads, layer.head_size)
+    # FlashMLA's FP8 kernel would copy a query of few heads into zeros, a chunk at a time.
+    if getattr(metadata, "fp8_use_mixed_batch", False):
+        from vllm.v1.attention.backends.mla.flashmla_sparse import fp8_mixed_batch_chunk_tokens
+
+        if tokens <= fp8_mixed_batch_chunk_tokens(heads):
+            padded = layer.impl._compute_fp8_decode_padded_heads(heads)
+            return query.new_zeros(tokens, padded, layer.head_size)
+    return query.new_empty(tokens, heads, layer.head_size)
+
+
+def _index(
+    layer: Any, positions: Tensor, hidden_states: Any, q_latent: Any, stores: bool
+) -> tuple[Tensor, Tensor]:
+    indexer, tokens = layer.indexer, positions.shape[0]
+    norm, widths = indexer.k_norm, (indexer.head_dim, indexer.n_head)
+    key, weights = indexer.wk_weights_proj(hidden_states)[0].split_with_sizes(widths, 1)
+    query = indexer.wq_b(q_latent)[0].view(tokens, indexer.n_head, indexer.head_dim)
+    slots = get_forward_context().slot_mapping
+    return ops.indexer(
+        *(query, key, weights, norm.weight, norm.bias, norm.eps),
+        softmax_scale=indexer.softmax_scale,
+        positions=positions,
+        cos_sin=layer.indexer_rope_emb.cos_sin_cache,
+        neox=layer.indexer_rope_emb.is_neox_style,
+        cache=indexer.k_cache.kv_cache if stores else None,
+        slots=slots[indexer.k_cache.prefix][:tokens] if stores else None,
+        selection=layer.topk_indices_buffer[:tokens],
+    )
+
+
+def _select(layer: Any, query: Tensor, weights: Tensor) -> None:
+    """Have the host score the stored keys and fill the cleared selection."""
+    indexer = layer.indexer
+    scoring.sparse_attn_indexer(
+        hidden_states=query,  # for its length and device
+        k_cache_prefix=indexer.k_cache.prefix,
+        kv_cache=indexer.k_cache.kv_cache,
+        q_quant=query,
+        q_scale=None,
+        k=None,
+        weights=weights,
+        quant_block_size=indexer.quant_block_size,
+        scale_fmt=indexer.scale_fmt,
+        topk_tokens=indexer.topk_tokens,
+        head_dim=indexer.head_dim,
+        max_model_len=indexer.max_model_len,
+        total_seq_lens=indexer.max_total_seq_len,
+        topk_indices_buffer=layer.topk_indices_buffer,
+        skip_k_cache_insert=True,
+        use_pcp=False,
+        pcp_shard_decode_requests=False,
+        dense_mha_metadata_layer_name=layer._dense_mha_metadata_layer_name,
+        skip_topk_buffer_clear=True,
+        topk_backend=indexer.indexer_op.topk_backend,
+        logits_dtype=indexer.indexer_op.logits_dtype,
+    )
+
+
+@eager_break_during_capture
+def _attend(
+    layer: Any,
+    query: Tensor,
+    absorbed: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    index_query: Tensor | None,
+    index_weights: Tensor | None,
+    output: Tensor,
+) -> None:
+    if index_query is not None and index_weights is not None:
+        _select(layer, index_query, index_weights)
+    layer.impl.record_logical_topk_ready()
+    metadata, _, cache, _ = get_attention_context(layer.layer_name)
+    if metadata is None or not metadata.num_actual_tokens:
+        output.zero_()
+        return
+    layer.impl.prepare_for_batch(metadata)
+    heads, tokens = layer.num_heads, metadata.num_actual_tokens
+    if not layer._use_sparse_mha(metadata):
+        attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
+        layer._v_up_proj(attended[:, :heads], output[:tokens])
+        return
+    # Prompts too short to need a selection attend head by head, with the query before absorption.
+    absorbed = absorbed[:, :heads]
+    if len(absorbed) > metadata.num_decode_tokens:  # a graph rotated their query into `absorbed`
+        query[..., layer.qk_nope_head_dim :] = absorbed[..., layer.kv_lora_rank :]
+    layer.forward_impl(
+        query, latent, rope[:, None], cache, metadata, output, mqa_q_prepared=absorbed
+    )

@@ -1,0 +1,108 @@
+"""Real engines with sparse models on a GPU. vLLM does not compile these, so its own noise is the
+distance between its default and an eager engine whose norms are its PyTorch ones. The plugin must
+stay within twice that. Run with -s to see the figures."""
+
+import contextlib
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from sparse_forcing import LONGEST, results, with_sparse_fault
+from teacher_forcing import ARGUMENTS, distance
+
+pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
+
+LAYERS = 3
+SHARED = {"indexer_types": ["full", "shared", "full"]}
+GLM = SHARED | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 32,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "indexer_rope_interleave": True,
+    "rope_scaling": None,
+}
+# Name: weights, changes to the config, cache dtype, and how many fusions are on in some layer.
+# FlashMLA takes one path below 32 heads and another from there; a 16-bit cache takes FlashAttention.
+MODELS = {
+    "deepseek": ("block", {}, "fp8", 6),
+    "glm": ("token", GLM, "fp8", 6),
+    "bf16": ("bf16", SHARED, "auto", 4),
+}
+CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
+FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale")
+PHASES = ("prefill", "decode", "selection")
+# Whole chunks of a prompt run outside the graphs, and shorter ones inside.
+GRAPHS = {
+    "decode_cudagraph_capture_request_sizes": [1, 8, 24, 64],
+    "prefill_cudagraph_capture_token_sizes": [64, 128],
+}
+PYTORCH_NORMS = {"ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}}
+
+
+def checkpoint(folder, name):
+    from models import write_checkpoint
+
+    weights, changes, *_ = MODELS[name]
+    return write_checkpoint(folder / name, "sparse", weights, LAYERS, **changes)
+
+
+def engine_arguments(name, variant):
+    from engines import VARIANTS
+
+    arguments = VARIANTS[variant] | (PYTORCH_NORMS if variant == "stock-eager" else {})
+    if "eager" not in variant:
+        arguments["compilation_config"] = dict(GRAPHS)
+    sizes = {"max_model_len": LONGEST + 192, "max_num_batched_tokens": 256, "max_num_seqs": 64}
+    cache = {"kv_cache_dtype": MODELS[name][2], "kv_cache_memory_bytes": 1 << 28}
+    return arguments | sizes | cache | ARGUMENTS
+
+
+def run_engine(model, name, variant):
+    from engines import Engine
+
+    folder = model.result()
+    log = folder / f"{variant}.log"
+    with contextlib.closing(Engine(folder, log, **engine_arguments(name, variant))) as engine:
+        found = engine.call(results)
+        if variant == "mlafuse-eager":
+            found |= {fault: engine.call(with_sparse_fault, fault) for fault in FAULTS}
+    return found | {"log": log.read_text()}
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    """Every engine, started side by side."""
+    folder = tmp_path_factory.mktemp("models")
+    wanted = [*CONTESTS, *((name, each) for name in MODELS for each in ("stock", "stock-eager"))]
+    with ThreadPoolExecutor(len(MODELS) + len(wanted)) as pool:
+        models = {name: pool.submit(checkpoint, folder, name) for name in MODELS}
+        yield {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
+
+
+def ratios(runs, name, label, got):
+    """Distances from stock, in units of its own noise."""
+    stock, other = (runs[name, each].result() for each in ("stock", "stock-eager"))
+    assert "mlafuse 0" not in stock["log"] + other["log"]
+    noise = {phase: distance(stock, other, phase) for phase in PHASES if phase in got}
+    found = {phase: distance(got, stock, phase) / noise[phase] for phase in noise}
+    print(f"\n{name}, {label}:", *(f"{k} {found[k]:.2f} x {noise[k]:.4f}" for k in noise), sep="  ")
+    return found
+
+
+@pytest.mark.parametrize(("name", "ours"), CONTESTS)
+def test_same_answers(runs, name, ours):
+    got = runs[name, ours].result()
+    assert got["log"].count(": fused in ") >= MODELS[name][3]
+    assert f"rope_store: fused in {LAYERS} of {LAYERS} layers" in got["log"]
+    assert all(ratio <= 2 for ratio in ratios(runs, name, ours, got).values())
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(runs, fault):
+    got = runs["deepseek", "mlafuse-eager"].result()[fault]
+    assert max(ratios(runs, "deepseek", fault, got).values()) > 2

@@ -1,0 +1,44 @@
+"""Teacher forcing for sparse models, with contexts of several times the 2,048 selected tokens.
+These functions run in the engine's process."""
+
+import random
+from unittest.mock import patch
+
+from teacher_forcing import log_probabilities, with_fault
+
+LONGEST = 8000
+_ROWS = 32
+
+
+def results(llm):
+    """Log-probabilities, and which tokens the last layer selected at the start of a late chunk."""
+    from vllm import SamplingParams
+
+    found = log_probabilities(llm, LONGEST)
+    prompt = random.Random(1).choices(range(llm.model_config.get_vocab_size()), k=LONGEST)
+    sampling = SamplingParams(max_tokens=1, detokenize=False)
+    llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
+    [rows] = llm.apply_model(lambda model: model.model.topk_indices_buffer[:_ROWS].tolist())
+    rows = [set(row) for row in rows]
+    assert all(len(row) == 2048 and min(row) >= 0 and max(row) > 4096 for row in rows)
+    return found | {"selection": [int(i in row) for row in rows for i in range(LONGEST)]}
+
+
+def with_sparse_fault(llm, fault):
+    """The same with one op broken on purpose, in an engine that runs eagerly."""
+    from mlafuse import ops
+
+    indexer = ops.indexer
+
+    def wrong_style(*args, neox, **options):
+        return indexer(*args, neox=not neox, **options)
+
+    def another_heads_scale(*args, **options):
+        query, weights = indexer(*args, **options)
+        return query, weights.roll(1, 1)
+
+    broken = {"indexer rope": wrong_style, "indexer scale": another_heads_scale}.get(fault)
+    if not broken:
+        return with_fault(llm, fault, LONGEST)
+    with patch.object(ops, "indexer", broken):
+        return results(llm)
