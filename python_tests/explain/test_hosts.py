@@ -117,6 +117,6 @@ def test_notes_tell_of_what_the_table_cannot_show():
     strict = {"given": {"settings": Settings(strict=True)}}
     assert explained(model(), **strict).notes == ()
     assert "q_lora_rank: absent" in explained(unset).notes[0]
-    assert "MLAFUSE_STRICT" in explained(SPARSE, **strict).notes[0]
+    assert "MLAFUSE_STRICT" in explained(SPARSE, "B200", **strict).notes[0]
     assert "all-reduce" in explained(model(fp8()), tensor_parallel_size=8).notes[0]
     assert "changes nothing" in explained(model(fp8()), quantization="fp8_per_block").notes[0]

@@ -1,10 +1,10 @@
 import pytest
 import torch
-from tensors import assert_last_bit_only, assert_same_bytes
 
 from mlafuse import ops
 from mlafuse.check.formats import index_keys, relative_error
 from mlafuse.errors import InputError
+from tensors import assert_last_bit_only, assert_same_bytes
 
 FP8 = torch.float8_e4m3fn
 SENTINEL = 0x55
@@ -175,10 +175,21 @@ def test_bad_input_is_named_and_writes_nothing(device, name, spoil, message):
 
 def test_it_is_a_sound_torch_op():
     given = arguments("cpu")
-    order = "query key weights norm_weight norm_bias eps softmax_scale positions cos_sin".split()
-    values = [given[name] for name in order] + [True, False, True, FP8]
-    values += [given[name] for name in ("cache", "slots", "selection")]
+    given |= {"neox": True, "hadamard": False, "ue8m0": True, "fp8_dtype": FP8}
     results = torch.library.opcheck(
-        torch.ops.mlafuse.indexer.default, values, test_utils="test_faketensor"
+        torch.ops.mlafuse.indexer.default, (), given, test_utils="test_faketensor"
     )
     assert results == {"test_faketensor": "SUCCESS"}
+
+
+@pytest.mark.gpu
+def test_it_replays_in_a_cuda_graph():
+    given, graph = arguments("cuda"), torch.cuda.CUDAGraph()
+    ops.indexer(**given)
+    with torch.cuda.graph(graph):
+        replayed = ops.indexer(**given)
+    given["query"].normal_()
+    given["positions"].random_(50)
+    graph.replay()
+    for pair in zip(replayed, ops.indexer(**given), strict=True):
+        assert_same_bytes(*pair)

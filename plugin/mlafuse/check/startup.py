@@ -108,6 +108,8 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
             yield layer.dtype, _norm_quant, layer.hidden_size, Activation(Quant.NONE)
         if emitted := fusions[Fusion.Q_NORM_QUANT].emits:
             yield layer.dtype, _norm_quant, layer.mla.shape.q_lora_rank, emitted
+        elif layer.bundle and fusions[Fusion.ROPE_STORE].enabled:  # its hook does the q norm too
+            yield layer.dtype, _norm, layer.mla.shape.q_lora_rank
         if fusions[Fusion.ROPE_STORE].enabled:
             yield layer.dtype, _rope_store, layer.mla.shape, layer.mla.cache.layout
         if fusions[Fusion.CONCAT_K].enabled:
@@ -131,6 +133,10 @@ def _norm_quant(bench: _Bench, width: int, form: Activation) -> list[Tensor]:
         values = values.cpu() if scales is None else dequantise(values.cpu(), _to_cpu(scales), form)
         results += [values, residual.cpu()]
     return results
+
+
+def _norm(bench: _Bench, width: int) -> list[Tensor]:
+    return [ops.norm_quant(bench.random(3, width), bench.random(width), 1e-6, "none")[0].cpu()]
 
 
 def _to_cpu(tensor: Tensor) -> Tensor:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 
 from mlafuse.formats import CacheLayout
-from mlafuse.plan.facts import Obstacle
+from mlafuse.formats.shape import norm_refusal
+from mlafuse.plan.facts import Mla, Obstacle
 from mlafuse.settings import Fusion
 
 # The host does these, and the q norm, in two kernels that can only be replaced together.
@@ -14,9 +15,10 @@ _BACKENDS = {"FLASHMLA_SPARSE": CacheLayout.DS_MLA, "FLASH_ATTN_MLA_SPARSE": Cac
 
 
 def obstacles(
-    index: int, architecture: str, backend: str, layout: str, dtype: str, ranks: int
+    index: int, mla: Mla, dtype: str, architecture: str, backend: str, ranks: int
 ) -> Iterator[Obstacle]:
     """What stands down in layer `index`. `ranks` counts tensor- and pipeline-parallel ones."""
+    layout = mla.cache.layout
     unverified = {
         f"on {architecture}": architecture not in _ARCHITECTURES,
         f"with {backend} and the {layout} cache layout": _BACKENDS.get(backend) != layout,
@@ -26,6 +28,8 @@ def obstacles(
     for where, applies in unverified.items():
         if applies:
             yield Obstacle(f"sparse attention is not verified {where}")
+    if against := norm_refusal("q_lora_rank", mla.shape.q_lora_rank or 0, None):
+        yield Obstacle(against)
     if index == 0:
         reason = "vLLM fuses the first layer's norm with the embedding"
         yield Obstacle(reason, frozenset({Fusion.INPUT_NORM_QUANT}))

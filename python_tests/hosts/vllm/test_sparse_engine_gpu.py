@@ -6,6 +6,7 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+
 from sparse_forcing import LONGEST, results, with_sparse_fault
 from teacher_forcing import ARGUMENTS, distance
 
@@ -27,7 +28,7 @@ GLM = SHARED | {
     "rope_scaling": None,
 }
 # Name: weights, changes to the config, cache dtype, and how many fusions are on in some layer.
-# FlashMLA takes one path below 32 heads and another from there; a 16-bit cache takes FlashAttention.
+# FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
     "deepseek": ("block", {}, "fp8", 6),
     "glm": ("token", GLM, "fp8", 6),

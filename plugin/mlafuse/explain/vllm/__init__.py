@@ -100,13 +100,14 @@ class Vllm(Host):
         return tuple(found)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
-        if not (self.model.family in SPARSE_FAMILIES and attention and attention.backend):
+        backend = attention and attention.backend
+        if not (self.model.family in SPARSE_FAMILIES and layer.mla and backend):
             return layer
+        ranks = self.options.tensor_parallel_size
         found = vllm_sparse.obstacles(
-            *(layer.index, self.gpu.architecture, attention.backend, attention.cache.layout),
-            *(self.dtype, self.options.tensor_parallel_size),
+            layer.index, layer.mla, self.dtype, self.gpu.architecture, backend, ranks
         )
-        reader = [Projection("wk_weights_proj")] if layer.mla and layer.mla.indexer else []
+        reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
         return replace(
             layer,
             inputs=(*layer.inputs, *reader),

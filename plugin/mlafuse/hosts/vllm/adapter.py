@@ -97,7 +97,8 @@ def _hook_attention(decoder: Any, plan: LayerPlan, config: Any) -> None:
     wrapper, mla = describe.wrapper_of(decoder), plan.layer.mla
     sparse_layer = describe_sparse.attention_of(decoder)
     if mla and sparse_layer and plan.fusions[Fusion.ROPE_STORE].enabled:
-        sparse.fuse_forward(sparse_layer, CacheLayout(mla.cache.layout))
+        quantises = plan.fusions[Fusion.Q_NORM_QUANT].enabled
+        sparse.fuse_forward(sparse_layer, CacheLayout(mla.cache.layout), quantises)
     elif mla and plan.fusions[Fusion.ROPE_STORE].enabled:
         decode_query = plan.fusions[Fusion.DECODE_QUERY].enabled
         attention.fuse_rope_store(wrapper, CacheLayout(mla.cache.layout), decode_query, config)

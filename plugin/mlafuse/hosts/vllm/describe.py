@@ -98,7 +98,7 @@ def describe_layer(decoder: Any, index: int, config: Any, compiled: bool = True)
     sparse, mla = describe_sparse.attention_of(decoder), None
     if sparse:
         mla = describe_sparse.describe_mla(sparse)
-        obstacles += describe_sparse.obstacles(decoder, index, _name(dtype), config)
+        obstacles += describe_sparse.obstacles(decoder, index, mla, _name(dtype), config)
         obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.Q_NORM_QUANT, False)
         obstacles += _norm_obstacles(sparse.kv_a_layernorm, Fusion.ROPE_STORE, False)
     elif wrapper:

@@ -41,7 +41,7 @@ def describe_mla(attention: Any) -> Mla:
     return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer)
 
 
-def obstacles(decoder: Any, index: int, dtype: str, config: Any) -> Iterator[Obstacle]:
+def obstacles(decoder: Any, index: int, mla: Mla, dtype: str, config: Any) -> Iterator[Obstacle]:
     """What rules fusions out in one layer."""
     attention, parallel = decoder.self_attn, config.parallel_config
     architecture = current_platform.device_name
@@ -49,10 +49,10 @@ def obstacles(decoder: Any, index: int, dtype: str, config: Any) -> Iterator[Obs
         architecture = f"sm{current_platform.get_device_capability().to_int()}"
     yield from vllm_sparse.obstacles(
         index,
+        mla,
+        dtype,
         architecture,
         attention.attn_backend.get_name(),
-        cache_of(attention.kv_cache_dtype).layout,
-        dtype,
         parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
     )
     if config.attention_config.hisparse_config is not None:

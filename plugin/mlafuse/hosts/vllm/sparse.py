@@ -31,16 +31,25 @@ def check(layer: Any) -> None:
     patching.check(patching.Patch(*each, wrap=lambda original: original) for each in targets)
 
 
-def fuse_forward(layer: Any, layout: CacheLayout) -> None:
+def fuse_forward(layer: Any, layout: CacheLayout, q_norm_quantises: bool) -> None:
     """Send a layer's forward pass through our ops."""
-    layer.forward = partial(_forward, layer, layout)
+    norm = layer.q_a_layernorm
+    q_norm = norm if q_norm_quantises else partial(_plain_norm, norm)
+    layer.forward = partial(_forward, layer, layout, q_norm)
 
 
-def _forward(layer: Any, layout: CacheLayout, positions: Tensor, hidden_states: Any) -> Tensor:
+def _plain_norm(norm: Any, x: Tensor) -> Tensor:
+    """Rounds once, as the kernel that we replace does. The module's own forward pass may not."""
+    return ops.norm_quant(x, norm.weight, norm.variance_epsilon, "none")[0]
+
+
+def _forward(
+    layer: Any, layout: CacheLayout, q_norm: Any, positions: Tensor, hidden_states: Any
+) -> Tensor:
     tokens, heads = positions.shape[0], layer.num_heads
     widths = layer.q_lora_rank, layer.kv_lora_rank, layer.qk_rope_head_dim
     q_latent, latent, rope = layer.fused_qkv_a_proj(hidden_states)[0].split_with_sizes(widths, 1)
-    q_latent = layer.q_a_layernorm(q_latent)
+    q_latent = q_norm(q_latent)
     query = layer.q_b_proj(q_latent)[0].view(tokens, heads, layer.qk_head_dim)
 
     metadata, _, cache, slots = get_attention_context(layer.layer_name)

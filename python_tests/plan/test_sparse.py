@@ -1,0 +1,91 @@
+"""The plan for sparse attention layers in vLLM."""
+
+import pytest
+
+from checkpoint.configs import explained, fp8, model, names
+from mlafuse.errors import InputError
+from mlafuse.settings import Fusion, Settings
+
+
+def sparse(quantization=None, **changes):
+    architectures = ["DeepseekV32ForCausalLM"]
+    sizes = {"num_hidden_layers": 6, "num_nextn_predict_layers": 0, "index_topk": 2048}
+    return model(quantization or fp8(), architectures=architectures, **sizes | changes)
+
+
+def verdicts(config, *args, **options):
+    return [each.fusions for each in explained(config, *args, **options).plan.layers]
+
+
+def fused(fusions):
+    return {name for name, verdict in fusions.items() if verdict.enabled}
+
+
+@pytest.mark.parametrize("cache", ["auto", "fp8"])
+def test_on_hopper_all_is_fused_but_the_first_input_norm(cache):
+    first, second, *_ = verdicts(sparse(), kv_cache_dtype=cache)
+    assert fused(first) == set(Fusion) - {Fusion.INPUT_NORM_QUANT}
+    assert fused(second) == set(Fusion)
+    assert "wk_weights_proj gets a 16-bit copy" in second[Fusion.INPUT_NORM_QUANT].reason
+    assert "copy" not in second[Fusion.Q_NORM_QUANT].reason
+
+
+def test_an_unquantised_indexer_gets_a_copy_of_the_q_norm():
+    layers = verdicts(sparse(fp8(ignored_layers=names(1, "indexer.wq_b"))))
+    copies = ["wq_b gets a 16-bit copy" in each[Fusion.Q_NORM_QUANT].reason for each in layers]
+    assert copies == [False, True, False, False, False, False]
+
+
+@pytest.mark.parametrize(
+    ("changes", "selecting"),
+    [
+        ({"index_topk_pattern": "FSSF"}, [0, 3, 4, 5]),
+        ({"index_topk_freq": 2}, [0, 1, 3, 5]),
+        ({"index_topk_freq": 3, "index_skip_topk_offset": 1}, [0, 3]),
+        ({"indexer_types": ["full", "shared"] * 3, "index_topk_freq": 5}, [0, 2, 4]),
+    ],
+)
+def test_layers_that_reuse_a_selection_fuse_the_rest(changes, selecting):
+    layers = verdicts(sparse(**changes))
+    assert [i for i, each in enumerate(layers) if each[Fusion.INDEXER].enabled] == selecting
+    assert all(each[Fusion.ROPE_STORE].enabled for each in layers)
+
+
+def test_a_list_of_indexers_must_cover_every_layer():
+    with pytest.raises(InputError, match="indexer_types: expected one entry for each of the 6"):
+        verdicts(sparse(indexer_types=["full"]))
+
+
+@pytest.mark.parametrize(
+    ("gpu", "options", "reason"),
+    [
+        ("B200", {}, "on sm100"),
+        ("MI300X", {}, "on gfx942"),
+        ("H100", {"dtype": "float16"}, "in float16"),
+        ("H100", {"attention_backend": "flashmla_sparse"}, "with FLASHMLA_SPARSE and the 16-bit"),
+        ("H100", {"kv_cache_dtype": "fp8_e4m3"}, "with FLASHINFER_MLA_SPARSE_SM90"),
+        ("H100", {"tensor_parallel_size": 8}, "with tensor or pipeline parallelism"),
+        ("H100", {"data_parallel_size": 8}, "with data parallelism"),
+        ("H100", {"speculative_config": '{"method": "mtp"}'}, "with speculative decoding"),
+    ],
+)
+def test_what_is_not_verified_stands_down(gpu, options, reason):
+    layers = verdicts(sparse(), gpu, **options)
+    assert not any(map(fused, layers))
+    assert f"not verified {reason}" in layers[1][Fusion.INDEXER].reason
+
+
+def test_other_heads_stand_the_layer_down():
+    layer = verdicts(sparse(index_head_dim=64))[1]
+    assert not fused(layer)
+    assert "got 64 and 64" in layer[Fusion.INDEXER].reason
+
+
+@pytest.mark.parametrize("fusion", Fusion)
+def test_turning_one_fusion_off(fusion):
+    layer = verdicts(sparse(), given={"settings": Settings(disable=frozenset({fusion}))})[1]
+    if fusion in (Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER):
+        assert not fused(layer)
+        assert f"needs {fusion}" in layer[Fusion.Q_NORM_QUANT].reason
+    else:
+        assert fused(layer) == set(Fusion) - {fusion}
