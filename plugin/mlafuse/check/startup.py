@@ -185,13 +185,17 @@ def _rope_store(bench: _Bench, shape: MlaShape, layout: CacheLayout) -> list[Ten
 
 
 def _indexer(bench: _Bench, heads: int) -> list[Tensor]:
-    results, tokens = [], 4
+    results: list[Tensor] = []
+    tokens = 4
     for neox in False, True:
         cache = torch.zeros(2, 4, TOKEN_BYTES, dtype=torch.uint8, device="cpu").to(bench.device)
         selection = torch.zeros(tokens, 8, dtype=torch.int32, device="cpu").to(bench.device)
         outputs = ops.indexer(
-            *(bench.random(tokens, *size) for size in ((heads, WIDTH), (WIDTH,), (heads,))),
-            *(bench.tensor([1 + i % step / 8 for i in range(WIDTH)]) for step in (5, 7)),
+            bench.random(tokens, heads, WIDTH),
+            bench.random(tokens, WIDTH),
+            bench.random(tokens, heads),
+            bench.tensor([1 + i % 5 / 8 for i in range(WIDTH)]),
+            bench.tensor([i % 7 / 8 for i in range(WIDTH)]),
             1e-6,
             softmax_scale=WIDTH**-0.5,
             positions=bench.tensor([5, 0, 1, 7]),
