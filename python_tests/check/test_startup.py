@@ -12,6 +12,7 @@ from mlafuse.hardware import GPUS
 from mlafuse.ops import backends, library, reference
 from mlafuse.ops.native import Native
 from mlafuse.plan import Cache, Kernels, Launch, Layer, Mla, Projection
+from mlafuse.plan.facts import Indexer
 from mlafuse.settings import Backend, Settings
 
 FORM = Activation.parse("fp8-group128:tma:ue8m0:swap_ab")
@@ -20,7 +21,8 @@ LOG = logging.getLogger(__name__)
 
 def layer(layout=CacheLayout.FP8, rope=64):
     projection = Projection("a_proj", Quant.FP8_GROUP128, "a GEMM", FORM)
-    mla = Mla(MlaShape(2, 128, 512, 128, rope, 128), Cache(layout, "asked for"), projection)
+    shape, indexer = MlaShape(2, 128, 512, 128, rope, 128), Indexer(3, 128, projection)
+    mla = Mla(shape, Cache(layout, "asked for"), projection, indexer)
     return Layer(0, 256, "bfloat16", (projection,), mla)
 
 
@@ -70,6 +72,8 @@ FAULTS = {
         "rope_store",
         lambda call: [call._replace(store=call.store._replace(scale=None))],
     ),
+    "no indexer bias": ("indexer", lambda call: [call._replace(norm_bias=0 * call.norm_bias)]),
+    "selection not cleared": ("indexer", lambda call: [call._replace(selection=None)]),
     "wrong RoPE part": ("concat_k", lambda nope, rope, out: [nope, rope.flip(0), out]),
 }
 
