@@ -24,9 +24,9 @@ def random(*size):
     return torch.randn(size, device="cuda").bfloat16()
 
 
-def rotary():
+def rotary(dtype=torch.bfloat16):
     angles = torch.rand(POSITIONS, 32, device="cuda") * 7
-    table = torch.cat([angles.cos(), angles.sin()], 1).bfloat16()
+    table = torch.cat([angles.cos(), angles.sin()], 1).to(dtype)
     return torch.randint(POSITIONS, (TOKENS,), device="cuda"), table
 
 
@@ -42,10 +42,11 @@ def our_indexer(query, key, weights, norm, positions, table, neox, **outputs):
 
 
 @pytest.mark.parametrize(("heads", "neox"), [(64, True), (32, False)])
-def test_the_queries(heads, neox):
+@pytest.mark.parametrize("table_dtype", [torch.bfloat16, torch.float32])
+def test_the_queries(heads, neox, table_dtype):
     from vllm.models.deepseek_v32.common.kernels import fused_q
 
-    positions, table = rotary()
+    positions, table = rotary(table_dtype)
     index_query = random(TOKENS, heads, 128) * random(TOKENS, heads, 1).mul(3).exp()
     index_query[0] = 0
     query, weights = random(TOKENS, 16, 192), random(TOKENS, heads)
@@ -59,9 +60,12 @@ def test_the_queries(heads, neox):
     got = our_indexer(index_query, random(TOKENS, 128), weights, norm, positions, table, neox)
     keys = random(TOKENS, 512), random(TOKENS, 64), random(512), 1e-6
     ops.rope_store(query, *keys, positions=positions, cos_sin=table)
-    assert_same_bytes(got[0], want_query)
     assert_same_bytes(got[1], want_weights)
-    assert_same_bytes(query[..., 128:], want_rope)
+    for ours, theirs in (got[0], want_query), (query[..., 128:], want_rope):
+        if table_dtype == torch.bfloat16:
+            assert_same_bytes(ours, theirs)
+        else:  # The products are no longer exact, and Triton fuses one into the sum.
+            assert (ours.float() != theirs.float()).float().mean() <= SELDOM
 
 
 @pytest.mark.parametrize(("layout", "neox"), [("fp8_ds_mla", True), ("16-bit", False)])
