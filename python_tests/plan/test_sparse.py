@@ -6,6 +6,8 @@ from checkpoint.configs import explained, fp8, model, names
 from mlafuse.errors import InputError
 from mlafuse.settings import Fusion, Settings
 
+ALL = set(Fusion) - {Fusion.STORE_KV, Fusion.GATHER_KV}
+
 
 def sparse(quantization=None, **changes):
     architectures = ["DeepseekV32ForCausalLM"]
@@ -24,8 +26,8 @@ def fused(fusions):
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
 def test_on_hopper_all_is_fused_but_the_first_input_norm(cache):
     first, second, *_ = verdicts(sparse(), kv_cache_dtype=cache)
-    assert fused(first) == set(Fusion) - {Fusion.INPUT_NORM_QUANT}
-    assert fused(second) == set(Fusion)
+    assert fused(first) == ALL - {Fusion.INPUT_NORM_QUANT}
+    assert fused(second) == ALL
     assert "wk_weights_proj gets a 16-bit copy" in second[Fusion.INPUT_NORM_QUANT].reason
     assert "copy" not in second[Fusion.Q_NORM_QUANT].reason
 
@@ -81,11 +83,16 @@ def test_other_heads_stand_the_layer_down():
     assert "got 64 and 64" in layer[Fusion.INDEXER].reason
 
 
-@pytest.mark.parametrize("fusion", Fusion)
+@pytest.mark.parametrize("fusion", sorted(ALL))
 def test_turning_one_fusion_off(fusion):
     layer = verdicts(sparse(), given={"settings": Settings(disable=frozenset({fusion}))})[1]
     if fusion in (Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER):
         assert not fused(layer)
         assert f"needs {fusion}" in layer[Fusion.Q_NORM_QUANT].reason
     else:
-        assert fused(layer) == set(Fusion) - {fusion}
+        assert fused(layer) == ALL - {fusion}
+
+
+def test_sglang_keeps_its_indexer():
+    layer = verdicts(sparse(), host="sglang", kv_cache_dtype="fp8_e4m3")[1]
+    assert Fusion.ROPE_STORE in fused(layer) and Fusion.INDEXER not in fused(layer)

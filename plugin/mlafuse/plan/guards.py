@@ -92,7 +92,7 @@ class _Guards:
         for fusion in (each for each in Fusion if self.launch.pooled or each not in _IN_A_POOL):
             lacks = "indexer" if layer.mla else "MLA"
             verdict = own.get(fusion, Decision(False, f"the layer has no {lacks}"))
-            against = _first(layer.obstacles, fusion) if fusion in own else None
+            against = _first(layer.obstacles, fusion) if layer.mla or fusion in own else None
             if verdict.enabled:
                 against = against or self._common(fusion)
                 if layer.dtype not in _DTYPES:

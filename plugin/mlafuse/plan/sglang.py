@@ -86,6 +86,8 @@ def layer_obstacles(layer: Layer, backend: str, sparse: bool) -> Iterator[Obstac
         return
     if backend not in _VERIFIED_BACKENDS or sparse != (backend == "dsa"):
         yield Obstacle(f"not verified with the {backend} attention back end", ALL_BUT_STORE)
+    if sparse:
+        yield Obstacle("SGLang's own indexer stays in place", frozenset({Fusion.INDEXER}))
     if backend == "dsa":
         yield Obstacle("not verified with sparse attention", frozenset({Fusion.CONCAT_K}))
         if mla.cache.layout != CacheLayout.DS_MLA:

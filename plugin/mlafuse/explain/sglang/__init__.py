@@ -113,7 +113,8 @@ class Sglang(Host):
         scaled = bool(self.method and self.method.kv_cache)
         if note := rules.advice(layer, self.gpu, self.launch(), attention.backend, scaled):
             self.notes.append(note)
-        return replace(layer, obstacles=(*layer.obstacles, *found))
+        mla = replace(layer.mla, indexer=None)  # the adapter does not look inside it
+        return replace(layer, mla=mla, obstacles=(*layer.obstacles, *found))
 
     def _keeps_w_uk_in_fp8(self, layer: Layer) -> bool:
         """SGLang widens kv_b_proj's weights only from blocks of 128 x 128."""
