@@ -76,6 +76,15 @@ def test_it_matches_the_reference(device, by_reference, tokens, heads, dtype, ne
     assert (got[3] == -1).all()
 
 
+def test_a_repeated_launch_takes_the_new_tensors(device, by_reference):
+    for given in [arguments(device) for _ in range(2)]:
+        got, want = both_ways(by_reference, given)
+        assert_same_bytes(got[0], want[0])
+        assert_same_bytes(got[1], want[1])
+        assert_same_keys(got[2], want[2])
+        assert (got[3] == -1).all()
+
+
 def test_float_tables_and_weights_and_fnuz(device, by_reference):
     given = arguments(device, fp8_dtype=torch.float8_e4m3fnuz)
     given |= {"cos_sin": torch.randn(50, 64).to(device), "weights": torch.randn(9, 5).to(device)}

@@ -155,7 +155,8 @@ def indexer(
     `cache` [blocks, block_size, 132], as in `store_kv`. `weights` [tokens, heads] is multiplied by
     the query's scales, `softmax_scale` and 1 / sqrt(heads). `selection` is filled with -1.
     """
-    return torch.ops.mlafuse.indexer.default(
+    return registry.run(
+        "indexer",
         *(query, key, weights, norm_weight, norm_bias, eps, softmax_scale),
         *(positions, cos_sin, neox, hadamard),
         *(ue8m0, fp8_dtype or _fp8_dtype(query.device)),

@@ -228,7 +228,7 @@ class Native:
         views = (
             _view("query", query)
             + _view("key", call.key)
-            + _VIEW.pack(weights.data_ptr(), weights.stride(0), 1)
+            + _VIEW.pack(replay.address(weights), weights.stride(0), 1)
             + _view("query_out", call.query_out)
             + _view("weights_out", call.weights_out, 4)
             + _view("cache", None if cache is None else cache.flatten(1), 8)
