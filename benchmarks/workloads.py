@@ -10,7 +10,7 @@ from models import VOCABULARY
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.
 CASES = {"decode 1": (1, 256), "decode 64": (64, 256), "prefill 4096": (1, 4096)}
 _DECODE_STEPS = 24
-_PREFILLS = 4
+_PREFILLS = 8
 
 
 def _add(llm: Any, case: str, new_tokens: int) -> list[str]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlafuse.errors import unknown
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
-from mlafuse.ops import library, registry
+from mlafuse.ops import library, registry  # noqa: F401  (registry defines torch.ops.mlafuse)
 
 __all__ = ["concat_k", "gather_kv", "indexer", "norm_quant", "rope_store", "store_kv"]
 
@@ -52,10 +52,10 @@ def norm_quant(
     """
     name = str(format)
     plain, scale = name == "none", _as_scale(scale, x.device)
-    op = "norm_quant" if residual is None else "add_norm_quant"
+    op = torch.ops.mlafuse.norm_quant if residual is None else torch.ops.mlafuse.add_norm_quant
     fp8_dtype = fp8_dtype or _fp8_dtype(x.device)
-    values, scales, normed, *_ = registry.run(
-        op, x, weight, eps, name, residual, scale, keep_normed or plain, fp8_dtype
+    values, scales, normed, *_ = op.default(
+        x, weight, eps, name, residual, scale, keep_normed or plain, fp8_dtype
     )
     result = (normed, None) if plain else (values, scales if scale is None else scale)
     return (*result, normed) if keep_normed else result
@@ -80,8 +80,8 @@ def store_kv(
     are computed as SGLang does. Slots that `ownership` does not give this cache are skipped too.
     """
     name, scale = _layout_name(layout), _as_scale(scale, latent.device)
-    registry.run(
-        "store_kv", cache, slots, latent, rope, name, scale, ue8m0, fast_math, list(ownership)
+    torch.ops.mlafuse.store_kv.default(
+        cache, slots, latent, rope, name, scale, ue8m0, fast_math, list(ownership)
     )
 
 
@@ -117,8 +117,7 @@ def rope_store(
     `query_scale` if it is FP8. The other tokens' query is rotated in place. Without `round_latent`,
     an FP8 cache quantises the float32 norm instead of the 16-bit one.
     """
-    registry.run(
-        "rope_store",
+    torch.ops.mlafuse.rope_store.default(
         *(query, latent, rope, weight, eps),
         *(positions, cos_sin, neox),
         *(cache, slots, _layout_name(layout), scale, ue8m0),
@@ -155,8 +154,7 @@ def indexer(
     `cache` [blocks, block_size, 132], as in `store_kv`. `weights` [tokens, heads] is multiplied by
     the query's scales, `softmax_scale` and 1 / sqrt(heads). `selection` is filled with -1.
     """
-    return registry.run(
-        "indexer",
+    return torch.ops.mlafuse.indexer.default(
         *(query, key, weights, norm_weight, norm_bias, eps, softmax_scale),
         *(positions, cos_sin, neox, hadamard),
         *(ue8m0, fp8_dtype or _fp8_dtype(query.device)),
@@ -166,7 +164,7 @@ def indexer(
 
 def concat_k(nope: Tensor, rope: Tensor) -> Tensor:
     """Prefill's keys: `nope` [tokens, heads, width], with `rope` [tokens, rope] after each head."""
-    return registry.run("concat_k", nope, rope)
+    return torch.ops.mlafuse.concat_k.default(nope, rope)
 
 
 def gather_kv(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
@@ -176,4 +174,4 @@ def gather_kv(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None
     running sum of their lengths, from 0. Other rows of `out` keep their values, unless that sum
     reaches the number of slots: then every row is widened, which is less work.
     """
-    registry.run("gather_kv", cache, table, starts, out)
+    torch.ops.mlafuse.gather_kv.default(cache, table, starts, out)

@@ -15,27 +15,32 @@ from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.ops import backends, calls, checks, quantiser, replay
 
 LIBRARY = torch.library.Library("mlafuse", "FRAGMENT")
-_BODIES: dict[str, Callable[..., Any]] = {}
 
 
-def run(name: str, *arguments: Any) -> Any:
-    """Run an op. The dispatcher costs as much as the rest, so only tracing goes through it."""
-    if (
-        torch.compiler.is_compiling()
-        or type(arguments[0]) is not Tensor
-        or torch._C._len_torch_dispatch_stack()
-    ):
-        return getattr(torch.ops.mlafuse, name).default(*arguments)
-    return _BODIES[name](*arguments)
+def shortcut(name: str, body: Callable[..., Any]) -> None:
+    """Let calls of an op on ordinary tensors go straight to `body`, in compiled code too.
+
+    The trip through the dispatcher and back into Python costs as much as the op itself. Whatever
+    traces, by a tensor subclass or a mode, still takes it.
+    """
+    overload = getattr(torch.ops.mlafuse, name).default
+    dispatch = overload._op
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if keywords or type(arguments[0]) is not Tensor or torch._C._len_torch_dispatch_stack():
+            return dispatch(*arguments, **keywords)
+        return body(*arguments)
+
+    overload._op = call
 
 
 def _define(schema: str, body: Callable[..., Any]) -> None:
     """`body`'s first argument says whether to compute, or only to check and allocate."""
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     op = replay.replaying(partial(body, True), lambda device: backends.for_device(device))
-    _BODIES[name] = op
     LIBRARY.impl(name, op, "CompositeExplicitAutograd")
     torch.library.register_fake(f"mlafuse::{name}", partial(body, False), lib=LIBRARY)
+    shortcut(name, op)
 
 
 def _norm_quant(

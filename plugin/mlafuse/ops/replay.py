@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 _MAX_RECIPES = 4096  # of about 2 kB each
+_PLAIN = {type(None), bool, float, str, torch.dtype}  # quicker to rule out than by isinstance
 _Launch = Callable[[bytes], None]
 
 
@@ -86,11 +87,13 @@ def replaying(
         facts: list[object] = [body, backend(arguments[0].device)]
         pointers = []
         for each in arguments:
-            if isinstance(each, Tensor):
+            if type(each) in _PLAIN:
+                facts.append(each)
+            elif isinstance(each, Tensor):
                 pointers.append(pointer := each.data_ptr())
                 facts += each.shape, each.stride(), each.dtype, each.get_device(), pointer % 16
             else:
-                facts.append(tuple(each) if type(each) is list else each)
+                facts.append(tuple(each) if isinstance(each, list) else each)
         key = tuple(facts)
         if recipe := _recipes.get(key):
             return recipe.run(pointers)

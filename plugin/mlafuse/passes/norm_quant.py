@@ -9,7 +9,7 @@ Guard:  the kernel takes the tensors, and makes the very bytes and strides of th
 import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import fx
@@ -71,7 +71,10 @@ def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[Quantiser]
         graph.eliminate_dead_code()
     for node in fused:
         if not any(user.args[1] == 2 for user in node.users):
-            node.update_kwarg("keep_normed", False)
+            if node.kwargs:
+                node.update_kwarg("keep_normed", False)
+            else:
+                node.update_arg(6, False)
             refresh(node)
     return len(fused)
 
@@ -127,24 +130,27 @@ def _is_scalar(tensor: torch.Tensor) -> bool:
 def _rewrite(graph: fx.Graph, norm: Norm, quantisers: list[Quantiser]) -> fx.Node:
     lead, rows = quantisers[0], (-1, value(norm.x).shape[-1])
     x, residual = norm.x, norm.residual
-    target: tuple[Any, ...] = (torch.ops.mlafuse.norm_quant.default,)
     # Inductor would reuse a spent addend's memory for the sum, and so must we. Either will do.
-    if residual and x is not residual and (scratch := spent(x) or spent(residual)):
+    scratch = residual and x is not residual and (spent(x) or spent(residual))
+    if residual and scratch:
         x, residual = residual if spent(x) else x, scratch
-        target = auto_functionalized, torch.ops.mlafuse.add_norm_quant.default
     with graph.inserting_before(norm.node):
-        fused = call(
-            graph,
-            *target,
-            x=reshape(x, rows),
-            weight=norm.weight,
-            eps=norm.eps,
-            form=str(lead.form),
-            residual=residual and reshape(residual, rows),
-            scale=lead.static_scale,
-            keep_normed=True,
-            fp8_dtype=lead.dtype,
-        )
+        given = {
+            "x": reshape(x, rows),
+            "weight": norm.weight,
+            "eps": norm.eps,
+            "form": str(lead.form),
+            "residual": residual and reshape(residual, rows),
+            "scale": lead.static_scale,
+            "keep_normed": True,
+            "fp8_dtype": lead.dtype,
+        }
+        if scratch:
+            fused = call(
+                graph, auto_functionalized, torch.ops.mlafuse.add_norm_quant.default, **given
+            )
+        else:
+            fused = call(graph, torch.ops.mlafuse.norm_quant.default, *given.values())
         values, scales, normed, total = (call(graph, operator.getitem, fused, i) for i in range(4))
     for quantiser in quantisers:
         if quantiser.makes() == lead.makes():

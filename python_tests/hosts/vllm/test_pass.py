@@ -50,8 +50,8 @@ MODELS = {
     "static": (case("llama", "static"), "fp8-static", 4),
     "static, opt-in": (case("llama", "static", compilation_config=OPT_IN), "fp8-static", 4),
     "any epsilon": (case("llama", "block", model={"rms_norm_eps": 3e-4}), SWAP_AB, 4),
-    # The first layer's input norm has no residual.
-    "bf16": (case("deepseek", "bf16"), "none", 3),
+    # The first layer's norms are left to Inductor, which can merge them with the embedding.
+    "bf16": (case("deepseek", "bf16"), "none", 2),
     "bf16, no input norm": (case("deepseek", "bf16", disable="input_norm"), None, 0),
     "bf16, no MLA": (case("llama", "bf16"), None, 0),
     "no q norm": (case("deepseek", "block", disable="q_norm_quant"), SWAP_AB, 4),
@@ -134,11 +134,10 @@ def _census(graph):
     for node in graph.nodes:
         name = str(node.args[0] if "auto_functionalized" in str(node.target) else node.target)
         if name.startswith("mlafuse") and "norm_quant" in name:
-            scales = node.meta["val"][1]
-            ours.append(
-                {key: node.kwargs[key] for key in ("form", "eps", "keep_normed")}
-                | {"in_place": "add_" in name, "scales": str(scales.dtype)}
-            )
+            names = "x", "weight", "eps", "form", "residual", "scale", "keep_normed"
+            given = node.kwargs or dict(zip(names, node.args, strict=False))
+            facts = {key: given[key] for key in ("form", "eps", "keep_normed")}
+            ours.append(facts | {"in_place": "add_" in name})
         else:
             others[name] += 1
     return {"ours": ours, "others": others}

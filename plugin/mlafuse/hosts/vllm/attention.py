@@ -24,7 +24,8 @@ from vllm.utils.torch_utils import (
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
-from mlafuse.ops.registry import LIBRARY
+from mlafuse.hosts.vllm.norms import Normed
+from mlafuse.ops.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
 _OUR_OP = "mlafuse::vllm_attention"
@@ -92,6 +93,7 @@ direct_register_custom_op(
     dispatch_key="CompositeExplicitAutograd",
     fake_impl=lambda *_, **__: None,
 )
+shortcut("vllm_attention", _attend)
 
 
 class FusedAttention(MultiHeadLatentAttentionWrapper):
@@ -118,9 +120,11 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
             latents, _ = self.fused_qkv_a_proj(hidden_states)
             query, _ = self.q_b_proj(self.q_a_layernorm(latents[:, : self.q_lora_rank]))
             keys = latents[:, self.q_lora_rank :]
+        if isinstance(hidden_states, Normed):
+            hidden_states.release()
         output = query.new_empty(query.shape[0], self.num_heads * self.v_head_dim)
-        attend = torch.ops.mlafuse.vllm_attention if torch.compiler.is_compiling() else _attend
-        attend(query, keys, positions, output, _encode_layer_name(self.mla_attn.layer_name))
+        name = _encode_layer_name(self.mla_attn.layer_name)
+        torch.ops.mlafuse.vllm_attention.default(query, keys, positions, output, name)
         return output
 
 

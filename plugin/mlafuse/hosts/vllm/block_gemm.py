@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from mlafuse.formats.activation import SWAP_AB_TOKENS
 from mlafuse.ops.checks import mismatch
-from mlafuse.ops.registry import LIBRARY
+from mlafuse.ops.registry import LIBRARY, shortcut
 
 
 def _empty_product(values: Tensor, scales: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -45,3 +45,4 @@ direct_register_custom_op(
     target_lib=LIBRARY,
     tags=(torch.Tag.needs_exact_strides,),
 )
+shortcut("vllm_block_gemm", block_gemm)

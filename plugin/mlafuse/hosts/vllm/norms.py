@@ -14,14 +14,20 @@ from mlafuse.hosts.vllm.block_gemm import block_gemm
 from mlafuse.hosts.vllm.linears import SWAP_AB_KERNEL, kernel_of
 
 
-@dataclass(slots=True)
-class _Normed(QuantizedActivation):
+@dataclass
+class Normed(QuantizedActivation):
+    """What a hooked norm returns."""
+
     copy: Tensor | None = None  # 16 bits, for readers that cannot take `data`
 
     @property
     def shape(self) -> torch.Size:
         """The host's MLA wrapper reads the token count off its input."""
         return self.orig_shape
+
+    def release(self) -> None:
+        """Free the tensors after their last reader: the decoder layer holds on to this object."""
+        self.data = self.scale = self.copy = None
 
 
 def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> None:
@@ -41,7 +47,7 @@ def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequen
             scale=lead.input_scale if static else None,
             keep_normed=bool(others),
         )
-        normed = _Normed(values, scales, x.dtype, x.shape, key, *copy)
+        normed = Normed(values, scales, x.dtype, x.shape, key, *copy)
         return normed if residual is None else (normed, residual)
 
     for linear in takers:
