@@ -83,6 +83,9 @@ def _serve(pipe: Connection, model: Path, log: Path, arguments: dict[str, Any]) 
     try:
         from vllm import LLM
 
+        from mlafuse.plan import vllm_sparse
+
+        vllm_sparse.UNPROVEN = ()  # these engines are what proves the hooks
         llm = LLM(str(model), skip_tokenizer_init=True, gpu_memory_utilization=0.02, **arguments)
         while True:
             function, parameters = pipe.recv()

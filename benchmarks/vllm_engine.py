@@ -27,6 +27,7 @@ _LAYERS = 8
 _ROUNDS = 5
 _ENGINES = [
     *product(["deepseek"], ["block", "token", "bf16"], VARIANTS),
+    *product(["sparse"], ["block"], ["stock", "mlafuse", "stock-eager", "mlafuse-eager"]),
     *product(["llama"], ["block", "token", "static"], ["stock", "opt-in", "mlafuse"]),
 ]
 

@@ -4,9 +4,15 @@ import pytest
 
 from checkpoint.configs import explained, fp8, model, names
 from mlafuse.errors import InputError
+from mlafuse.plan import vllm_sparse
 from mlafuse.settings import Fusion, Settings
 
 ALL = set(Fusion) - {Fusion.INPUT_NORM, Fusion.STORE_KV, Fusion.GATHER_KV}
+
+
+@pytest.fixture(autouse=True)
+def proven(monkeypatch):
+    monkeypatch.setattr(vllm_sparse, "UNPROVEN", ())
 
 
 def sparse(quantization=None, **changes):
@@ -21,6 +27,12 @@ def verdicts(config, *args, **options):
 
 def fused(fusions):
     return {name for name, verdict in fusions.items() if verdict.enabled}
+
+
+def test_as_shipped_everything_stands_down(monkeypatch):
+    monkeypatch.undo()
+    reasons = {each.reason for layer in verdicts(sparse()) for each in layer.values()}
+    assert reasons == {"sparse attention is not verified in an engine"}
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])

@@ -12,6 +12,8 @@ BUNDLE = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER})
 # Other GPUs lay the indexer's cache out differently, or quantise the query.
 _ARCHITECTURES = ("sm90",)
 _BACKENDS = {"FLASHMLA_SPARSE": CacheLayout.DS_MLA, "FLASH_ATTN_MLA_SPARSE": CacheLayout.PLAIN}
+# To be removed once test_sparse_engine_gpu.py has passed. Tests and benchmarks empty it.
+UNPROVEN: tuple[Obstacle, ...] = (Obstacle("sparse attention is not verified in an engine"),)
 
 
 def obstacles(
@@ -30,6 +32,7 @@ def obstacles(
             yield Obstacle(f"sparse attention is not verified {where}")
     if against := norm_refusal("q_lora_rank", mla.shape.q_lora_rank or 0, None):
         yield Obstacle(against)
+    yield from UNPROVEN
     if index == 0:
         reason = "vLLM fuses the first layer's norm with the embedding"
         yield Obstacle(reason, frozenset({Fusion.INPUT_NORM_QUANT}))

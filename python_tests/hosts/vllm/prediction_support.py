@@ -10,14 +10,14 @@ from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
 from mlafuse.explain.host import arguments
 from mlafuse.hardware import by_architecture
-from mlafuse.plan import Kernels, decide
+from mlafuse.plan import Kernels, decide, vllm_sparse
 from mlafuse.plan.vllm import cache_of
 from mlafuse.settings import Settings
 
 
 def compare(capabilities, cases):
     """For each capability and case: the prediction, and what the adapter says of the real thing."""
-    results = {}
+    results, vllm_sparse.UNPROVEN = {}, ()
     for capability in capabilities:
         posing.pose_as_cuda(capability)
         gpu = by_architecture(f"sm{capability}")

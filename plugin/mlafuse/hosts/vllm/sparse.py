@@ -28,7 +28,10 @@ def check(layer: Any) -> None:
         (type(layer), "_v_up_proj", ("x", "out")),
         (scoring, "sparse_attn_indexer", ("q_quant", "weights", "skip_topk_buffer_clear")),
     )
-    patching.check(patching.Patch(*each, lambda original: original) for each in targets)
+    patching.check(
+        patching.Patch(owner, name, parameters, lambda original: original)
+        for owner, name, parameters in targets
+    )
 
 
 def fuse_forward(layer: Any, layout: CacheLayout, q_norm_quantises: bool) -> None:
