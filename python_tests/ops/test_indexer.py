@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 
@@ -192,6 +194,9 @@ def test_it_is_a_sound_torch_op():
 
 
 @pytest.mark.gpu
+@pytest.mark.skipif(
+    "PYTORCH_NO_CUDA_MEMORY_CACHING" in os.environ, reason="capture needs torch's allocator"
+)
 def test_it_replays_in_a_cuda_graph():
     given, graph = arguments("cuda"), torch.cuda.CUDAGraph()
     ops.indexer(**given)
