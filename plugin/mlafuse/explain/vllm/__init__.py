@@ -16,6 +16,7 @@ from mlafuse.plan import Cache, Launch, Layer, Obstacle, Projection, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.facts import Pattern
 from mlafuse.plan.vllm import Feature
+from mlafuse.settings import Fusion
 
 _HOOKED = (Family.DEEPSEEK, Family.GLM_LITE)
 _COMPILED = (*_HOOKED, Family.MINICPM3, Family.LLAMA)
@@ -86,9 +87,8 @@ class Vllm(Host):
             found.append(rules.SPARSE)
         elif model.mla and model.family not in _HOOKED:
             unhooked = Obstacle(f"the attention layers of {model.architecture} are not hooked")
-            found.append(
-                replace(unhooked, fusions=rules.LAYER_HOOKS) if self._compiled else unhooked
-            )
+            hooks = rules.LAYER_HOOKS | {Fusion.INPUT_NORM}  # that one needs an MLA layer of ours
+            found.append(replace(unhooked, fusions=hooks) if self._compiled else unhooked)
         elif attention and attention.backend:
             found += rules.attention_obstacles(attention.backend)
             found += self._store_obstacles()
