@@ -95,14 +95,6 @@ MLAFUSE_DEVICE float largest_magnitude(const Floats& x) {
   return largest;
 }
 
-// RMSNorm's last step, rounded once.
-template <class T>
-MLAFUSE_DEVICE uint4 normalise(Floats x, float inverse_rms, const Floats& weight) {
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) x[i] = x[i] * inverse_rms * weight[i];
-  return narrow<T>(x);
-}
-
 struct Sum {
   MLAFUSE_DEVICE float operator()(float a, float b) const { return a + b; }
 };
