@@ -40,12 +40,6 @@ def _start(folder: Path, logs: Path, backend: str, variant: str) -> SglangEngine
         attention_backend=backend,
         kv_cache_dtype="auto" if variant == BF16_CACHE else "fp8_e4m3",
         max_total_tokens=pool,
-        context_length=8192,
-        max_running_requests=64,
-        chunked_prefill_size=4096,
-        disable_radix_cache=True,
-        cuda_graph_bs_decode=[1, 8, 64],
-        cuda_graph_bs_prefill=[1024, 4096],
     )
 
 

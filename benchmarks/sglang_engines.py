@@ -30,6 +30,12 @@ _ARGUMENTS = {
     "disable_flashinfer_autotune": True,
     "sleep_on_idle": True,
     "log_level": "info",
+    "context_length": 10240,
+    "max_running_requests": 80,
+    "chunked_prefill_size": 4096,
+    # A prefill replays a graph only if it fills at least half of one.
+    "cuda_graph_bs_decode": [1, 8, 64],
+    "cuda_graph_bs_prefill": [256, 4096],
 }
 
 

@@ -9,21 +9,12 @@ from mlafuse.explain.options import Options
 from mlafuse.explain.prediction import explain
 from mlafuse.settings import Settings
 
-# Prefills of up to 256 tokens and decodes of up to 8 requests replay graphs.
-ARGUMENTS = {
-    "context_length": 10240,
-    "max_total_tokens": 32768,
-    "max_running_requests": 16,
-    "chunked_prefill_size": 1024,
-    "cuda_graph_bs_decode": [1, 8],
-    "cuda_graph_bs_prefill": [256],
-}
-# Name: requests, cached tokens that they share, tokens of their own.
+# Name: requests, cached tokens that they share, tokens of their own. Sizes suit the engines' graphs.
 CASES = {
     "one request in graphs": (1, 0, 200),
     "padded graphs": (6, 0, 40),
-    "no graphs, and a shared prefix": (16, 1024, 64),
-    "no graphs, and no prefix": (16, 0, 64),
+    "no graphs, and a shared prefix": (72, 64, 14),
+    "no graphs, and no prefix": (72, 0, 14),
     "a long prompt in chunks": (1, 0, 9216),
 }
 PHASES = ("prefill", "decode")

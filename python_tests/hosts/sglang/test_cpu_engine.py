@@ -23,6 +23,8 @@ ARGUMENTS = {
     "page_size": PAGE,
     "context_length": 256,
     "chunked_prefill_size": 64,
+    "cuda_graph_bs_decode": None,
+    "cuda_graph_bs_prefill": None,
     "disable_overlap_schedule": True,
 }
 CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 32, 17), "chunks": (1, 0, 150)}

@@ -9,7 +9,6 @@ import pytest
 
 from mlafuse.hardware import GPUS
 from sglang_forcing import (
-    ARGUMENTS,
     break_a_scale,
     break_rope,
     distances,
@@ -20,7 +19,7 @@ from sglang_forcing import (
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
-LAYERS = 3
+LAYERS = 4
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 NORMS = {"input_norm_quant", "q_norm_quant"}
 ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv"}
@@ -71,7 +70,7 @@ def checkpoint(folder, name):
 def run_engine(model, name, variant):
     from sglang_engines import PLUGIN, SglangEngine
 
-    arguments, folder = ARGUMENTS | LAUNCHES[name][1], model.result()
+    arguments, folder = {"max_total_tokens": 131072} | LAUNCHES[name][1], model.result()
     environment = {"stock": {}, "other": {"USE_TRITON_W8A8_FP8_KERNEL": "1"}}.get(variant, PLUGIN)
     if variant == "other":
         arguments |= OTHER
@@ -119,6 +118,6 @@ def test_same_answers(runs, name, ours):
 
 
 @pytest.mark.parametrize("ours", FAULTS)
-@pytest.mark.parametrize("name", ["flashinfer"])
+@pytest.mark.parametrize("name", ["fa3"])
 def test_a_planted_fault_is_caught(runs, name, ours):
     assert max(ratios(runs, name, ours).values()) > 2
