@@ -9,7 +9,7 @@ from mlafuse.explain.options import Options
 from mlafuse.explain.prediction import explain
 from mlafuse.settings import Settings
 
-# Name: requests, cached tokens that they share, tokens of their own. Sizes suit the engines' graphs.
+# Name: requests, cached tokens that they share, tokens of their own. They suit the graph sizes.
 CASES = {
     "one request in graphs": (1, 0, 200),
     "padded graphs": (6, 0, 40),
