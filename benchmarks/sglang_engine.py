@@ -23,7 +23,7 @@ from sglang_engines import PLUGIN, SglangEngine
 from sglang_report import BF16_CACHE, render
 
 _LAYERS = 4
-_ROUNDS = 2
+_ROUNDS = 5
 _BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
 # Name: environment, pool in tokens.
 _VARIANTS = {"stock": ({}, 1 << 17), "mlafuse": (PLUGIN, 1 << 17), "large pool": (PLUGIN, 1 << 20)}

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from engines import Engine
+from mlafuse.plan import sglang as rules
 
 PLUGIN = {"MLAFUSE_ENABLE": "1", "MLAFUSE_STRICT": "1"}
 _ENVIRONMENT = {
@@ -40,7 +41,10 @@ _ARGUMENTS = {
 
 
 class SglangEngine(Engine):
-    """An sglang.Engine. `in_scheduler`, which must be importable, runs before the model loads."""
+    """An sglang.Engine, in which mlafuse, if enabled, also makes the fusions that await proof.
+
+    `in_scheduler`, which must be importable, runs before the model loads.
+    """
 
     def __init__(
         self,
@@ -67,6 +71,7 @@ class SglangEngine(Engine):
 
 
 def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> None:
+    rules.UNPROVEN = ()
     if prepare:
         prepare()
     from sglang.srt.managers.scheduler import run_scheduler_process

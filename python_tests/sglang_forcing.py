@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from unittest.mock import patch
 
 import torch
 
@@ -94,7 +95,8 @@ def fused_layers(log):
 def predicted_layers(folder, gpu, arguments, **settings):
     """The same, as `mlafuse explain` has it for an engine with these arguments."""
     known = {key: arguments[key] for key in arguments.keys() & vars(Options()).keys()}
-    plan = explain(str(folder), gpu, Options("sglang", **known), Settings(**settings)).plan
+    with patch("mlafuse.plan.sglang.UNPROVEN", ()):
+        plan = explain(str(folder), gpu, Options("sglang", **known), Settings(**settings)).plan
     return Counter(
         name for layer in plan.layers for name, it in layer.fusions.items() if it.enabled
     )

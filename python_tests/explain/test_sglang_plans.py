@@ -18,7 +18,7 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
     [
         (model(fp8()), "H100", FP8, ALL - {"concat_k"}),
         (model(fp8()), "H100", FP8 | FLASHMLA, ALL),
-        (model(fp8()), "H100", {}, ALL - {"gather_kv"}),
+        (model(fp8()), "H100", {}, ALL - {"gather_kv", "store_kv"}),
         (model(compressed("token")), "H100", FP8 | FLASHMLA, ALL - {"decode_query"}),
         (model(), "H100", FP8 | FLASHMLA, ALL - {"input_norm_quant", "q_norm_quant"}),
         (model(fp8()), "H100", FP8 | {"attention_backend": "triton"}, {"store_kv"}),
@@ -33,13 +33,21 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
         ),
         (model(fp8()), "B200", FP8, {"store_kv"}),
         (SPARSE, "H100", FP8, ALL - {"concat_k", "gather_kv"}),
-        (SPARSE, "H100", {}, {"store_kv"}),
+        (SPARSE, "H100", {}, set()),
         (SPARSE, "MI300X", FP8, {"store_kv"}),
     ],
 )
-def test_what_is_fused(config, gpu, options, fused):
+def test_what_the_hooks_take(monkeypatch, config, gpu, options, fused):
+    monkeypatch.setattr("mlafuse.plan.sglang.UNPROVEN", ())
     verdicts = explained(config, gpu, host="sglang", **options).plan.layers[0].fusions
     assert {name for name in Fusion if verdicts[name].enabled} == fused
+
+
+@pytest.mark.parametrize("config", [model(fp8()), SPARSE])
+def test_only_the_store_is_on_until_an_engine_has_proved_the_rest(config):
+    verdicts = explained(config, "H100", host="sglang", **FP8).plan.layers[0].fusions
+    assert {name for name in Fusion if verdicts[name].enabled} == {"store_kv"}
+    assert "not verified in an SGLang engine" in verdicts[Fusion.ROPE_STORE].reason
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,10 @@ CUTLASS = "the CUTLASS FP8 GEMM"
 TORCH_GEMM = "the torch FP8 GEMM"
 _VERIFIED_GEMMS = {(DEEP_GEMM, Quant.FP8_GROUP128), (CUTLASS, Quant.FP8_TOKEN)}
 _VERIFIED_BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
+# To be removed once hosts/sglang/test_engine.py has passed. Tests and benchmarks empty it.
+UNPROVEN: tuple[Obstacle, ...] = (
+    Obstacle("its answers are not verified in an SGLang engine on a GPU", ALL_BUT_STORE),
+)
 
 
 class Feature(StrEnum):
@@ -55,7 +59,7 @@ def launch(gpu: Gpu, features: Iterable[Feature]) -> Launch:
     ]
     if gpu.known and gpu.architecture != "sm90":
         obstacles.append(Obstacle(f"not verified in SGLang on {gpu.architecture}", ALL_BUT_STORE))
-    return Launch("sglang", obstacles=tuple(obstacles), pooled=True)
+    return Launch("sglang", obstacles=(*obstacles, *UNPROVEN), pooled=True)
 
 
 def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) -> Cache:
@@ -95,6 +99,8 @@ def layer_obstacles(layer: Layer, backend: str, sparse: bool) -> Iterator[Obstac
             yield Obstacle(reason, ALL_BUT_STORE)
     if layer.dtype != "bfloat16":
         yield Obstacle(f"not verified in SGLang with a {layer.dtype} model", ALL_BUT_STORE)
+    if mla.cache.layout == CacheLayout.PLAIN:
+        yield Obstacle("SGLang's own 16-bit writer is faster", frozenset({Fusion.STORE_KV}))
     if not mla.shape.qk_rope_head_dim:
         yield Obstacle("not verified without RoPE", AROUND_ATTENTION)
     if backend == "fa3" and mla.cache.layout != CacheLayout.PLAIN:
@@ -119,7 +125,8 @@ def advice(layer: Layer, gpu: Gpu, launch: Launch, backend: str, scaled: bool) -
             "Use --attention-backend fa3"
         )
     fits = (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim) == (512, 64)
-    safe = fits and gpu.architecture == "sm90" and not scaled and not launch.obstacles
+    ordinary = launch.obstacles == UNPROVEN
+    safe = fits and gpu.architecture == "sm90" and not scaled and ordinary
     if backend in ("fa3", "flashinfer") and safe:
         return (
             f"{backend} reads a 16-bit copy of the FP8 cache; --attention-backend flashmla decodes "

@@ -5,7 +5,7 @@ import tempfile
 import pytest
 
 from checkpoint.configs import explained, fp8, model, write
-from mlafuse.plan.sglang import Feature
+from mlafuse.plan.sglang import UNPROVEN, Feature
 from posing import run_in_subprocess
 
 pytestmark = pytest.mark.sglang
@@ -65,7 +65,7 @@ def describe_everything(folders):
         arguments = ServerArgs(model_path="dummy", device="cpu", **flags)
         publish(arguments, role="scheduler", ranks=SpawnRanks(0))
         obstacles = describe.describe_launch(GPUS["sm90"], sized_late=False).obstacles
-        found[name] = [each.reason for each in obstacles]
+        found[name] = [each.reason for each in obstacles if each not in UNPROVEN]
 
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
     initialize_model_parallel("gloo")
@@ -98,7 +98,7 @@ def found(tmp_path_factory):
     return run_in_subprocess(describe_everything, folders)
 
 
-def test_nothing_stands_down_by_default(found):
+def test_no_feature_is_found_by_default(found):
     assert found["default"] == []
 
 

@@ -37,7 +37,7 @@ LAUNCHES = {
     "flashmla-bf16": (
         "q_proj",
         {"attention_backend": "flashmla"},
-        ALL - {"q_norm_quant", "decode_query", "gather_kv"},
+        ALL - {"q_norm_quant", "decode_query", "gather_kv", "store_kv"},
     ),
 }
 FAULTS = {"rope": break_rope, "scale": break_a_scale}
