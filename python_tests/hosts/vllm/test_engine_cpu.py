@@ -1,0 +1,87 @@
+"""Real vLLM engines on the CPU, with the reference ops: the switch, the hooks and two ranks."""
+
+import contextlib
+import re
+from pathlib import Path
+
+import pytest
+
+from engines import VARIANTS, Engine
+from models import write_checkpoint
+from posing import run_in_subprocess
+from teacher_forcing import ARGUMENTS, distance, log_probabilities, with_fault
+
+pytestmark = pytest.mark.vllm
+
+ENVIRONMENT = {
+    "VLLM_TARGET_DEVICE": "cpu",
+    "TRITON_INTERPRET": "1",
+    "CUDA_VISIBLE_DEVICES": "",
+    "MLAFUSE_BACKEND": "reference",
+    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
+    "GLOO_SOCKET_IFNAME": "lo",
+}
+MODEL = {
+    "hidden_size": 256,
+    "intermediate_size": 128,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 128,
+    "vocab_size": 256,
+    "max_position_embeddings": 4096,
+}
+ENGINE = ARGUMENTS | {
+    "max_model_len": 128,
+    "max_num_batched_tokens": 32,
+    "max_num_seqs": 4,
+    "kv_cache_memory_bytes": 1 << 24,
+    "worker_cls": "cpu_worker.Worker",
+    "distributed_executor_backend": "uni",
+    "kernel_config": {"enable_jit_warmup": False},
+}
+TWO_RANKS = VARIANTS["mlafuse-eager"] | {"distributed_executor_backend": "mp"}
+LAUNCHES = {name: VARIANTS[name] for name in ("stock", "stock-eager", "mlafuse", "mlafuse-eager")}
+LAUNCHES["tensor parallel"] = TWO_RANKS | {"tensor_parallel_size": 2}
+LAUNCHES["pipeline parallel"] = TWO_RANKS | {"pipeline_parallel_size": 2}
+SIZES = (72, 4)
+PHASES = ("prefill", "decode")
+
+
+def _serve_all(folder):
+    folder = Path(folder)
+    model = write_checkpoint(folder, "deepseek", "bf16", 2, **MODEL)
+    results = {}
+    for name, launch in LAUNCHES.items():
+        log = folder / f"{name}.log"
+        with contextlib.closing(Engine(model, log, **ENGINE | launch)) as engine:
+            results[name] = engine.call(log_probabilities, *SIZES) | {"log": log.read_text()}
+            if name == "mlafuse-eager":
+                results["broken"] = engine.call(with_fault, "rope", *SIZES)
+    return results
+
+
+@pytest.fixture(scope="module")
+def results(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("engines")
+    caches = {"VLLM_CACHE_ROOT": str(folder / "cache")}
+    return run_in_subprocess(_serve_all, folder, env=ENVIRONMENT | caches)
+
+
+def _limit(results, phase):
+    return 2 * distance(results["stock"], results["stock-eager"], phase)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+@pytest.mark.parametrize("name", [name for name in LAUNCHES if "stock" not in name])
+def test_answers_agree_with_stock(results, name, phase):
+    assert re.search(r"rope_store: fused in (\d) of \1 layers", results[name]["log"])
+    assert distance(results[name], results["stock"], phase) <= _limit(results, phase)
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_a_broken_rope_is_noticed(results, phase):
+    assert distance(results["broken"], results["stock"], phase) > _limit(results, phase)
+
+
+def test_nothing_is_fused_unless_asked(results):
+    assert "rope_store" not in results["stock"]["log"]
