@@ -7,7 +7,7 @@ from typing import Any
 
 from mlafuse.errors import InputError, StartupError
 from mlafuse.hosts.patching import Function, Patch, install
-from mlafuse.settings import Settings
+from mlafuse.settings import Settings, enabled_by_environment
 
 _SWITCH = "MLAFUSE_ENABLE"
 
@@ -50,7 +50,7 @@ def _reading_flag(original: Function) -> Function:
 
 def _start() -> None:
     try:
-        if Settings.from_environment({_SWITCH: os.environ.get(_SWITCH, "")}).enable:
+        if enabled_by_environment():
             from mlafuse.hosts.sglang.adapter import enable
 
             enable(Settings.from_environment())

@@ -13,9 +13,9 @@ def has_indexer(config: Field, index: int) -> bool:
     if index >= layers:
         return True
     if types:
-        if len(types.items()) != layers:
+        if len(entries := types.items()) != layers:
             raise types.expected(f"one entry for each of the {layers} layers")
-        return types.items()[index].choice(("full", "shared")) == "full"
+        return entries[index].choice(("full", "shared")) == "full"
     if pattern:
         kinds = pattern.names() if isinstance(pattern.value, list) else list(pattern.text())
         return kinds[index : index + 1] not in (["S"], ["shared"])

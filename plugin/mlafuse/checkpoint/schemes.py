@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from mlafuse.formats import Quant
+from mlafuse.formats.activation import GROUP_QUANTS
 
 
 class Weights(StrEnum):
@@ -34,7 +35,7 @@ class Scheme:
 
 def block_scheme(block: tuple[int, int] = (128, 128), ue8m0: bool = False) -> Scheme:
     """Block FP8. Its input is scaled in groups as wide as a block."""
-    groups = {128: Quant.FP8_GROUP128, 64: Quant.FP8_GROUP64}
+    groups = dict(GROUP_QUANTS)
     if ue8m0:
         groups[32] = Quant.MXFP8
     return Scheme(Weights.BLOCK, groups.get(block[1], Quant.OTHER), block, ue8m0)

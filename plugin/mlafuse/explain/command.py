@@ -11,9 +11,8 @@ from mlafuse.explain.options import Options, flag_of
 from mlafuse.explain.prediction import explain
 from mlafuse.explain.table import render
 from mlafuse.hardware import Gpu, by_architecture, by_name
+from mlafuse.plan.moe import AITER_SWITCHES
 from mlafuse.settings import Settings
-
-_AITER_SWITCHES = {"vllm": "VLLM_ROCM_USE_AITER", "sglang": "SGLANG_USE_AITER"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Print the plan and return the exit status."""
     gpu = _local_gpu() if arguments.gpu is None else by_name(arguments.gpu)
     values = {each.name: getattr(arguments, each.name) for each in fields(Options)}
-    switch = os.environ.get(_AITER_SWITCHES.get(arguments.host, ""), "")
+    switch = os.environ.get(AITER_SWITCHES.get(arguments.host, ""), "")
     values["aiter"] |= gpu.is_rocm and switch.lower() in ("1", "true")
     explanation = explain(arguments.model, gpu, Options(**values), Settings.from_environment())
     print(json.dumps(explanation.as_json(), indent=2) if arguments.json else render(explanation))

@@ -35,6 +35,10 @@ class Quant(StrEnum):
         return self.startswith("fp8-")
 
 
+# The FP8 group formats, by their group size.
+GROUP_QUANTS = {size: quant for quant in Quant if (size := quant.group_size)}
+
+
 class ScaleLayout(StrEnum):
     """Where the scales of M tokens and G groups lie in memory."""
 

@@ -11,7 +11,7 @@ from mlafuse.plan.decisions import MoeChoice
 from mlafuse.plan.moe_backends import BACKENDS, BLOCK, Scheme
 
 _FLAGS = {"vllm": "--moe-backend", "sglang": "--moe-runner-backend"}
-_AITER_SWITCHES = {"vllm": "VLLM_ROCM_USE_AITER", "sglang": "SGLANG_USE_AITER"}
+AITER_SWITCHES = {"vllm": "VLLM_ROCM_USE_AITER", "sglang": "SGLANG_USE_AITER"}
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _refusal(
     if not gpu.known:
         return f"{gpu.architecture} is not a GPU that mlafuse knows, so the host decides"
     if name == "aiter" and not aiter:
-        return f"it needs {_AITER_SWITCHES[host]}=1"
+        return f"it needs {AITER_SWITCHES[host]}=1"
     if backend.schemes and scheme not in backend.schemes:
         return f"it does not take {experts}"
     architectures = backend.scheme_architectures.get(scheme, backend.architectures)

@@ -9,7 +9,6 @@ from mlafuse.hardware.gpus import E4M3FN
 from mlafuse.plan.facts import Cache, Launch, Layer, Obstacle
 from mlafuse.settings import Fusion
 
-NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
 ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}

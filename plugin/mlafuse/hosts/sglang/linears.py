@@ -6,6 +6,7 @@ import torch
 from sglang.srt.layers import deep_gemm_wrapper
 
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
+from mlafuse.formats.activation import GROUP_QUANTS
 from mlafuse.plan import Projection
 from mlafuse.plan.sglang import CUTLASS, DEEP_GEMM, TORCH_GEMM
 
@@ -44,7 +45,7 @@ def _quant_of(linear: Any) -> Quant:
 def _block(name: str, linear: Any, method: Any, dtype: torch.dtype) -> Projection:
     gemm, size = method.w8a8_block_fp8_linear, list(method.weight_block_size)
     function = getattr(gemm, "func", gemm).__name__
-    quant = {128: Quant.FP8_GROUP128, 64: Quant.FP8_GROUP64}.get(size[1], Quant.OTHER)
+    quant = GROUP_QUANTS.get(size[1], Quant.OTHER)
     rows, columns = linear.weight.shape
     if function != _DEEP_GEMM_FUNCTION:
         return Projection(name, quant, function)

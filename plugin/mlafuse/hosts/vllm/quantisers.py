@@ -8,6 +8,7 @@ from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
 
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
+from mlafuse.formats.activation import GROUP_QUANTS
 from mlafuse.hosts.vllm import block_gemm  # noqa: F401  (defines the op)
 from mlafuse.hosts.vllm.linears import swap_ab_form
 from mlafuse.ops.quantiser import FP8_DTYPES
@@ -23,7 +24,6 @@ _OPS = {
 }
 _PATTERNS = {f"_C::{name}": pattern for pattern, name in _OPS.items()}
 _SWAP_AB_OP = "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm"
-_GROUPS = {128: Quant.FP8_GROUP128, 64: Quant.FP8_GROUP64}
 _cast = torch.ops.prims.convert_element_type.default
 
 
@@ -78,7 +78,7 @@ def _custom_op(node: fx.Node) -> Quantiser | None:
     if pattern == Pattern.TOKEN:
         form = Activation(Quant.FP8_TOKEN)
         return None if given["scale_ub"] else _replacing(x, form, values, output(node, 2))
-    quant = _GROUPS.get(given["group_size"])
+    quant = GROUP_QUANTS.get(given["group_size"])
     if not quant or (given["eps"], given["fp8_min"], given["fp8_max"]) != (1e-10, -limit, limit):
         return None
     if pattern == Pattern.PACKED:
@@ -134,11 +134,11 @@ def _inline(node: fx.Node) -> Quantiser | None:
     if not (ue8m0 or match(scale, plain, {"groups": groups})):
         return None
     x, (*_, count, size) = before_reshapes(groups), value(groups).shape
-    if value(groups).dim() != 3 or size not in _GROUPS or count * size != value(x).shape[-1]:
+    if value(groups).dim() != 3 or size not in GROUP_QUANTS or count * size != value(x).shape[-1]:
         return None
     transposed = _transposed(scale)
     layout = ScaleLayout.COLUMN if transposed else ScaleLayout.ROW
-    form = Activation(_GROUPS[size], layout, ue8m0, Rule.FLOORED)
+    form = Activation(GROUP_QUANTS[size], layout, ue8m0, Rule.FLOORED)
     return _replacing(x, form, node, transposed or scale)
 
 
