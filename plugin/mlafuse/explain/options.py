@@ -31,6 +31,9 @@ class Options:
     cpu_offload_gb: int = _flag(0, "GiB of weights kept on the CPU")
     speculative_config: str = _flag("", "vLLM's speculative decoding settings, as JSON")
     kv_transfer_config: str = _flag("", "vLLM's KV connector settings, as JSON")
+    pipeline_parallel_size: int = _flag(1, "pipeline stages")
+    prefill_context_parallel_size: int = _flag(1, "prefill context-parallel ranks")
+    enable_hisparse: bool = _flag(False, "keep a sparse model's cache on the CPU")
 
 
 def flag_of(name: str) -> str:
