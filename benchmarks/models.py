@@ -58,6 +58,23 @@ SHAPES["sparse"] = (
         "index_n_heads": 64,
     }
 )
+# Changes to a shape. Every token takes all the experts, so that no rounding can flip a route.
+MOE = {
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 4,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "n_group": 1,
+    "topk_group": 1,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+}
+MTP = {"num_nextn_predict_layers": 1}
+_NEVER_QUANTISED = ("weights_proj", "mlp.gate", "eh_proj")
 _FP8 = {"type": "float", "num_bits": 8, "symmetric": True}
 
 
@@ -99,48 +116,67 @@ def write_config(folder: Path, shape: str, weights: str, layers: int, **changes:
     return folder
 
 
-def write_checkpoint(folder: Path, shape: str, weights: str, layers: int, **changes: Any) -> Path:
+def write_checkpoint(
+    folder: Path, shape: str, weights: str, layers: int, seed: int = 0, **changes: Any
+) -> Path:
     """Make `folder` a model whose seeded weights keep activations and logits near unit size."""
     config = json.loads(
         (write_config(folder, shape, weights, layers, **changes) / "config.json").read_text()
     )
-    generator, hidden = torch.Generator().manual_seed(0), config["hidden_size"]
+    generator, hidden = torch.Generator().manual_seed(seed), config["hidden_size"]
+    ignored = config.get("quantization_config", {}).get("ignore", ())
 
     def random(*size: int) -> torch.Tensor:
         return torch.randn(size, generator=generator)
 
+    embedding = 0.5 * random(config["vocab_size"], hidden).bfloat16()
+    head = (random(config["vocab_size"], hidden) * hidden**-0.5).bfloat16()
     tensors = {
-        "model.embed_tokens.weight": 0.5 * random(config["vocab_size"], hidden).bfloat16(),
+        "model.embed_tokens.weight": embedding,
         "model.norm.weight": torch.ones(hidden, dtype=torch.bfloat16),
-        "lm_head.weight": (random(config["vocab_size"], hidden) * hidden**-0.5).bfloat16(),
+        "lm_head.weight": head,
     }
-    for index in range(layers):
+    for index in range(layers + config.get("num_nextn_predict_layers", 0)):
         prefix = f"model.layers.{index}"
-        for name, size in _parameters(config, index):
+        if index >= layers:
+            tensors[f"{prefix}.embed_tokens.weight"] = embedding.clone()
+            tensors[f"{prefix}.shared_head.head.weight"] = head.clone()
+        for name, size in (*_feed_forward(config, index), *_attention(config, index)):
             if len(size) == 1:
                 made = {"weight": (1 + 0.2 * random(*size)).bfloat16()}
                 if name.endswith("k_norm"):
                     made["bias"] = 0.2 * random(*size)
-            elif name.endswith("weights_proj"):
-                made = _stored(random(*size) * size[1] ** -0.5, "bf16")
             else:
-                plain = f"{prefix}.{name}" in config.get("quantization_config", {}).get(
-                    "ignore", ()
-                )
+                plain = name.endswith(_NEVER_QUANTISED) or f"{prefix}.{name}" in ignored
                 made = _stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
+            if name == "mlp.gate":
+                made["e_score_correction_bias"] = 0.01 * random(size[0])
             tensors |= {f"{prefix}.{name}.{key}": each for key, each in made.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
 
 
-def _parameters(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple[int, ...]]]:
-    hidden, inner = config["hidden_size"], config["intermediate_size"]
-    heads = config["num_attention_heads"]
+def _feed_forward(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """A layer's parameters outside attention."""
+    hidden, widths = config["hidden_size"], {"mlp": config["intermediate_size"]}
     yield "input_layernorm", (hidden,)
     yield "post_attention_layernorm", (hidden,)
-    yield "mlp.gate_proj", (inner, hidden)
-    yield "mlp.up_proj", (inner, hidden)
-    yield "mlp.down_proj", (hidden, inner)
+    if index >= config["num_hidden_layers"]:
+        yield from ((name, (hidden,)) for name in ("enorm", "hnorm", "shared_head.norm"))
+        yield "eh_proj", (hidden, 2 * hidden)
+    if index >= config.get("first_k_dense_replace", index + 1):
+        experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
+        yield "mlp.gate", (experts, hidden)
+        widths = {f"mlp.experts.{each}": inner for each in range(experts)}
+        widths["mlp.shared_experts"] = inner * config["n_shared_experts"]
+    for name, inner in widths.items():
+        yield f"{name}.gate_proj", (inner, hidden)
+        yield f"{name}.up_proj", (inner, hidden)
+        yield f"{name}.down_proj", (hidden, inner)
+
+
+def _attention(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple[int, ...]]]:
+    hidden, heads = config["hidden_size"], config["num_attention_heads"]
     if "kv_lora_rank" not in config:
         width = config["head_dim"]
         yield "self_attn.q_proj", (heads * width, hidden)
@@ -163,7 +199,7 @@ def _parameters(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple
     yield "self_attn.kv_a_layernorm", (latent,)
     yield "self_attn.kv_b_proj", (heads * (nope + config["v_head_dim"]), latent)
     yield "self_attn.o_proj", (hidden, heads * config["v_head_dim"])
-    if "index_topk" in config and config.get("indexer_types", {index: "full"})[index] == "full":
+    if "index_topk" in config and config.get("indexer_types", [])[index:][:1] != ["shared"]:
         width, index_heads = config["index_head_dim"], config["index_n_heads"]
         yield "self_attn.indexer.wq_b", (index_heads * width, rank)
         yield "self_attn.indexer.wk", (width, hidden)
