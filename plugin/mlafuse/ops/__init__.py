@@ -89,7 +89,7 @@ def rope_store(
     query: Tensor,
     latent: Tensor,
     rope: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float,
     *,
     positions: Tensor,
@@ -115,7 +115,8 @@ def rope_store(
     `rope_out` receive the 16-bit keys. `decode_query` [decodes, heads, latent + rope] receives the
     leading tokens' query, its first part multiplied by `w_uk` [heads, nope, latent], and divided by
     `query_scale` if it is FP8. The other tokens' query is rotated in place. Without `round_latent`,
-    an FP8 cache quantises the float32 norm instead of the 16-bit one.
+    an FP8 cache quantises the float32 norm instead of the 16-bit one. Without `weight`, `latent`
+    is taken as normed already.
     """
     torch.ops.mlafuse.rope_store.default(
         *(query, latent, rope, weight, eps),

@@ -120,7 +120,7 @@ def _rope_store(
     query: Tensor,
     latent: Tensor,
     rope: Tensor,
-    weight: Tensor,
+    weight: Tensor | None,
     eps: float,
     positions: Tensor,
     cos_sin: Tensor | None,
@@ -219,7 +219,7 @@ _define(
     _store_kv,
 )
 _define(
-    "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor weight, float eps,"
+    "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor? weight, float eps,"
     " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
     " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
     " Tensor(e!)? decode_query, Tensor? query_scale, bool fast_math=False,"
