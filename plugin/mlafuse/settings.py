@@ -57,6 +57,7 @@ class Settings:
     backend: Backend = Backend.AUTO
     strict: bool = False
     deny_moe: frozenset[str] = frozenset()
+    over_aiter: bool = False
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -67,6 +68,7 @@ class Settings:
             backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
+            over_aiter=_TRUTH[_one(environ, "MLAFUSE_OVER_AITER", _TRUTH, "0")],
         )
 
 

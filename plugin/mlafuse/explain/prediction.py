@@ -153,5 +153,6 @@ def _variables(settings: Settings) -> dict[str, str]:
         "MLAFUSE_DENY_MOE": ",".join(sorted(settings.deny_moe)),
         "MLAFUSE_BACKEND": "" if settings.backend == Backend.AUTO else settings.backend,
         "MLAFUSE_STRICT": "1" if settings.strict else "",
+        "MLAFUSE_OVER_AITER": "1" if settings.over_aiter else "",
     }
     return {name: value for name, value in variables.items() if value}

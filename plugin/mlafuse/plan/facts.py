@@ -59,7 +59,8 @@ class Mla:
 class Layer:
     """One decoder layer. `inputs` holds every projection that reads its input norm.
 
-    One hook does the fusions in `bundle` together, and the layer's others rest on that hook.
+    One hook does the fusions in `bundle` together, and the layer's others rest on that hook,
+    except for those in `apart`.
     """
 
     index: int
@@ -70,6 +71,7 @@ class Layer:
     draft: bool = False
     obstacles: tuple[Obstacle, ...] = ()
     bundle: frozenset[Fusion] = frozenset()
+    apart: frozenset[Fusion] = frozenset()
 
 
 class Pattern(StrEnum):
@@ -87,7 +89,8 @@ class Launch:
 
     `compiled` says that FX passes see the model, and `quantisers` which patterns' ops exist in
     this build of the host. `pooled` says that all layers read and write their cache through one
-    pool, which is where `store_kv` and `gather_kv` go in.
+    pool, which is where `store_kv` and `gather_kv` go in. `left_to_aiter` holds the fusions whose
+    steps AITER fuses already.
     """
 
     host: str
@@ -95,6 +98,7 @@ class Launch:
     quantisers: frozenset[Pattern] = frozenset(Pattern)
     obstacles: tuple[Obstacle, ...] = ()
     pooled: bool = False
+    left_to_aiter: frozenset[Fusion] = frozenset()
 
 
 @dataclass(frozen=True)

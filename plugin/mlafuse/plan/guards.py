@@ -103,7 +103,8 @@ class _Guards:
         needed = (each for each in own if each in layer.bundle)
         if missing := next((each for each in needed if not fusions[each].enabled), None):
             without = Decision(False, f"in this layer it needs {missing}, which is off")
-            fusions |= {name: without for name, each in fusions.items() if each.enabled}
+            resting = (name for name in fusions if name not in layer.apart)
+            fusions |= {name: without for name in list(resting) if fusions[name].enabled}
         return LayerPlan(layer, fusions)
 
     def pattern(self, pattern: Pattern) -> Decision:
@@ -119,6 +120,8 @@ class _Guards:
     def _common(self, fusion: Fusion) -> str | None:
         if fusion in self.settings.disable:
             return "turned off by MLAFUSE_DISABLE"
+        if fusion in self.launch.left_to_aiter and not self.settings.over_aiter:
+            return "left to AITER, unless MLAFUSE_OVER_AITER=1"
         return _first(self.launch.obstacles, fusion) or backend_refusal(
             self.gpu, self.settings.backend, self.kernels
         )
