@@ -29,6 +29,13 @@ struct Fp8 {
   float limit;
   int32_t fnuz;
 
+  MLAFUSE_DEVICE uint32_t encode(float x) const {
+#ifdef MLAFUSE_HARDWARE_FNUZ
+    if (bool(fnuz) == MLAFUSE_HARDWARE_FNUZ) return hardware_fp8(x, 0, limit);
+#endif
+    return software_fp8(x, limit, fnuz);
+  }
+
   MLAFUSE_DEVICE uint2 encode(const Floats& x) const {
 #ifdef MLAFUSE_HARDWARE_FNUZ
     if (__builtin_expect(bool(fnuz) == MLAFUSE_HARDWARE_FNUZ, true)) {
@@ -87,9 +94,7 @@ struct Quantiser {
   }
 
   MLAFUSE_DEVICE uint2 encode(const Floats& x, Scale scale) const {
-    Floats y;
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) y[i] = x[i] * scale.inverse;
+    Floats y = times(x, scale.inverse);
     if (arithmetic == kDivide) {
       // The clamp keeps an infinity from becoming NaN.
       const float bound = 2 * fp8.limit;

@@ -1,4 +1,4 @@
-// Residual add, RMSNorm and FP8 quantisation in one pass: a row stays in registers.
+// Residual add, RMSNorm and quantisation in one pass: a row stays in registers.
 //
 // A block takes a row. In a small batch one multiprocessor's own bandwidth would be the limit, so
 // there a cluster of blocks shares the row.
@@ -7,20 +7,23 @@
 #include <type_traits>
 
 #include "entry.cuh"
-#include "fp8.cuh"
+#include "microscaling.cuh"
 
 namespace mlafuse {
 
 struct NormQuant {
-  enum Scaling : int32_t { kNone, kStatic, kToken, kGroup64, kGroup128 };
+  enum Scaling : int32_t { kNone, kStatic, kToken, kGroup64, kGroup128, kMxfp8, kMxfp4, kNvfp4 };
+  enum Layout : int32_t { kStrided, kPacked, kSwizzled };  // of the scales
 
   View x, residual, sum, normed, quantised, scales;
   const void* weight;
+  const float* global_scale;  // for kNvfp4; null means 1
   Quantiser quantiser;
   float epsilon;
   int32_t tokens, width;
   Scaling scaling;
-  int32_t packed_scales, float_weight, fp16;
+  Layout layout;
+  int32_t float_weight, fp16;
 };
 
 constexpr int kNormThreads = 512;
@@ -41,27 +44,59 @@ struct BlockMailbox {
   }
 };
 
-MLAFUSE_DEVICE void store_group_scale(const NormQuant& p, int64_t token, int group, bool last,
-                                      float scale) {
-  if (!p.packed_scales) {
-    *p.scales.at<float>(token, group) = scale;
+// What shares a scale. Each has kernels of its own.
+enum class Span { kRow, kGroup, kBlock };
+
+// A scale of one byte. The last of a row also zeroes the rest of its word, if words are padded.
+MLAFUSE_DEVICE void store_scale_code(const NormQuant& p, int64_t token, int index, bool last,
+                                     uint32_t code) {
+  if (p.layout == NormQuant::kStrided) {
+    *p.scales.at<uint8_t>(token, index) = code;
     return;
   }
-  uint8_t* word = reinterpret_cast<uint8_t*>(p.scales.at<int32_t>(token, group / 4));
-  word[group % 4] = __float_as_uint(scale) >> 23;
+  uint8_t* word = p.layout == NormQuant::kSwizzled
+                      ? swizzled_word(p.scales, token, index / 4)
+                      : reinterpret_cast<uint8_t*>(p.scales.at<int32_t>(token, index / 4));
+  word[index % 4] = code;
   if (last) {
 #pragma unroll 1
-    for (int unused = group % 4 + 1; unused < 4; ++unused) word[unused] = 0;
+    for (int unused = index % 4 + 1; unused < 4; ++unused) word[unused] = 0;
   }
 }
 
-template <class T, bool kFloatWeight, bool kGroups, int kVectors, int kBlocks = 1>
+// One vector of a microscaling format. `magnitude` is its block's largest.
+MLAFUSE_DEVICE void store_microscaled(const NormQuant& p, int64_t token, int column,
+                                      const Floats& x, float magnitude, float global) {
+  const bool is_nvfp4 = p.scaling == NormQuant::kNvfp4, is_fp4 = p.scaling != NormQuant::kMxfp8;
+  const BlockScale scale =
+      is_nvfp4 ? nvfp4_scale(magnitude, global, p.quantiser.fp8) : mx_scale(magnitude, is_fp4);
+  uint8_t* row = p.quantised.at<uint8_t>(token);
+  if (is_fp4) {
+    store(row + column / 2, encode_fp4(x, scale.inverse));
+  } else {
+    store(row + column, p.quantiser.fp8.encode(times(x, scale.inverse)));
+  }
+  const int shift = is_nvfp4 ? 4 : 5, block = column >> shift;
+  if (block << shift == column) {
+    store_scale_code(p, token, block, (block + 1) << shift == p.width, scale.code);
+  }
+}
+
+template <class T, bool kFloatWeight, Span kSpan, int kVectors, int kBlocks = 1>
 __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuant p) {
-  __shared__ std::conditional_t<kBlocks == 1, BlockMailbox, ClusterMailbox<kBlocks>> mailbox;
-  mailbox.open();
+  constexpr bool kGroups = kSpan != Span::kRow;
   const int64_t token = kBlocks == 1 ? blockIdx.x : blockIdx.y;
   const uint32_t thread = kBlocks == 1 ? threadIdx.x : blockIdx.x * blockDim.x + threadIdx.x;
   const auto column = [&](int v) -> int { return (v * blockDim.x + thread) * kVector; };
+  if (kSpan == Span::kBlock && token >= p.tokens) {  // a row that pads the swizzled scales
+    await_previous_kernel();
+    for (int word = thread; word < p.scales.outer / 4; word += kBlocks * blockDim.x) {
+      store(swizzled_word(p.scales, token, word), 0u);
+    }
+    return;
+  }
+  __shared__ std::conditional_t<kBlocks == 1, BlockMailbox, ClusterMailbox<kBlocks>> mailbox;
+  mailbox.open();
 
   if (token == 0) {
 #pragma unroll
@@ -83,6 +118,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   }
   const bool is_static = !kGroups && p.scaling == NormQuant::kStatic;
   const float static_scale = is_static ? *p.scales.at<float>(0) : 1.0f;
+  const float global_scale = kSpan == Span::kBlock && p.global_scale ? *p.global_scale : 1.0f;
 
   // The norm is (x * weight) * inverse_rms. Rounding keeps order, so the largest magnitude can be
   // found before the second factor is known, and one barrier serves both reductions.
@@ -109,7 +145,11 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   squares = reduce_lanes<kTeam>(squares, Sum{});
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
-    if constexpr (kGroups) {
+    if constexpr (kSpan == Span::kBlock) {
+      largest[v] = reduce_lanes<16 / kVector>(largest[v], Max{});
+      const int partner = p.scaling == NormQuant::kNvfp4 ? 0 : 16 / kVector;
+      largest[v] = fmaxf(largest[v], shuffle_xor(largest[v], partner));
+    } else if constexpr (kGroups) {
       largest[v] = reduce_lanes<64 / kVector>(largest[v], Max{});
       largest[v] = fmaxf(largest[v], shuffle_xor(largest[v], group_shift == 7 ? 64 / kVector : 0));
     } else {
@@ -127,64 +167,76 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   Scale scales[kScales];
 #pragma unroll
   for (int v = 0; v < kScales; ++v) {
-    const float magnitude = unpack(T{}, pack(T{}, largest[v] * inverse_rms, 0)).x;
-    scales[v] = is_static ? given_scale(static_scale) : p.quantiser.scale_for(magnitude);
+    largest[v] = unpack(T{}, pack(T{}, largest[v] * inverse_rms, 0)).x;
+    if constexpr (kSpan != Span::kBlock) {
+      scales[v] = is_static ? given_scale(static_scale) : p.quantiser.scale_for(largest[v]);
+    }
   }
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) {
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) x[v][i] *= inverse_rms;
-    bits[v] = narrow<T>(x[v]);
-  }
+  for (int v = 0; v < kVectors; ++v) bits[v] = narrow<T>(times(x[v], inverse_rms));
   release_next_kernel();
 
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (column(v) >= p.width) continue;
     if (p.normed.data) store(p.normed.at<uint16_t>(token) + column(v), bits[v]);
-    if (!kGroups && p.scaling == NormQuant::kNone) continue;
-    const uint2 codes = p.quantiser.encode(widen<T>(bits[v]), scales[v % kScales]);
-    store(p.quantised.at<uint8_t>(token) + column(v), codes);
+    if constexpr (kSpan == Span::kBlock) {
+      store_microscaled(p, token, column(v), widen<T>(bits[v]), largest[v], global_scale);
+    } else if (kGroups || p.scaling != NormQuant::kNone) {
+      const uint2 codes = p.quantiser.encode(widen<T>(bits[v]), scales[v % kScales]);
+      store(p.quantised.at<uint8_t>(token) + column(v), codes);
+    }
   }
-  if constexpr (kGroups) {
+  if constexpr (kSpan == Span::kGroup) {
     // Lane v of a group stores the scale that the group's lanes share for their vector v.
     const int v = threadIdx.x & ((1 << group_shift) / kVector - 1);
     const int group = column(v) >> group_shift;
     float scale = scales[0].value;
 #pragma unroll
     for (int other = 1; other < kVectors; ++other) scale = v == other ? scales[other].value : scale;
-    if (v < kVectors && column(v) < p.width) {
-      store_group_scale(p, token, group, (group + 1) << group_shift == p.width, scale);
+    if (v >= kVectors || column(v) >= p.width) return;
+    if (p.layout == NormQuant::kStrided) {
+      *p.scales.at<float>(token, group) = scale;
+    } else {
+      const bool last = (group + 1) << group_shift == p.width;
+      store_scale_code(p, token, group, last, __float_as_uint(scale) >> 23);
     }
-  } else if (p.scaling == NormQuant::kToken && thread == 0) {
+  } else if (!kGroups && p.scaling == NormQuant::kToken && thread == 0) {
     *p.scales.at<float>(token) = scales[0].value;
   }
 }
 
-template <class T, bool kFloatWeight, bool kGroups>
+template <class T, bool kFloatWeight, Span kSpan>
 const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
   const int vectors = p.width / kVector;
+  const int padding = p.layout == NormQuant::kSwizzled ? -p.tokens & (kSwizzleRows - 1) : 0;
+  const int rows = p.tokens + padding;
   const auto run = [&](auto kernel, int each) {
-    return launch(kernel, dim3(p.tokens), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
+    return launch(kernel, dim3(rows), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
   };
-  if (vectors <= kNormThreads / 2) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 1>, 1);
+  if (vectors <= kNormThreads / 2) return run(norm_quant_kernel<T, kFloatWeight, kSpan, 1>, 1);
   if constexpr (kHasClusters) {
     if (queue.from_sm90 && p.tokens <= kClusterTokens && vectors <= kTeam * kTeam) {
       const int threads = ceil_div(vectors, kClusterBlocks * kTeam) * kTeam;
-      return launch(norm_quant_kernel<T, kFloatWeight, kGroups, 1, kClusterBlocks>,
-                    dim3(kClusterBlocks, p.tokens), threads, queue, p, true);
+      return launch(norm_quant_kernel<T, kFloatWeight, kSpan, 1, kClusterBlocks>,
+                    dim3(kClusterBlocks, rows), threads, queue, p, true);
     }
   }
-  if (vectors <= 2 * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kGroups, 2>, 2);
-  return run(norm_quant_kernel<T, kFloatWeight, kGroups, 4>, 4);
+  if (vectors <= 2 * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kSpan, 2>, 2);
+  return run(norm_quant_kernel<T, kFloatWeight, kSpan, 4>, 4);
+}
+
+template <class T, Span kSpan>
+const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
+  return p.float_weight ? launch_norm_quant<T, true, kSpan>(p, queue)
+                        : launch_norm_quant<T, false, kSpan>(p, queue);
 }
 
 template <class T>
 const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
-  constexpr const char* (*kLaunchers[2][2])(const NormQuant&, const Queue&) = {
-      {launch_norm_quant<T, false, false>, launch_norm_quant<T, false, true>},
-      {launch_norm_quant<T, true, false>, launch_norm_quant<T, true, true>}};
-  return kLaunchers[p.float_weight][p.scaling >= NormQuant::kGroup64](p, queue);
+  if (p.scaling >= NormQuant::kMxfp8) return launch_norm_quant<T, Span::kBlock>(p, queue);
+  if (p.scaling >= NormQuant::kGroup64) return launch_norm_quant<T, Span::kGroup>(p, queue);
+  return launch_norm_quant<T, Span::kRow>(p, queue);
 }
 
 inline const char* norm_quant(const NormQuant& p, const Queue& queue) {

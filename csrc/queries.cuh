@@ -19,11 +19,8 @@ struct Queries {
 
   MLAFUSE_DEVICE float read_scale() const { return scale ? *scale : 1.0f; }
 
-  MLAFUSE_DEVICE uint2 quantise(Floats x, float by) const {
-    const float inverse = reciprocal(by);
-#pragma unroll
-    for (int i = 0; i < kVector; ++i) x[i] *= inverse;
-    return fp8.encode(x);
+  MLAFUSE_DEVICE uint2 quantise(const Floats& x, float by) const {
+    return fp8.encode(times(x, reciprocal(by)));
   }
 
   template <class T>

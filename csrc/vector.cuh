@@ -80,6 +80,12 @@ struct Either {
   }
 };
 
+MLAFUSE_DEVICE Floats times(Floats x, float factor) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) x[i] *= factor;
+  return x;
+}
+
 MLAFUSE_DEVICE float sum_of_squares(const Floats& x) {
   float sum = 0;
 #pragma unroll

@@ -2,6 +2,8 @@
 
 import torch
 
+from mlafuse import ops
+
 
 def assert_same_bytes(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
@@ -30,3 +32,13 @@ def every_value(dtype):
     """All 65,536 bit patterns of a 16-bit type, with NaNs made zero."""
     values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
     return torch.where(values.isnan(), 0, values)
+
+
+def quantised_as_is(blocks, name, device):
+    """What `norm_quant` makes of each row of `blocks`, on the CPU: ones norm to their weight."""
+    flat = blocks.flatten()
+    weights = torch.cat([flat, flat.new_zeros(-len(flat) % 16384)]).view(-1, 16384).to(device)
+    ones = torch.ones_like(weights[:1])
+    parts = zip(*(ops.norm_quant(ones, weight, 0.0, name) for weight in weights), strict=True)
+    rows = weights.numel() // blocks.shape[1]
+    return [torch.cat(each).cpu().view(rows, -1)[: len(blocks)] for each in parts]

@@ -62,7 +62,7 @@ def test_mxfp4_has_its_own_gate(gpu, allowed):
     layer, verdict = first(model(quark("mxfp4")), gpu, aiter=True)
     assert layer.inputs[0].quant == Quant.MXFP4
     assert not verdict.enabled
-    assert ("no norm kernel" if allowed else "no GEMM for mxfp4") in verdict.reason
+    assert ("takes no ready" if allowed else "no GEMM for mxfp4") in verdict.reason
     # With a kernel that emits FP4 and a GEMM that takes it, the GPU alone decides.
     reader = replace(layer.inputs[0], accepts=Activation(Quant.MXFP4))
     kernels = Kernels(quants=frozenset({Quant.MXFP4}))

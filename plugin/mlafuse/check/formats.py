@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
-from mlafuse.formats import Activation, CacheLayout, ScaleLayout
+from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
 from mlafuse.formats.cache import TILE
 from mlafuse.formats.indexer import WIDTH
+
+_FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 
 def relative_error(got: Tensor, want: Tensor) -> float:
@@ -15,7 +17,9 @@ def relative_error(got: Tensor, want: Tensor) -> float:
 
 
 def dequantise(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
-    """The float32 rows that `values` and `scales` stand for."""
+    """The float32 rows that `values` and `scales` stand for, before NVFP4's global scale."""
+    if form.quant.block_size:
+        return _from_blocks(values, scales, form)
     if not form.quant.group_size:
         return values.float() * scales
     groups = values.float().unflatten(1, (-1, form.quant.group_size))
@@ -23,6 +27,18 @@ def dequantise(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
         exponents = torch.stack([scales >> shift & 0xFF for shift in (0, 8, 16, 24)], -1)
         scales = torch.exp2(exponents.flatten(1)[:, : groups.shape[1]] - 127.0)
     return (groups * scales[..., None]).flatten(1)
+
+
+def _from_blocks(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
+    if form.quant.is_fp4:
+        table = torch.tensor([*_FP4, *(-each for each in _FP4)], device=values.device)
+        values = table[torch.stack([values & 15, values >> 4], -1).flatten(1).long()]
+    blocks = values.float().unflatten(1, (-1, form.quant.block_size))
+    factors = scales.float() if form.quant == Quant.NVFP4 else torch.exp2(scales.float() - 127)
+    if form.layout == ScaleLayout.SWIZZLED:
+        tiles = factors.view(-1, factors.shape[1] // 4, 32, 4, 4).transpose(1, 3)
+        factors = tiles.reshape(factors.shape)[: len(blocks), : blocks.shape[1]]
+    return (blocks * factors[..., None]).flatten(1)
 
 
 def empty_cache(

@@ -30,6 +30,9 @@ _PATTERN_FORMS = {
     Pattern.TOKEN: Activation(Quant.FP8_TOKEN),
     Pattern.GROUP: Activation(Quant.FP8_GROUP128, ScaleLayout.TMA),
     Pattern.PACKED: Activation(Quant.FP8_GROUP128, ScaleLayout.PACKED, ue8m0=True),
+    Pattern.MXFP8: Activation(Quant.MXFP8, ScaleLayout.SWIZZLED),
+    Pattern.MXFP4: Activation(Quant.MXFP4),
+    Pattern.NVFP4: Activation(Quant.NVFP4, ScaleLayout.SWIZZLED),
 }
 
 
@@ -99,7 +102,7 @@ def _trials(plan: Plan) -> Iterator[_Trial]:
     for each in plan.layers:
         layer, fusions = each.layer, each.fusions
         for form in filter(None, [fusions[Fusion.INPUT_NORM_QUANT].emits, *forms]):
-            takes = not norm_refusal("x", layer.hidden_size, form.quant.group_size)
+            takes = not norm_refusal("x", layer.hidden_size, form.quant.span)
             if takes and layer.dtype in ("bfloat16", "float16"):
                 yield layer.dtype, _norm_quant, layer.hidden_size, form
         if not layer.mla:

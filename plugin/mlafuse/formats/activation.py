@@ -8,6 +8,8 @@ from mlafuse.errors import InputError, unknown
 
 # Hopper's default block GEMM in vLLM changes kernel, and with it quantiser, at this many tokens.
 SWAP_AB_TOKENS = 32
+# The rows of a tile of swizzled scales.
+SWIZZLE_ROWS = 128
 
 
 class Quant(StrEnum):
@@ -30,6 +32,21 @@ class Quant(StrEnum):
         return {Quant.FP8_GROUP128: 128, Quant.FP8_GROUP64: 64}.get(self)
 
     @property
+    def block_size(self) -> int | None:
+        """Values that share a scale of one byte, for the microscaling formats."""
+        return {Quant.MXFP8: 32, Quant.MXFP4: 32, Quant.NVFP4: 16}.get(self)
+
+    @property
+    def span(self) -> int | None:
+        """Values that share a scale, unless a whole row or more does."""
+        return self.group_size or self.block_size
+
+    @property
+    def is_fp4(self) -> bool:
+        """Whether two values share a byte."""
+        return self in (Quant.MXFP4, Quant.NVFP4)
+
+    @property
     def is_fp8(self) -> bool:
         """Whether this is FP8 with ordinary, not microscaling, scales."""
         return self.startswith("fp8-")
@@ -42,10 +59,13 @@ GROUP_QUANTS = {size: quant for quant in Quant if (size := quant.group_size)}
 class ScaleLayout(StrEnum):
     """Where the scales of M tokens and G groups lie in memory."""
 
-    ROW = "row"  # float32 [M, G], strides (G, 1)
+    ROW = "row"  # float32 [M, G], strides (G, 1); bytes for microscaling
     COLUMN = "column"  # float32 [M, G], strides (1, M)
     TMA = "tma"  # float32 [M, G], strides (1, M rounded up to 4)
     PACKED = "packed"  # int32 [M, ceil(G / 4)], four UE8M0 exponents each, strides as TMA
+    # Bytes [M rounded up to 128, G rounded up to 4], padded with zeros, in tiles of 128 by 4. In a
+    # tile, the four scales of row r start at byte 16 (r % 32) + 4 (r // 32).
+    SWIZZLED = "swizzled"
 
 
 class Rule(StrEnum):
@@ -77,7 +97,7 @@ class Activation:
 
     `rule` defaults to that of vLLM's CUDA quantiser for `quant`. With `ue8m0`, scales are rounded
     up to powers of two. With `swap_ab`, batches under SWAP_AB_TOKENS take Rule.MULTIPLIER and
-    unrounded scales instead.
+    unrounded scales instead. A microscaling format has one arithmetic, and only a layout to choose.
     """
 
     quant: Quant
@@ -89,9 +109,13 @@ class Activation:
     def __post_init__(self) -> None:
         if self.rule is None:
             object.__setattr__(self, "rule", _DEFAULT_RULES.get(self.quant))
-        if not self.quant.group_size and (
-            self.layout != ScaleLayout.ROW or self.ue8m0 or self.swap_ab
-        ):
+        options = self.ue8m0 or self.swap_ab
+        if self.quant.block_size:
+            if options or self.rule or self.layout not in (ScaleLayout.ROW, ScaleLayout.SWIZZLED):
+                raise InputError(f"format: {self.quant} takes no option but row or swizzled")
+        elif self.layout == ScaleLayout.SWIZZLED:
+            raise InputError(f"format: only microscaling formats are swizzled, not {self.quant}")
+        elif not self.quant.group_size and (self.layout != ScaleLayout.ROW or options):
             raise InputError(f"format: {self.quant} has no groups, so it takes no scale options")
         if self.layout == ScaleLayout.PACKED and (not self.ue8m0 or self.swap_ab):
             raise InputError("format: packed scales hold exponents, so they need ue8m0 throughout")

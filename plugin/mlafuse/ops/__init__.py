@@ -44,11 +44,12 @@ def norm_quant(
     keep_normed: bool = False,
     fp8_dtype: torch.dtype | None = None,
 ) -> tuple[Any, ...]:
-    """RMSNorm of `x` [tokens, width], quantised: returns the FP8 values and their scales.
+    """RMSNorm of `x` [tokens, width], quantised: returns the values and their scales.
 
     A `residual` is added first, and receives the sum. `scale` is for, and is returned by,
-    fp8-static. `keep_normed` appends the 16-bit norm. The format none returns that norm and None.
-    `fp8_dtype` defaults to the GPU's own.
+    fp8-static. For nvfp4 it is the global scale, which multiplies the blocks' scales; the default
+    is 1. `keep_normed` appends the 16-bit norm. The format none returns that norm and None.
+    `fp8_dtype` defaults to the GPU's own; the microscaling formats disregard it.
     """
     name = str(format)
     plain, scale = name == "none", _as_scale(scale, x.device)
@@ -57,7 +58,9 @@ def norm_quant(
     values, scales, normed, *_ = op.default(
         x, weight, eps, name, residual, scale, keep_normed or plain, fp8_dtype
     )
-    result = (normed, None) if plain else (values, scales if scale is None else scale)
+    result = (
+        (normed, None) if plain else (values, scale if name.startswith("fp8-static") else scales)
+    )
     return (*result, normed) if keep_normed else result
 
 

@@ -21,6 +21,7 @@ class NormQuant(NamedTuple):
     normed: Tensor | None
     quantised: Tensor | None
     scales: Tensor | None  # an input for a static form
+    global_scale: Tensor | None = None  # NVFP4's
 
 
 class Store(NamedTuple):

@@ -13,7 +13,7 @@ from mlafuse.ops.quantiser import FP8_DTYPES
 
 _HALVES = (torch.bfloat16, torch.float16)
 _INDICES = (torch.int64, torch.int32)
-_EMITTED = (Quant.NONE, Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64)
+_EMITTED = [quant for quant in Quant if quant not in (Quant.FP8_TENSOR, Quant.OTHER)]
 
 
 def mismatch(name: str, expected: object, got: object) -> InputError:
@@ -77,7 +77,7 @@ def norm_quant(
     """Vet the inputs of `norm_quant`."""
     device = x.device
     expect("x", x, ("tokens", "width"), _HALVES, device)
-    width, group = x.shape[1], form.quant.group_size or 1
+    width, group = x.shape[1], form.quant.span or 1
     if form.quant not in _EMITTED:
         raise mismatch("format", "one of " + ", ".join(_EMITTED), form.quant)
     if width % group or not width:
@@ -90,7 +90,8 @@ def norm_quant(
     if residual is not None:
         expect("residual", residual, x.shape, (x.dtype,), device)
         _writable("residual", residual)
-    _scalar("scale", scale, form.quant == Quant.FP8_STATIC, form.quant, device)
+    wanted = scale is not None if form.quant == Quant.NVFP4 else form.quant == Quant.FP8_STATIC
+    _scalar("scale", scale, wanted, form.quant, device)
 
 
 def _store(store: Store, latent: Tensor, rope_width: int) -> None:

@@ -17,7 +17,7 @@ from mlafuse.ops.quantiser import FP8_DTYPES, Quantiser
 _VIEW = struct.Struct("Pqq")
 _INDICES = struct.Struct("Pqii")
 _QUANTISER = struct.Struct("fiffii")
-_NORM_QUANT = struct.Struct("144sP24sf6i0P")
+_NORM_QUANT = struct.Struct("144sPP24sf6i0P")
 _CACHE = struct.Struct("24s24sP24s6i")
 _KEYS = struct.Struct(f"96sP{_CACHE.size}sfii0P")
 _QUERIES = struct.Struct("96sPfi5i0P")
@@ -27,7 +27,11 @@ _INDEXER = struct.Struct(f"168sPP24s{_ROTARY.size}s24s3f8i0P")
 _CONCAT_K = struct.Struct("72s4i")
 _GATHER_KV = struct.Struct("96s6i")
 
-_SCALINGS = (Quant.NONE, Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP64, Quant.FP8_GROUP128)
+SCALINGS = (
+    *(Quant.NONE, Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP64, Quant.FP8_GROUP128),
+    *(Quant.MXFP8, Quant.MXFP4, Quant.NVFP4),
+)
+_SCALE_LAYOUTS = {ScaleLayout.PACKED: 1, ScaleLayout.SWIZZLED: 2}  # the others go by their strides
 _LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
 _ABSENT = bytes(_VIEW.size)
 _MAX_COUNT = 2**31 - 1
@@ -124,7 +128,7 @@ class Native:
     def norm_quant(self, call: NormQuant) -> None:
         """As reference.norm_quant."""
         x, form, scales = call.x, call.form, call.scales
-        _require(shape.norm_refusal("x", x.shape[1], form.quant.group_size))
+        _require(shape.norm_refusal("x", x.shape[1], form.quant.span))
         views = (
             _view("x", x)
             + _view("residual", call.residual)
@@ -139,11 +143,12 @@ class Native:
         params = _NORM_QUANT.pack(
             views,
             _address("weight", call.weight),
+            _scalar(call.global_scale),
             _quantiser(call.quantiser),
             call.eps,
             *x.shape,
-            _SCALINGS.index(form.quant),
-            form.layout == ScaleLayout.PACKED,
+            SCALINGS.index(form.quant),
+            _SCALE_LAYOUTS.get(form.layout, 0),
             call.weight.dtype == torch.float32,
             x.dtype == torch.float16,
         )

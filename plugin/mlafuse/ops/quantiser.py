@@ -6,7 +6,8 @@ from enum import IntEnum
 
 import torch
 
-from mlafuse.formats import Activation, CacheLayout, Rule, ScaleLayout
+from mlafuse.formats import Activation, CacheLayout, Quant, Rule, ScaleLayout
+from mlafuse.formats.activation import SWIZZLE_ROWS
 from mlafuse.hardware.gpus import FP8_LIMITS
 
 FP8_DTYPES = {getattr(torch, name): limit for name, limit in FP8_LIMITS.items()}
@@ -45,6 +46,8 @@ class Quantiser:
 @functools.cache
 def for_activation(form: Activation, dtype: torch.dtype) -> Quantiser:
     """The quantiser of `form`, which `for_tokens` has made specific."""
+    if form.quant.block_size:  # microscaling knows no e4m3fnuz
+        return Quantiser(torch.float8_e4m3fn, Arithmetic.RECIPROCAL)
     if form.rule == Rule.GROUP:
         floor = 1e-10 if form.ue8m0 else 0.0
         return Quantiser(dtype, Arithmetic.RECIPROCAL, 1e-10, floor, form.ue8m0)
@@ -82,9 +85,22 @@ def for_indexer(dtype: torch.dtype, ue8m0: bool) -> Quantiser:
     return Quantiser(dtype, Arithmetic.RECIPROCAL if ue8m0 else Arithmetic.DIVIDE, 1e-4, 0.0, ue8m0)
 
 
+def empty_values(form: Activation, x: torch.Tensor, fp8_dtype: torch.dtype) -> torch.Tensor:
+    """Memory for the rows `x`, quantised."""
+    if form.quant.is_fp4:
+        return x.new_empty(x.shape[0], x.shape[1] // 2, dtype=torch.uint8)
+    return x.new_empty(x.shape, dtype=for_activation(form, fp8_dtype).dtype)
+
+
 def empty_scales(form: Activation, tokens: int, width: int, device: torch.device) -> torch.Tensor:
     """Memory for the dynamic scales of `tokens` rows, in the consumer's layout."""
-    groups = width // (form.quant.group_size or width)
+    groups = width // (form.quant.span or width)
+    if form.quant.block_size:
+        if form.layout == ScaleLayout.SWIZZLED:
+            tokens = (tokens + SWIZZLE_ROWS - 1) // SWIZZLE_ROWS * SWIZZLE_ROWS
+            groups = (groups + 3) // 4 * 4
+        byte = torch.float8_e4m3fn if form.quant == Quant.NVFP4 else torch.uint8
+        return torch.empty(tokens, groups, dtype=byte, device=device)
     if form.layout == ScaleLayout.ROW:
         return torch.empty(tokens, groups, dtype=torch.float32, device=device)
     pitch = tokens if form.layout == ScaleLayout.COLUMN else (tokens + 3) // 4 * 4

@@ -59,16 +59,18 @@ def _norm_quant(
     checks.norm_quant(x, weight, eps, form, residual, scale, fp8_dtype)
     size, quantised, scales = x.shape, None, None
     if form.quant != Quant.NONE:
-        quantised = x.new_empty(size, dtype=fp8_dtype)
-        if scale is None:
+        quantised = quantiser.empty_values(form, x, fp8_dtype)
+        if form.quant != Quant.FP8_STATIC:
             scales = quantiser.empty_scales(form, size[0], size[1], x.device)
     normed = x.new_empty(size) if keep_normed else None
     total = residual if in_place or residual is None else x.new_empty(size)
     if real and size[0]:
         form = form.for_tokens(size[0])
         rule = quantiser.for_activation(form, fp8_dtype)
-        used = scales if scale is None else scale
-        call = calls.NormQuant(x, weight, eps, form, rule, residual, total, normed, quantised, used)
+        used = (scale, None) if scales is None else (scales, scale)
+        call = calls.NormQuant(
+            x, weight, eps, form, rule, residual, total, normed, quantised, *used
+        )
         backends.for_device(x.device).norm_quant(call)
     outputs = (quantised, scales, normed) if in_place else (quantised, scales, normed, total)
     return tuple([x.new_empty(0) if each is None else each for each in outputs])

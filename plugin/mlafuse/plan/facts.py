@@ -81,6 +81,9 @@ class Pattern(StrEnum):
     TOKEN = "token"
     GROUP = "group"
     PACKED = "packed"
+    MXFP8 = "mxfp8"
+    MXFP4 = "mxfp4"
+    NVFP4 = "nvfp4"
 
 
 @dataclass(frozen=True)
@@ -106,7 +109,5 @@ class Kernels:
     """What the native library holds. The defaults are a build for every known GPU."""
 
     architectures: frozenset[str] = frozenset(GPUS)
-    quants: frozenset[Quant] = frozenset(
-        {Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64}
-    )
+    quants: frozenset[Quant] = frozenset(Quant) - {Quant.NONE, Quant.FP8_TENSOR, Quant.OTHER}
     failure: str | None = None  # why the library is absent or cannot be trusted

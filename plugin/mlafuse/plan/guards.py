@@ -26,6 +26,9 @@ _PATTERN_QUANTS = {
     Pattern.TOKEN: Quant.FP8_TOKEN,
     Pattern.GROUP: Quant.FP8_GROUP128,
     Pattern.PACKED: Quant.FP8_GROUP128,
+    Pattern.MXFP8: Quant.MXFP8,
+    Pattern.MXFP4: Quant.MXFP4,
+    Pattern.NVFP4: Quant.NVFP4,
 }
 
 
@@ -72,7 +75,7 @@ def pattern_of(form: Activation) -> Pattern | None:
     """The FX pattern that produces `form`."""
     if form.quant.group_size:
         return Pattern.PACKED if form.layout == ScaleLayout.PACKED else Pattern.GROUP
-    return {Quant.FP8_STATIC: Pattern.STATIC, Quant.FP8_TOKEN: Pattern.TOKEN}.get(form.quant)
+    return next((each for each, quant in _PATTERN_QUANTS.items() if quant == form.quant), None)
 
 
 @dataclass(frozen=True)
@@ -110,9 +113,12 @@ class _Guards:
     def pattern(self, pattern: Pattern) -> Decision:
         if not self.launch.compiled:
             return Decision(False, f"{self.launch.host} does not compile this model")
+        quant = _PATTERN_QUANTS[pattern]
+        if quant.block_size and not self.gpu.multiplies(quant):
+            return Decision(False, f"{self.gpu.architecture} has no GEMM for such input")
         against = (
             self._missing_quantiser(pattern)
-            or self._unproducible(_PATTERN_QUANTS[pattern])
+            or self._unproducible(quant)
             or (self._common(Fusion.Q_NORM_QUANT) and self._common(Fusion.INPUT_NORM_QUANT))
         )
         return Decision(not against, against or "the host's quantiser and our kernel both exist")
@@ -155,7 +161,7 @@ class _Guards:
             )
         pattern = pattern_of(reader.accepts) if self.launch.compiled else None
         missing = self._missing_quantiser(pattern) if pattern else None
-        return missing or norm_refusal(reader.name, width, reader.quant.group_size)
+        return missing or norm_refusal(reader.name, width, reader.quant.span)
 
     def _norm(self, readers: Sequence[Projection], width: int) -> Decision:
         """The first reader decides the form; any other that differs gets a 16-bit copy."""
@@ -218,9 +224,9 @@ def _pool(mla: Mla, store: Decision) -> dict[Fusion, Decision]:
 
 
 def shares_input(lead: Projection, other: Projection) -> bool:
-    """Whether `other` can read what is quantised for `lead`. A static scale is a layer's own."""
+    """Whether `other` can read what is quantised for `lead`. A given scale is a layer's own."""
     same = (other.quant, other.accepts) == (lead.quant, lead.accepts)
-    return same and lead.quant != Quant.FP8_STATIC
+    return same and lead.quant not in (Quant.FP8_STATIC, Quant.NVFP4)
 
 
 def _first(obstacles: Sequence[Obstacle], fusion: Fusion) -> str | None:
