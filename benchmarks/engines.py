@@ -23,6 +23,14 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "stock-eager": {"enforce_eager": True},
     "mlafuse-eager": _PLUGIN | {"enforce_eager": True},
 }
+# Kernels are compiled when they are first needed.
+LAZY = {
+    "kernel_config": {
+        "enable_jit_warmup": False,
+        "enable_flashinfer_autotune": False,
+        "enable_cutedsl_warmup": False,
+    }
+}
 # The engine stays in our process, where the profiler sees it, and on this machine.
 ENVIRONMENT = {
     "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
@@ -83,9 +91,6 @@ def _serve(pipe: Connection, model: Path, log: Path, arguments: dict[str, Any]) 
     try:
         from vllm import LLM
 
-        from mlafuse.plan import vllm_sparse
-
-        vllm_sparse.UNPROVEN = ()  # these engines are what proves the hooks
         llm = LLM(str(model), skip_tokenizer_init=True, gpu_memory_utilization=0.02, **arguments)
         while True:
             function, parameters = pipe.recv()

@@ -58,6 +58,19 @@ SHAPES["sparse"] = (
         "index_n_heads": 64,
     }
 )
+SHAPES["glm"] = SHAPES["sparse"] | {
+    "architectures": ["GlmMoeDsaForCausalLM"],
+    "model_type": "glm_moe_dsa",
+    "hidden_size": 6144,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "q_lora_rank": 2048,
+    "qk_nope_head_dim": 192,
+    "v_head_dim": 256,
+    "index_n_heads": 32,
+    "indexer_rope_interleave": True,
+    "rope_scaling": None,
+}
 # Changes to a shape. Every token takes all the experts, so that no rounding can flip a route.
 MOE = {
     "first_k_dense_replace": 1,

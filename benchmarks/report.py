@@ -11,7 +11,7 @@ from typing import Any
 from timeline import spans, typical_layer
 
 _PROLOGUE = ("prologue", "without input norm")
-_SPANS = {"deepseek": _PROLOGUE, "sparse": _PROLOGUE, "llama": ("norm + quant",)}
+_SPANS = {"llama": ("norm + quant",)}
 # Ours, and the peers of which the better counts.
 _CONTESTS = {"mlafuse": ("stock", "opt-in"), "mlafuse-eager": ("stock-eager",)}
 
@@ -19,8 +19,8 @@ _CONTESTS = {"mlafuse": ("stock", "opt-in"), "mlafuse-eager": ("stock-eager",)}
 def _figures(run: dict[str, Any], shape: str) -> Iterator[tuple[tuple[str, str], float, str]]:
     for case in run["steps"][0]:
         if "traces" in run:
-            times = spans(typical_layer(run["traces"][case]), case.startswith("decode"))
-            yield from (((name, case), times[name], "") for name in _SPANS[shape])
+            times = spans(typical_layer(run["traces"][case]), not case.startswith("prefill"))
+            yield from (((name, case), times[name], "") for name in _SPANS.get(shape, _PROLOGUE))
         steps = [each[case] for each in run["steps"]]
         spread = (max(steps) - min(steps)) / 2 / statistics.median(steps)
         yield ("whole step", case), statistics.median(steps), f" ±{spread:.0%}"

@@ -18,24 +18,37 @@ from pathlib import Path
 from typing import Any
 
 import workloads
-from engines import VARIANTS, Engine, variant_arguments
-from models import write_config
+from engines import LAZY, VARIANTS, Engine, variant_arguments
+from models import MTP, write_config
 from report import render
 
 Key = tuple[str, str, str]  # shape, weights, variant
 _LAYERS = 8
 _ROUNDS = 5
+# Name: shape, heads on this GPU, and whether it speculates.
+_LAUNCHES = {
+    "deepseek-128-heads": ("deepseek", 128, False),
+    "kimi-64-heads": ("deepseek", 64, False),
+    "glm-64-heads": ("glm", 64, False),
+    "verify": ("deepseek", 16, True),
+}
 _ENGINES = [
     *product(["deepseek"], ["block", "token", "bf16"], VARIANTS),
     *product(["sparse"], ["block"], ["stock", "mlafuse", "stock-eager", "mlafuse-eager"]),
+    *product(_LAUNCHES, ["block"], ["stock", "mlafuse"]),
     *product(["llama"], ["block", "token", "static"], ["stock", "opt-in", "mlafuse"]),
 ]
 
 
-def _start(folder: Path, logs: Path, shape: str, weights: str, variant: str) -> Engine:
-    arguments = variant_arguments(weights, variant)
+def _start(folder: Path, logs: Path, name: str, weights: str, variant: str) -> Engine:
+    arguments, changes = LAZY | variant_arguments(weights, variant), {}
+    shape, heads, speculates = _LAUNCHES.get(name, (name, None, False))
+    if heads:
+        changes = MTP | dict.fromkeys(("num_attention_heads", "num_key_value_heads"), heads)
+    if speculates:
+        arguments["speculative_config"] = workloads.SPECULATION
     graphs = {
-        "decode_cudagraph_capture_request_sizes": [1, 64],
+        "decode_cudagraph_capture_request_sizes": [1, 8, 64],
         "prefill_cudagraph_capture_token_sizes": [64],
     }
     if not arguments.get("enforce_eager"):
@@ -43,11 +56,11 @@ def _start(folder: Path, logs: Path, shape: str, weights: str, variant: str) -> 
             "compilation_config": arguments.get("compilation_config", {}) | graphs
         }
     return Engine(
-        write_config(folder / shape / weights / variant, shape, weights, _LAYERS),
-        logs / f"{shape}-{weights}-{variant}.log",
+        write_config(folder / name / weights / variant, shape, weights, _LAYERS, **changes),
+        logs / f"{name}-{weights}-{variant}.log",
         load_format="dummy",
         kv_cache_dtype="auto" if shape == "llama" else "fp8",
-        kv_cache_memory_bytes=160 << 20,
+        kv_cache_memory_bytes=192 << 20,
         max_model_len=4608,
         max_num_seqs=64,
         max_num_batched_tokens=4096,

@@ -9,8 +9,20 @@ from models import VOCABULARY
 
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.
 CASES = {"decode 1": (1, 256), "decode 64": (64, 256), "prefill 4096": (1, 4096)}
+# With a draft model instead. Its three tokens are all rejected, so a step yields one as before.
+VERIFY_CASES = {f"verify {4 * requests}": (requests, 256) for requests in (1, 8, 64)}
+SPECULATION = {
+    "method": "mtp",
+    "num_speculative_tokens": 3,
+    "rejection_sample_method": "synthetic",
+    "synthetic_acceptance_rates": [0.0] * 3,
+}
 _DECODE_STEPS = 24
 _PREFILLS = 8
+
+
+def _cases(llm: Any) -> dict[str, tuple[int, int]]:
+    return VERIFY_CASES if llm.llm_engine.vllm_config.speculative_config else CASES
 
 
 def _add(llm: Any, case: str, new_tokens: int) -> list[str]:
@@ -20,7 +32,7 @@ def _add(llm: Any, case: str, new_tokens: int) -> list[str]:
         temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
     )
     names = []
-    for prompt in torch.randint(VOCABULARY, CASES[case]).tolist():
+    for prompt in torch.randint(VOCABULARY, _cases(llm)[case]).tolist():
         names.append(f"{time.monotonic_ns()}")
         llm.llm_engine.add_request(names[-1], {"prompt_token_ids": prompt}, sampling)
     return names
@@ -66,7 +78,7 @@ class _Stopwatch:
 def step_times(llm: Any) -> dict[str, float]:
     """Microseconds of wall clock for a whole step of each case."""
     times = {}
-    for case in CASES:
+    for case in _cases(llm):
         watch = _Stopwatch()
         steps = _steps(llm, case, watch)
         times[case] = 1e6 * watch.seconds / steps
@@ -82,7 +94,7 @@ def load_profiler(_: Any) -> None:
 def kernel_traces(llm: Any) -> dict[str, list[tuple[str, float, float]]]:
     """For each case, every GPU kernel's name, start and end in microseconds."""
     traces = {}
-    for case in CASES:
+    for case in _cases(llm):
         profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
         _steps(llm, case, profiler)
         recording: Any = profiler.profiler

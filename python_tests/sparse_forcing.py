@@ -7,6 +7,8 @@ from unittest.mock import patch
 from teacher_forcing import log_probabilities, with_fault
 
 LONGEST = 8000
+# vLLM does not compile these models, so this is what makes a second stock engine differ.
+PYTORCH_NORMS = {"ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}}
 _ROWS = 32
 
 

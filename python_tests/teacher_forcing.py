@@ -6,9 +6,27 @@ from unittest.mock import patch
 ARGUMENTS = {"enable_trace_replay": True, "enable_prefix_caching": True}
 
 
-def log_probabilities(llm, longest=700, requests=40):
+def prompt_scores(llm, prompts):
+    """For each prompt, the log-probability of every token after the first."""
+    from vllm import SamplingParams
+
+    sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
+    outputs = llm.generate(
+        [{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False
+    )
+    return [
+        [
+            step[token].logprob
+            for token, step in zip(prompt[1:], each.prompt_logprobs[1:], strict=True)
+        ]
+        for prompt, each in zip(prompts, outputs, strict=True)
+    ]
+
+
+def log_probabilities(llm, longest=700, requests=40, evict=False):
     """Prompts are chunked and join batches that already decode; requests end at different steps,
-    so batches are padded; most of them find their prefix in the cache."""
+    so batches are padded; most of them find their prefix in the cache. With `evict`, they can find
+    it only through a KV connector."""
     from vllm import SamplingParams
 
     generator, vocabulary = random.Random(0), llm.model_config.get_vocab_size()
@@ -16,22 +34,21 @@ def log_probabilities(llm, longest=700, requests=40):
     def tokens(count):
         return generator.choices(range(vocabulary), k=count)
 
-    def generate(prompts, sampling):
-        return llm.generate(
-            [{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False
-        )
-
-    llm.reset_prefix_cache()
+    llm.reset_prefix_cache(reset_connector=evict)
     prompts = [tokens(length) for length in (5, longest, longest // 9, longest // 2, 19)]
-    scored = generate(prompts, SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False))
-    prefill = [
-        step[token].logprob
-        for output in scored
-        for token, step in zip(output.prompt_token_ids[1:], output.prompt_logprobs[1:], strict=True)
-    ]
+    prefill = [score for each in prompt_scores(llm, prompts) for score in each]
+    if evict:  # Steps go by until the connector has finished with the blocks.
+        assert any(prompt_scores(llm, [[1, 2]]) and llm.reset_prefix_cache() for _ in range(50))
+        [restored] = llm.generate(
+            {"prompt_token_ids": prompts[1]},
+            SamplingParams(max_tokens=1, detokenize=False),
+            use_tqdm=False,
+        )
+        assert restored.num_cached_tokens > longest * 3 // 4
     forced = [tokens(6 + 2 * i) for i in range(requests)]
-    decoded = generate(
-        [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)],
+    prompts = [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)]
+    decoded = llm.generate(
+        [{"prompt_token_ids": each} for each in prompts],
         [
             SamplingParams(
                 max_tokens=len(each),
@@ -42,6 +59,7 @@ def log_probabilities(llm, longest=700, requests=40):
             )
             for each in forced
         ],
+        use_tqdm=False,
     )
     assert [list(output.outputs[0].token_ids) for output in decoded] == forced
     decode = [
@@ -76,6 +94,17 @@ def with_fault(llm, fault, *sizes):
     }[fault]
     with patch.object(ops, name, broken):
         return log_probabilities(llm, *sizes)
+
+
+def sleep_and_wake(llm, weights=None):
+    """With a checkpoint's folder as `weights`, the old ones are dropped and those are loaded."""
+    # vLLM insists that free memory has grown, which other engines on the GPU can spoil.
+    with patch("torch.accelerator.get_memory_info", return_value=(1 << 35, 1 << 36)):
+        llm.sleep(level=2 if weights else 1)
+    llm.wake_up(["weights"])
+    if weights:
+        llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights)})
+    llm.wake_up(["kv_cache"])
 
 
 def launches(llm):

@@ -75,13 +75,9 @@ def test_attention_and_cache(config, gpu, options, backend, layout, size):
 @pytest.mark.parametrize(
     ("options", "feature"),
     [
-        ({"data_parallel_size": 2}, "data parallelism"),
-        ({"decode_context_parallel_size": 2}, "context parallelism"),
-        ({"speculative_config": "{}"}, "speculative decoding"),
-        ({"kv_transfer_config": "{}"}, "a KV connector"),
-        ({"enable_dbo": True}, "micro-batch overlap"),
+        ({"prefill_context_parallel_size": 2}, "prefill context parallelism"),
+        ({"enable_hisparse": True}, "HiSparse"),
         ({"enable_lora": True}, "LoRA"),
-        ({"cpu_offload_gb": 4}, "weight offloading"),
         ({"batch_invariant": True}, "batch-invariant mode"),
     ],
 )
@@ -117,6 +113,6 @@ def test_notes_tell_of_what_the_table_cannot_show():
     strict = {"given": {"settings": Settings(strict=True)}}
     assert explained(model(), **strict).notes == ()
     assert "q_lora_rank: absent" in explained(unset).notes[0]
-    assert "MLAFUSE_STRICT" in explained(SPARSE, "B200", **strict).notes[0]
+    assert "MLAFUSE_STRICT" in explained(model(), dtype="float32", **strict).notes[0]
     assert "all-reduce" in explained(model(fp8()), tensor_parallel_size=8).notes[0]
     assert "changes nothing" in explained(model(fp8()), quantization="fp8_per_block").notes[0]

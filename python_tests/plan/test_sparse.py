@@ -4,15 +4,10 @@ import pytest
 
 from checkpoint.configs import explained, fp8, model, names
 from mlafuse.errors import InputError
-from mlafuse.plan import vllm_sparse
 from mlafuse.settings import Fusion, Settings
 
 ALL = set(Fusion) - {Fusion.INPUT_NORM, Fusion.STORE_KV, Fusion.GATHER_KV}
-
-
-@pytest.fixture(autouse=True)
-def proven(monkeypatch):
-    monkeypatch.setattr(vllm_sparse, "UNPROVEN", ())
+APART = {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}
 
 
 def sparse(quantization=None, **changes):
@@ -27,12 +22,6 @@ def verdicts(config, *args, **options):
 
 def fused(fusions):
     return {name for name, verdict in fusions.items() if verdict.enabled}
-
-
-def test_as_shipped_everything_stands_down(monkeypatch):
-    monkeypatch.undo()
-    reasons = {each.reason for layer in verdicts(sparse()) for each in layer.values()}
-    assert reasons == {"sparse attention is not verified in an engine"}
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
@@ -78,20 +67,19 @@ def test_a_list_of_indexers_must_cover_every_layer():
         ("H100", {"dtype": "float16"}, "in float16"),
         ("H100", {"attention_backend": "flashmla_sparse"}, "with FLASHMLA_SPARSE and the 16-bit"),
         ("H100", {"kv_cache_dtype": "fp8_e4m3"}, "with FLASHINFER_MLA_SPARSE_SM90"),
-        ("H100", {"tensor_parallel_size": 8}, "with tensor or pipeline parallelism"),
-        ("H100", {"data_parallel_size": 8}, "with data parallelism"),
-        ("H100", {"speculative_config": '{"method": "mtp"}'}, "with speculative decoding"),
+        ("H100", {"enable_hisparse": True}, "HiSparse"),
+        ("H100", {"prefill_context_parallel_size": 2}, "prefill context parallelism"),
     ],
 )
-def test_what_is_not_verified_stands_down(gpu, options, reason):
-    layers = verdicts(sparse(), gpu, **options)
-    assert not any(map(fused, layers))
-    assert f"not verified {reason}" in layers[1][Fusion.INDEXER].reason
+def test_where_the_hosts_kernels_stay_the_input_norm_is_still_ours(gpu, options, reason):
+    layer = verdicts(sparse(), gpu, **options)[1]
+    assert reason in layer[Fusion.ROPE_STORE].reason
+    assert fused(layer) == APART
 
 
-def test_other_heads_stand_the_layer_down():
+def test_other_heads_stand_the_forward_pass_down():
     layer = verdicts(sparse(index_head_dim=64))[1]
-    assert not fused(layer)
+    assert fused(layer) == APART
     assert "got 64 and 64" in layer[Fusion.INDEXER].reason
 
 
@@ -99,7 +87,7 @@ def test_other_heads_stand_the_layer_down():
 def test_turning_one_fusion_off(fusion):
     layer = verdicts(sparse(), given={"settings": Settings(disable=frozenset({fusion}))})[1]
     if fusion in (Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER):
-        assert not fused(layer)
+        assert fused(layer) == APART
         assert f"needs {fusion}" in layer[Fusion.Q_NORM_QUANT].reason
     else:
         assert fused(layer) == ALL - {fusion}

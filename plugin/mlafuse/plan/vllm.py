@@ -13,59 +13,55 @@ LAYER_HOOKS = frozenset(Fusion) - NORMS
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 
 
+# AITER has passes for norm + quant, and its back ends for the rest. None does RoPE with the store.
+LEFT_TO_AITER = NORMS | {Fusion.DECODE_QUERY, Fusion.CONCAT_K}
+
+
 class Feature(StrEnum):
-    """A way to launch vLLM under which some fusions have not been verified."""
+    """A way to launch vLLM under which some fusions stand down."""
 
-    DATA_PARALLEL = "data parallelism"
-    CONTEXT_PARALLEL = "context parallelism"
-    SEQUENCE_PARALLEL_MOE = "sequence-parallel MoE"
-    SPECULATION = "speculative decoding"
-    KV_CONNECTOR = "a KV connector"
-    MICRO_BATCHES = "micro-batch overlap"
-    LORA = "LoRA"
-    OFFLOAD = "weight offloading"
-    BATCH_INVARIANT = "batch-invariant mode"
-    AITER = "AITER"
+    PREFILL_CONTEXT_PARALLEL = "prefill context parallelism gathers the keys before it stores them"
+    HISPARSE = "HiSparse stores the keys in buffers of its own"
+    LORA = "LoRA reads 16-bit input, and adds to the absorbed query"
+    BATCH_INVARIANT = "batch-invariant mode needs vLLM's own order of summation"
 
 
-# The FX pass only swaps ops for an equal one, so most features leave it alone.
-_BREAK_THE_PASS = {Feature.LORA, Feature.BATCH_INVARIANT, Feature.AITER}
-
-
-def feature_obstacles(features: Iterable[Feature], compiled: bool) -> tuple[Obstacle, ...]:
-    """What stands down under `features`."""
-    return tuple(
-        Obstacle(
-            f"not verified with {feature}",
-            LAYER_HOOKS if compiled and feature not in _BREAK_THE_PASS else frozenset(Fusion),
-        )
-        for feature in sorted(features)
-    )
-
-
-# Back end: whether it takes the decode query as one dense tensor. Each uses the common KV write.
-_ATTENTION_BACKENDS = {
-    "FLASHMLA": True,
-    "FLASH_ATTN_MLA": True,
-    "TRITON_MLA": True,
-    "FLASHINFER_MLA": True,
-    "CPU_MLA": True,
-    "CUTLASS_MLA": False,
+_STANDS_DOWN = {
+    Feature.PREFILL_CONTEXT_PARALLEL: AROUND_ATTENTION,
+    Feature.HISPARSE: AROUND_ATTENTION,
+    Feature.LORA: NORMS | {Fusion.DECODE_QUERY},
+    Feature.BATCH_INVARIANT: frozenset(Fusion) - {Fusion.CONCAT_K},  # which only copies
 }
 
 
-def attention_obstacles(backend: str) -> tuple[Obstacle, ...]:
+def feature_obstacles(features: Iterable[Feature]) -> tuple[Obstacle, ...]:
+    """What stands down under `features`."""
+    return tuple(Obstacle(each.value, _STANDS_DOWN[each]) for each in sorted(features))
+
+
+# Each of these uses the common KV write, and takes the decode query as one tensor.
+_ATTENTION_BACKENDS = (
+    *("FLASHMLA", "FLASH_ATTN_MLA", "TRITON_MLA", "FLASHINFER_MLA", "TOKENSPEED_MLA"),
+    *("CUTLASS_MLA", "ROCM_AITER_MLA", "CPU_MLA"),
+)
+
+
+def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -> list[Obstacle]:
     """What stands down on the attention back end of this name."""
     if backend not in _ATTENTION_BACKENDS:
-        reason = f"not verified with the {backend} attention back end"
-        return (Obstacle(reason, LAYER_HOOKS),)
-    if not _ATTENTION_BACKENDS[backend]:
-        return (Obstacle(f"{backend} pads the query's heads", frozenset({Fusion.DECODE_QUERY})),)
-    return ()
+        return [Obstacle(f"not verified with the {backend} attention back end", LAYER_HOOKS)]
+    reasons = {
+        f"{backend} pads the query's heads": backend == "CUTLASS_MLA",
+        "decode context parallelism gathers the query as it prepares it": context_parallel,
+        "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
+    }
+    return [Obstacle(each, frozenset({Fusion.DECODE_QUERY})) for each in reasons if reasons[each]]
 
 
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
-LLAMA_4_SCALING = Obstacle("not verified with llama_4_scaling", AROUND_ATTENTION)
+GATHERED_INPUT = Obstacle(
+    "ranks gather the input norm's output in 16 bits", frozenset({Fusion.INPUT_NORM_QUANT})
+)
 
 _LAYOUTS = {
     "auto": CacheLayout.PLAIN,

@@ -10,14 +10,14 @@ from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
 from mlafuse.explain.host import arguments
 from mlafuse.hardware import by_architecture
-from mlafuse.plan import Kernels, decide, vllm_sparse
+from mlafuse.plan import Kernels, decide
 from mlafuse.plan.vllm import cache_of
 from mlafuse.settings import Settings
 
 
 def compare(capabilities, cases):
     """For each capability and case: the prediction, and what the adapter says of the real thing."""
-    results, vllm_sparse.UNPROVEN = {}, ()
+    results = {}
     for capability in capabilities:
         posing.pose_as_cuda(capability)
         gpu = by_architecture(f"sm{capability}")
@@ -66,9 +66,7 @@ def _build(command, gpu):
     ):
         model = initialize_model(config)
         launch = describe.describe_launch(config, model)
-        compiled = launch.compiled
-        found = describe.decoder_layers(model)
-        layers = [describe.describe_layer(each, index, config, compiled) for index, each in found]
+        layers = [*describe.describe_layers(model, None, config, launch.compiled).values()]
     attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
     plan = decide(layers, gpu, launch, Settings(), Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout

@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+import speculation
 from engines import VARIANTS, Engine
-from models import write_checkpoint
+from models import MTP, write_checkpoint
 from posing import run_in_subprocess
+from speculation import eagle3, other_drafts, speculated
 from teacher_forcing import ARGUMENTS, distance, log_probabilities, with_fault
 
 pytestmark = pytest.mark.vllm
@@ -29,6 +31,7 @@ MODEL = {
     "q_lora_rank": 128,
     "vocab_size": 256,
     "max_position_embeddings": 4096,
+    "llama_4_scaling": {"original_max_position_embeddings": 16, "beta": 0.5},
 }
 ENGINE = ARGUMENTS | {
     "max_model_len": 128,
@@ -43,13 +46,13 @@ TWO_RANKS = VARIANTS["mlafuse-eager"] | {"distributed_executor_backend": "mp"}
 LAUNCHES = {name: VARIANTS[name] for name in ("stock", "stock-eager", "mlafuse", "mlafuse-eager")}
 LAUNCHES["tensor parallel"] = TWO_RANKS | {"tensor_parallel_size": 2}
 LAUNCHES["pipeline parallel"] = TWO_RANKS | {"pipeline_parallel_size": 2}
-SIZES = (72, 4)
+SIZES, SPECULATION_SIZES = (72, 4), (24, 6)
 PHASES = ("prefill", "decode")
 
 
 def _serve_all(folder):
     folder = Path(folder)
-    model = write_checkpoint(folder, "deepseek", "bf16", 2, **MODEL)
+    model = write_checkpoint(folder, "deepseek", "bf16", 3, **MODEL | MTP)
     results = {}
     for name, launch in LAUNCHES.items():
         log = folder / f"{name}.log"
@@ -57,6 +60,14 @@ def _serve_all(folder):
             results[name] = engine.call(log_probabilities, *SIZES) | {"log": log.read_text()}
             if name == "mlafuse-eager":
                 results["broken"] = engine.call(with_fault, "rope", *SIZES)
+    for name, draft in {"mtp": speculation.MTP, "eagle3": eagle3(model)}.items():
+        # The CPU does not chunk prompts, nor replay a trace beside a draft.
+        arguments = ENGINE | draft | {"max_num_batched_tokens": 128, "enable_trace_replay": False}
+        for variant in ("stock-eager", "mlafuse"):
+            log = folder / f"{name}-{variant}.log"
+            with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
+                found = engine.call(speculated, *SPECULATION_SIZES)
+                results[f"{name} {variant}"] = found | {"log": log.read_text()}
     return results
 
 
@@ -81,6 +92,15 @@ def test_answers_agree_with_stock(results, name, phase):
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_broken_rope_is_noticed(results, phase):
     assert distance(results["broken"], results["stock"], phase) > _limit(results, phase)
+
+
+@pytest.mark.parametrize("name", ["mtp", "eagle3"])
+def test_target_verify_and_draft_layers_are_fused(results, name):
+    got, want = results[f"{name} mlafuse"], results[f"{name} stock-eager"]
+    assert "rope_store: fused in 4 of 4 layers" in got["log"]
+    assert distance(got, want, "prefill") <= _limit(results, "prefill")
+    assert got["verify"] <= _limit(results, "decode")
+    assert other_drafts(got, want) <= 0.25  # a near tie may flip; a wrong draft flips nearly all
 
 
 def test_nothing_is_fused_unless_asked(results):

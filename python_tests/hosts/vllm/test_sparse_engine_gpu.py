@@ -7,32 +7,20 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sparse_forcing import LONGEST, results, with_sparse_fault
+from sparse_forcing import LONGEST, PYTORCH_NORMS, results, with_sparse_fault
 from teacher_forcing import ARGUMENTS, distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 LAYERS = 3
 SHARED = {"indexer_types": ["full", "shared", "full"]}
-GLM = SHARED | {
-    "architectures": ["GlmMoeDsaForCausalLM"],
-    "model_type": "glm_moe_dsa",
-    "hidden_size": 6144,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 32,
-    "q_lora_rank": 2048,
-    "qk_nope_head_dim": 192,
-    "v_head_dim": 256,
-    "index_n_heads": 32,
-    "indexer_rope_interleave": True,
-    "rope_scaling": None,
-}
-# Name: weights, changes to the config, cache dtype, and how many fusions are on in some layer.
+GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
+# Name: shape, weights, changes to the config, cache dtype, and how many fusions are on in some layer.
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
-    "deepseek": ("block", {}, "fp8", 6),
-    "glm": ("token", GLM, "fp8", 6),
-    "bf16": ("bf16", SHARED, "auto", 4),
+    "deepseek": ("sparse", "block", {}, "fp8", 6),
+    "glm": ("glm", "token", GLM | SHARED, "fp8", 6),
+    "bf16": ("sparse", "bf16", SHARED, "auto", 4),
 }
 CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
 FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale")
@@ -42,24 +30,23 @@ GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 8, 24, 64],
     "prefill_cudagraph_capture_token_sizes": [64, 128],
 }
-PYTORCH_NORMS = {"ir_op_priority": {"rms_norm": ["native"], "fused_add_rms_norm": ["native"]}}
 
 
 def checkpoint(folder, name):
     from models import write_checkpoint
 
-    weights, changes, *_ = MODELS[name]
-    return write_checkpoint(folder / name, "sparse", weights, LAYERS, **changes)
+    shape, weights, changes, *_ = MODELS[name]
+    return write_checkpoint(folder / name, shape, weights, LAYERS, **changes)
 
 
 def engine_arguments(name, variant):
-    from engines import VARIANTS
+    from engines import LAZY, VARIANTS
 
-    arguments = VARIANTS[variant] | (PYTORCH_NORMS if variant == "stock-eager" else {})
+    arguments = LAZY | VARIANTS[variant] | (PYTORCH_NORMS if variant == "stock-eager" else {})
     if "eager" not in variant:
         arguments["compilation_config"] = dict(GRAPHS)
     sizes = {"max_model_len": LONGEST + 192, "max_num_batched_tokens": 256, "max_num_seqs": 64}
-    cache = {"kv_cache_dtype": MODELS[name][2], "kv_cache_memory_bytes": 1 << 28}
+    cache = {"kv_cache_dtype": MODELS[name][3], "kv_cache_memory_bytes": 1 << 28}
     return arguments | sizes | cache | ARGUMENTS
 
 
@@ -98,7 +85,7 @@ def ratios(runs, name, label, got):
 @pytest.mark.parametrize(("name", "ours"), CONTESTS)
 def test_same_answers(runs, name, ours):
     got = runs[name, ours].result()
-    assert got["log"].count(": fused in ") >= MODELS[name][3]
+    assert got["log"].count(": fused in ") >= MODELS[name][4]
     assert f"rope_store: fused in {LAYERS} of {LAYERS} layers" in got["log"]
     assert all(ratio <= 2 for ratio in ratios(runs, name, ours, got).values())
 

@@ -10,7 +10,6 @@ import torch
 import posing
 from mlafuse.check.formats import index_keys, read_cache, relative_error
 from mlafuse.formats import CacheLayout
-from mlafuse.plan import vllm_sparse
 
 pytestmark = pytest.mark.vllm
 
@@ -124,11 +123,7 @@ def compare(root):
         cases = [(index, kind) for index in range(len(layers)) for kind in STEPS]
         with set_current_vllm_config(config), torch.inference_mode():
             stock = [step(config, layers[index], *STEPS[kind]) for index, kind in cases]
-            arguments = model, config, torch.device("cpu"), Settings(backend=Backend.REFERENCE)
-            adapter.fuse(*arguments)
-            assert not any("forward" in vars(each) for each in model.modules())
-            with patch.object(vllm_sparse, "UNPROVEN", ()):
-                adapter.fuse(*arguments)
+            adapter.fuse(model, config, torch.device("cpu"), Settings(backend=Backend.REFERENCE))
             assert all("forward" in vars(layer) for layer in layers)
             for (index, kind), want in zip(cases, stock, strict=True):
                 got = step(config, layers[index], *STEPS[kind])

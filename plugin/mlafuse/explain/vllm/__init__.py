@@ -1,6 +1,6 @@
 """What vLLM will build, and which of it the adapter hooks."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from typing import ClassVar
 
@@ -24,6 +24,9 @@ _COMPILED = (*_HOOKED, Family.MINICPM3, Family.LLAMA)
 _OWN_CACHES = {
     Family.DEEPSEEK_V4: Cache("deepseek_v4", "the model has compressed caches of its own"),
     Family.MINICPM3: Cache("per-head", "vLLM caches whole keys and values for this model"),
+}
+_FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant")) | {
+    "enable_hisparse": '--attention-config {"hisparse_config":{}}'
 }
 
 
@@ -53,8 +56,9 @@ class Vllm(Host):
         all_reduce = self.gpu.architecture in ("sm90", "sm100", "sm103") or self._site.aiter
         if all_reduce and self._compiled and self.options.tensor_parallel_size > 1:
             self.notes.append("in small batches, vLLM's all-reduce fusion keeps the input norm")
-        obstacles = rules.feature_obstacles(_features(self.options), self._compiled)
-        return Launch("vllm", self._compiled, quantisers, obstacles)
+        obstacles = rules.feature_obstacles(_features(self.options))
+        left = rules.LEFT_TO_AITER if self._site.aiter else frozenset()
+        return Launch("vllm", self._compiled, quantisers, obstacles, left_to_aiter=left)
 
     def attention(self) -> Attention:
         model, options = self.model, self.options
@@ -90,22 +94,24 @@ class Vllm(Host):
             hooks = rules.LAYER_HOOKS | {Fusion.INPUT_NORM}  # that one needs an MLA layer of ours
             found.append(replace(unhooked, fusions=hooks) if self._compiled else unhooked)
         elif attention and attention.backend:
-            found += rules.attention_obstacles(attention.backend)
-            found += self._store_obstacles()
+            context_parallel = self.options.decode_context_parallel_size > 1
+            found += rules.attention_obstacles(
+                attention.backend, context_parallel, self._site.aiter
+            )
+            found += rules.cache_obstacles(self.options.kv_cache_dtype, self.dtype)
         elif attention:
             found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
-        if draft:  # Such a layer is built only for speculation.
-            compiled = self._compiled and model.family == Family.DEEPSEEK
-            found += rules.feature_obstacles([Feature.SPECULATION], compiled)
         return tuple(found)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
-        if not (self.model.family in SPARSE_FAMILIES and layer.mla and backend):
+        if not (layer.mla and backend):
             return layer
-        ranks = self.options.tensor_parallel_size
+        if self.model.family not in SPARSE_FAMILIES:
+            gathered = [rules.GATHERED_INPUT] if self._gathers_input(layer.index) else []
+            return replace(layer, obstacles=(*layer.obstacles, *gathered))
         found = vllm_sparse.obstacles(
-            layer.index, layer.mla, self.dtype, self.gpu.architecture, backend, ranks
+            layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
         )
         reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
         return replace(
@@ -113,6 +119,7 @@ class Vllm(Host):
             inputs=(*layer.inputs, *reader),
             obstacles=(*layer.obstacles, *found),
             bundle=vllm_sparse.BUNDLE,
+            apart=vllm_sparse.APART,
         )
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
@@ -162,7 +169,7 @@ class Vllm(Host):
             "VLLM_ROCM_USE_AITER": options.aiter,
             "VLLM_BATCH_INVARIANT": options.batch_invariant,
         }
-        words += arguments(options, dict.fromkeys(("host", "aiter", "batch_invariant")))
+        words += arguments(options, _FLAGS)
         return {name: "1" for name, on in switches.items() if on}, words
 
     def _automatic_dtype(self) -> str:
@@ -174,10 +181,15 @@ class Vllm(Host):
             return scheme.weights == Weights.CHANNEL and gemm.backend == "marlin"
         return self.method.name == "quark" and not self.gpu.fp8_gemm and not self.gpu.is_rocm
 
-    def _store_obstacles(self) -> Iterator[Obstacle]:
-        if self.model.config["llama_4_scaling"].value:
-            yield rules.LLAMA_4_SCALING
-        yield from rules.cache_obstacles(self.options.kv_cache_dtype, self.dtype)
+    def _gathers_input(self, index: int) -> bool:
+        """Whether the layer is one of sequence-parallel MoE, whose ranks norm a share each."""
+        options = self.options
+        return (
+            self.model.family == Family.DEEPSEEK
+            and options.enable_expert_parallel
+            and min(options.tensor_parallel_size, options.data_parallel_size) > 1
+            and min(index, self.model.layers - 1) in self.model.expert_layers
+        )
 
     def _named_backend(self, usable: list[str], cache_dtype: str) -> str | None:
         name = self.options.attention_backend.upper()
@@ -195,18 +207,10 @@ class Vllm(Host):
 
 
 def _features(options: Options) -> list[Feature]:
-    data_parallel = options.data_parallel_size > 1
-    split_tokens = data_parallel and options.tensor_parallel_size > 1
     features = {
-        Feature.DATA_PARALLEL: data_parallel,
-        Feature.CONTEXT_PARALLEL: options.decode_context_parallel_size > 1,
-        Feature.SEQUENCE_PARALLEL_MOE: split_tokens and options.enable_expert_parallel,
-        Feature.SPECULATION: options.speculative_config,
-        Feature.KV_CONNECTOR: options.kv_transfer_config,
-        Feature.MICRO_BATCHES: options.enable_dbo,
+        Feature.PREFILL_CONTEXT_PARALLEL: options.prefill_context_parallel_size > 1,
+        Feature.HISPARSE: options.enable_hisparse,
         Feature.LORA: options.enable_lora,
-        Feature.OFFLOAD: options.cpu_offload_gb,
         Feature.BATCH_INVARIANT: options.batch_invariant,
-        Feature.AITER: options.aiter,
     }
     return [feature for feature, on in features.items() if on]

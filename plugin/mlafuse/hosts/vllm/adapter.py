@@ -43,30 +43,39 @@ def _fusing_after(load_model: Function) -> Function:
         # A later engine in the same process may not have asked for us.
         if settings := switch.settings_if_enabled(self.vllm_config):
             with set_current_vllm_config(self.vllm_config):
-                plan = fuse(self.get_model(), self.vllm_config, self.device, settings)
+                model, draft = self.get_model(), self.get_draft_model()
+                plan = fuse(model, self.vllm_config, self.device, settings, draft)
             if get_tp_group().is_first_rank:
                 _LOG.info("%s", summary(plan))
 
     return load_and_fuse
 
 
-def fuse(model: torch.nn.Module, config: Any, device: torch.device, settings: Settings) -> Plan:
-    """Plan for a loaded model, and change it accordingly."""
-    launch, decoders = describe.describe_launch(config, model), list(describe.decoder_layers(model))
-    compiled = launch.compiled
+def fuse(
+    model: torch.nn.Module,
+    config: Any,
+    device: torch.device,
+    settings: Settings,
+    draft: torch.nn.Module | None = None,
+) -> Plan:
+    """Plan for a loaded model and its speculative draft, and change them accordingly."""
+    launch = describe.describe_launch(config, model)
+    layers = describe.describe_layers(model, draft, config, launch.compiled)
     plan = startup.proven_plan(
-        [describe.describe_layer(decoder, index, config, compiled) for index, decoder in decoders],
-        launch,
-        settings,
-        device,
-        moe.chosen(model),
-        _LOG,
+        list(layers.values()), launch, settings, device, moe.chosen(model), _LOG
     )
-    for (_, decoder), layer in zip(decoders, plan.layers, strict=True):
-        if not compiled:
+    # AITER does both latent norms in one kernel.
+    norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or settings.over_aiter
+    for decoder, layer in zip(layers, plan.layers, strict=True):
+        if not launch.compiled:
             _hook_norms(decoder, layer)
-        _hook_attention(decoder, layer, config)
-    compilation.record(config, plan, settings)
+        _hook_attention(decoder, layer, norms_latent)
+    # A multimodal wrapper's language model, and a draft, may be compiled under a copy.
+    modules = (module for each in filter(None, (model, draft)) for module in each.modules())
+    configs = [config, *(each.vllm_config for each in modules if describe.is_traced(each))]
+    for each in configs:
+        attention.split_graphs_at_our_op(each)
+    compilation.record(configs, plan, settings)
     return plan
 
 
@@ -93,7 +102,7 @@ def _hook_norm(
     norms.fuse_norm(norm, form, [linears[each.name] for each in takers], others)
 
 
-def _hook_attention(decoder: Any, plan: LayerPlan, config: Any) -> None:
+def _hook_attention(decoder: Any, plan: LayerPlan, norms_latent: bool) -> None:
     wrapper, mla = describe.wrapper_of(decoder), plan.layer.mla
     sparse_layer = describe_sparse.attention_of(decoder)
     if mla and sparse_layer and plan.fusions[Fusion.ROPE_STORE].enabled:
@@ -101,6 +110,7 @@ def _hook_attention(decoder: Any, plan: LayerPlan, config: Any) -> None:
         sparse.fuse_forward(sparse_layer, CacheLayout(mla.cache.layout), quantises)
     elif mla and plan.fusions[Fusion.ROPE_STORE].enabled:
         decode_query = plan.fusions[Fusion.DECODE_QUERY].enabled
-        attention.fuse_rope_store(wrapper, CacheLayout(mla.cache.layout), decode_query, config)
+        layout = CacheLayout(mla.cache.layout)
+        attention.fuse_rope_store(wrapper, layout, decode_query, norms_latent)
     if plan.fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(sparse_layer or wrapper.mla_attn)

@@ -35,27 +35,33 @@ _OUR_OP = "mlafuse::vllm_attention"
 class _Prologue:
     """What the op needs beside the attention layer: modules and verdicts, never their tensors."""
 
-    kv_norm: Any
+    eps: float
     rotary: Any
     layout: CacheLayout
     query_dtype: torch.dtype | None  # None leaves the decode query to the host
+    replicated_by: Any  # the projection, if it makes the heads of a whole context-parallel group
 
 
 @eager_break_during_capture
 def _attend(
-    query: Tensor, keys: Tensor, positions: Tensor, output: Tensor, layer_name: LayerNameType
+    query: Tensor,
+    latent: Tensor,
+    rope: Tensor,
+    weight: Tensor | None,
+    positions: Tensor,
+    output: Tensor,
+    layer_name: LayerNameType,
 ) -> None:
     metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     prologue: _Prologue = layer.mlafuse
-    tokens, width, rotary = query.shape[0], layer.kv_lora_rank, prologue.rotary
-    query = query.view(tokens, layer.num_heads, layer.qk_head_dim)
-    latent, rope = keys.split_with_sizes((width, layer.qk_rope_head_dim), 1)
+    (tokens, width), rotary = query.shape, prologue.rotary
+    query = query.view(tokens, width // layer.qk_head_dim, layer.qk_head_dim)
     # Memory profiling and graph warm-up run with no cache, slots or metadata.
     if slots is None or not cache.numel():
         cache = slots = None
     elif prologue.layout == CacheLayout.FP8:
         cache = cache.view(current_platform.fp8_dtype())
-    decodes = metadata.num_decode_tokens if metadata and prologue.query_dtype else 0
+    decodes = min(metadata.num_decode_tokens, tokens) if metadata and prologue.query_dtype else 0
     decode_query = None
     if decodes:
         size = decodes, layer.num_heads, layer.head_size
@@ -65,8 +71,8 @@ def _attend(
         query,
         latent,
         rope,
-        prologue.kv_norm.weight,
-        prologue.kv_norm.variance_epsilon,
+        weight,
+        prologue.eps,
         positions=positions,
         cos_sin=rotary and rotary.cos_sin_cache,
         neox=bool(rotary and rotary.is_neox_style),
@@ -80,8 +86,13 @@ def _attend(
         decode_query=decode_query,
         query_scale=None if prologue.query_dtype == query.dtype else layer._q_scale,
     )
+    replicated = None
+    if prologue.replicated_by is not None:
+        replicated, query = query, prologue.replicated_by._local_view(query)
     unified_mla_attention_with_output(
-        query, latent_out, rope_out[:, None], output, layer_name, mqa_q_prepared=decode_query
+        *(query, latent_out, rope_out[:, None], output, layer_name),
+        q_dcp_replicated=replicated,
+        mqa_q_prepared=decode_query,
     )
 
 
@@ -99,6 +110,8 @@ shortcut("vllm_attention", _attend)
 class FusedAttention(MultiHeadLatentAttentionWrapper):
     """The host's wrapper, with everything between the projections and attention in one op."""
 
+    mlafuse_norms_latent: bool
+
     def forward(
         self,
         positions: Tensor,
@@ -106,36 +119,52 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
         llama_4_scaling: Tensor | None = None,
         skip_o_proj: bool = False,
     ) -> Tensor:
-        if llama_4_scaling is not None:
-            return super().forward(positions, hidden_states, llama_4_scaling, skip_o_proj)
-        output = self._attention(positions, hidden_states)
+        output = self._attention(positions, hidden_states, llama_4_scaling)
         return output if skip_o_proj else self.o_proj(output)[0]
 
-    def _attention(self, positions: Tensor, hidden_states: Any) -> Tensor:
+    def _attention(self, positions: Tensor, hidden_states: Any, scaling: Tensor | None) -> Tensor:
         """A method of its own, so that its tensors are freed before o_proj allocates."""
+        width = self.kv_lora_rank + self.qk_rope_head_dim
         if self.q_lora_rank is None:
             keys, _ = self.kv_a_proj_with_mqa(hidden_states)
             query, _ = self.q_proj(hidden_states)
         else:
             latents, _ = self.fused_qkv_a_proj(hidden_states)
-            query, _ = self.q_b_proj(self.q_a_layernorm(latents[:, : self.q_lora_rank]))
-            keys = latents[:, self.q_lora_rank :]
+            q_latent, keys = latents.split_with_sizes((self.q_lora_rank, width), -1)
+            query, _ = self.q_b_proj(self.q_a_layernorm(q_latent))
         if isinstance(hidden_states, Normed):
             hidden_states.release()
+        if scaling is not None:  # One factor a token, so it may precede RoPE.
+            query *= scaling.view(-1, 1)
+        latent, rope = keys.split_with_sizes((self.kv_lora_rank, self.qk_rope_head_dim), -1)
+        # An argument, since an offloader lends a layer its weights only for this call.
+        weight = self.kv_a_layernorm.weight
+        if not self.mlafuse_norms_latent:
+            latent, weight = self.kv_a_layernorm(latent), None
         output = query.new_empty(query.shape[0], self.num_heads * self.v_head_dim)
         name = _encode_layer_name(self.mla_attn.layer_name)
-        torch.ops.mlafuse.vllm_attention.default(query, keys, positions, output, name)
+        attend = torch.ops.mlafuse.vllm_attention.default
+        attend(query, latent, rope, weight, positions, output, name)
         return output
 
 
-def fuse_rope_store(wrapper: Any, layout: CacheLayout, decode_query: bool, config: Any) -> None:
-    """Send a wrapper's forward pass through our op."""
-    layer, query_dtype = wrapper.mla_attn, None
+def fuse_rope_store(
+    wrapper: Any, layout: CacheLayout, decode_query: bool, norms_latent: bool
+) -> None:
+    """Send a wrapper's forward pass through our op, with the kv norm if `norms_latent`."""
+    layer, norm, query_dtype = wrapper.mla_attn, wrapper.kv_a_layernorm, None
     if decode_query:
         quantised = layout != CacheLayout.PLAIN and layer.impl.supports_quant_query_input
-        query_dtype = current_platform.fp8_dtype() if quantised else config.model_config.dtype
-    layer.mlafuse = _Prologue(wrapper.kv_a_layernorm, wrapper.rotary_emb, layout, query_dtype)
+        query_dtype = current_platform.fp8_dtype() if quantised else norm.weight.dtype
+    projection = wrapper.q_proj if wrapper.q_lora_rank is None else wrapper.q_b_proj
+    replicated_by = projection if wrapper.dcp_q_replicate else None
+    facts = norm.variance_epsilon, wrapper.rotary_emb, layout, query_dtype, replicated_by
+    layer.mlafuse, wrapper.mlafuse_norms_latent = _Prologue(*facts), norms_latent
     wrapper.__class__ = FusedAttention
+
+
+def split_graphs_at_our_op(config: Any) -> None:
+    """Wherever the host's attention op would have split them."""
     splitting_ops = config.compilation_config.splitting_ops or []
     if _HOST_OP in splitting_ops and _OUR_OP not in splitting_ops:
         splitting_ops.append(_OUR_OP)

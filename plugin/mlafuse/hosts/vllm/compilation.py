@@ -4,7 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ _LOG = logging.getLogger("vllm.mlafuse")
 _KEY = "mlafuse_plan"
 
 
-def record(config: Any, plan: Plan, settings: Settings) -> None:
-    """Tell the compiler about `plan`. Call it before anything is compiled."""
+def record(configs: Sequence[Any], plan: Plan, settings: Settings) -> None:
+    """Tell the compiler about `plan`, before anything is compiled. The engine's config is first."""
     facts = [mlafuse.__version__, plan.as_json(), dataclasses.asdict(settings)]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=sorted).encode())
     # A build from other sources may carry the same version.
@@ -39,9 +39,10 @@ def record(config: Any, plan: Plan, settings: Settings) -> None:
         "patterns": [pattern.value for pattern, each in plan.patterns.items() if each.enabled],
         "plain_norms": any(each.fusions[Fusion.INPUT_NORM].enabled for each in plan.layers),
         "disabled": sorted(fusion.value for fusion in settings.disable),
-        "q_lora_rank": getattr(config.model_config.hf_text_config, "q_lora_rank", None),
+        "q_lora_rank": getattr(configs[0].model_config.hf_text_config, "q_lora_rank", None),
     }
-    config.additional_config = {**config.additional_config, _KEY: entry}
+    for config in configs:
+        config.additional_config = {**config.additional_config, _KEY: entry}
 
 
 @dataclasses.dataclass(eq=False)

@@ -1,6 +1,7 @@
 """Built layers and the engine's configuration, as facts for the guards."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import describe_sparse, quantisers
+from mlafuse.hosts.vllm import describe_sparse, foreign, quantisers
 from mlafuse.hosts.vllm.attention import FusedAttention
 from mlafuse.hosts.vllm.linears import describe_projection
 from mlafuse.plan import Launch, Layer, Mla, Obstacle, vllm_sparse
@@ -30,13 +31,20 @@ _PLAIN_ROTARIES = (
     rotary_embedding.DeepseekScalingRotaryEmbedding,
     rotary_embedding.YaRNScalingRotaryEmbedding,
 )
+_STORES = ("update_kv_cache", "do_kv_cache_update")
+_INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
+
+
+def is_traced(module: torch.nn.Module) -> bool:
+    """Whether vLLM compiles this module's forward pass."""
+    return not getattr(module, "do_not_compile", True)
 
 
 def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
     """How the engine was started."""
     compilation = config.compilation_config
     traced = compilation.mode == CompilationMode.STOCK_TORCH_COMPILE or any(
-        not getattr(module, "do_not_compile", True) for module in model.modules()
+        map(is_traced, model.modules())
     )
     compiled = (
         traced
@@ -44,24 +52,37 @@ def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
         and compilation.backend == "inductor"
         and compilation.ir_enable_torch_wrap
     )
-    parallel, offload = config.parallel_config, config.offload_config
-    context_ranks = parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
     present = {
-        Feature.DATA_PARALLEL: parallel.data_parallel_size > 1,
-        Feature.CONTEXT_PARALLEL: context_ranks > 1,
-        Feature.SEQUENCE_PARALLEL_MOE: parallel.use_sequence_parallel_moe,
-        Feature.SPECULATION: config.speculative_config is not None,
-        Feature.KV_CONNECTOR: config.kv_transfer_config is not None,
-        Feature.MICRO_BATCHES: parallel.use_ubatching,
+        Feature.PREFILL_CONTEXT_PARALLEL: config.parallel_config.prefill_context_parallel_size > 1,
+        Feature.HISPARSE: config.attention_config.hisparse_config is not None,
         Feature.LORA: config.lora_config is not None,
-        Feature.OFFLOAD: offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         Feature.BATCH_INVARIANT: envs.VLLM_BATCH_INVARIANT,
-        Feature.AITER: rocm_aiter_ops.is_enabled(),
     }
-    obstacles = rules.feature_obstacles([each for each, on in present.items() if on], compiled)
+    obstacles = rules.feature_obstacles([each for each, on in present.items() if on])
     if traced and not compiled:
         obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
-    return Launch("vllm", compiled, quantisers.available(), obstacles)
+    left = rules.LEFT_TO_AITER if rocm_aiter_ops.is_enabled() else frozenset()
+    return Launch("vllm", compiled, quantisers.available(), obstacles, left_to_aiter=left)
+
+
+def describe_layers(
+    model: torch.nn.Module, draft: torch.nn.Module | None, config: Any, compiled: bool
+) -> dict[Any, Layer]:
+    """Each decoder layer on this rank, those of the draft last."""
+    layers = {
+        decoder: describe_layer(decoder, index, config.model_config, compiled)
+        for index, decoder in decoder_layers(model)
+    }
+    if draft is None:
+        return layers
+    alike = any(map(is_traced, draft.modules())) == compiled
+    unlike = Obstacle("vLLM compiles only one of the model and its draft", rules.NORMS)
+    for index, decoder in decoder_layers(draft):
+        draft_config = config.speculative_config.draft_model_config
+        layer = describe_layer(decoder, index, draft_config, compiled)
+        obstacles = layer.obstacles if alike else (unlike, *layer.obstacles)
+        layers[decoder] = replace(layer, draft=True, obstacles=obstacles)
+    return layers
 
 
 def decoder_layers(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:
@@ -91,31 +112,41 @@ def input_linears(decoder: Any) -> dict[str, Any]:
     return linears
 
 
-def describe_layer(decoder: Any, index: int, config: Any, compiled: bool = True) -> Layer:
-    """One decoder layer."""
-    wrapper, dtype = wrapper_of(decoder), config.model_config.dtype
+def describe_layer(decoder: Any, index: int, model_config: Any, compiled: bool) -> Layer:
+    """One decoder layer of the model that has this ModelConfig."""
+    wrapper, dtype, linears = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
+    hidden_size = model_config.get_hidden_size()
     obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, compiled)]
+    if any(getattr(each, "input_size", hidden_size) != hidden_size for each in linears.values()):
+        # As in the first layer of an EAGLE3 draft.
+        both = _INPUT_NORM | {Fusion.INPUT_NORM}
+        obstacles.append(Obstacle("the projection reads more than the input norm", both))
     sparse, mla = describe_sparse.attention_of(decoder), None
     if sparse:
         mla = describe_sparse.describe_mla(sparse)
-        obstacles += describe_sparse.obstacles(decoder, index, mla, _name(dtype), config)
-        obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.Q_NORM_QUANT, False)
+        obstacles += describe_sparse.obstacles(decoder, index, mla, _name(dtype))
+        obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.ROPE_STORE, False)
         obstacles += _norm_obstacles(sparse.kv_a_layernorm, Fusion.ROPE_STORE, False)
     elif wrapper:
-        obstacles += _attention_obstacles(wrapper, config, compiled)
+        obstacles += _attention_obstacles(wrapper, dtype, compiled)
+        if getattr(decoder, "use_sequence_parallel_moe", False):
+            obstacles.append(rules.GATHERED_INPUT)
         if not compiled and type(decoder).__name__ not in _PLAIN_DECODERS:
             reason = f"the input norm of an uncompiled {type(decoder).__name__} is not hooked"
-            obstacles.append(Obstacle(reason, frozenset({Fusion.INPUT_NORM_QUANT})))
+            obstacles.append(Obstacle(reason, _INPUT_NORM))
+        if not compiled:
+            obstacles += foreign.taken(_INPUT_NORM, decoder.self_attn)
     elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
-        obstacles.append(_foreign(decoder.self_attn, compiled))
+        obstacles.append(_unknown_class(decoder.self_attn, compiled))
     return Layer(
         index=index,
-        hidden_size=config.model_config.get_hidden_size(),
+        hidden_size=hidden_size,
         dtype=_name(dtype),
-        inputs=tuple(describe_projection(*each) for each in input_linears(decoder).items()),
+        inputs=tuple(describe_projection(*each) for each in linears.items()),
         mla=_describe_mla(wrapper) if wrapper else mla,
         obstacles=tuple(obstacles),
         bundle=vllm_sparse.BUNDLE if sparse else frozenset(),
+        apart=vllm_sparse.APART,
     )
 
 
@@ -129,7 +160,7 @@ def _describe_mla(wrapper: Any) -> Mla:
     return Mla(shape, rules.cache_of(wrapper.mla_attn.kv_cache_dtype), q_b_proj)
 
 
-def _foreign(module: Any, compiled: bool) -> Obstacle:
+def _unknown_class(module: Any, compiled: bool) -> Obstacle:
     reason = f"{type(module).__name__} is not a class that mlafuse hooks"
     return Obstacle(reason, rules.LAYER_HOOKS if compiled else frozenset(Fusion))
 
@@ -141,29 +172,41 @@ def _is_plain(norm: Any) -> bool:
 
 def _norm_obstacles(norm: Any, fusion: Fusion, compiled: bool) -> Iterator[Obstacle]:
     # The pass judges a norm by its ops, whatever its class.
-    if not compiled and not _is_plain(norm):
+    if compiled:
+        return
+    if not _is_plain(norm):
         yield Obstacle(f"{type(norm).__name__} is not a plain RMSNorm", frozenset({fusion}))
+    yield from foreign.taken(frozenset({fusion}), norm)
 
 
-def _attention_obstacles(wrapper: Any, config: Any, compiled: bool) -> Iterator[Obstacle]:
-    attention, rotary, dtype = wrapper.mla_attn, wrapper.rotary_emb, config.model_config.dtype
+def _attention_obstacles(wrapper: Any, dtype: torch.dtype, compiled: bool) -> Iterator[Obstacle]:
+    attention, rotary, kv_norm = wrapper.mla_attn, wrapper.rotary_emb, wrapper.kv_a_layernorm
     if wrapper.is_sparse:
         yield rules.SPARSE
     if type(wrapper) not in (MultiHeadLatentAttentionWrapper, FusedAttention):
-        yield _foreign(wrapper, compiled)
+        yield _unknown_class(wrapper, compiled)
     if type(attention) is not MLAAttention:
-        yield _foreign(attention, compiled)
-    yield from rules.attention_obstacles(attention.attn_backend.get_name())
+        yield _unknown_class(attention, compiled)
+    # Uncompiled, a hooked norm hands the wrapper's forward pass something other than a tensor.
+    inside = rules.AROUND_ATTENTION if compiled else frozenset(Fusion) - {Fusion.CONCAT_K}
+    yield from foreign.unknown_arguments(inside)
+    yield from foreign.taken(inside, wrapper)
+    for passed_by in (rotary, kv_norm, attention, attention.impl):
+        yield from foreign.taken(rules.AROUND_ATTENTION, passed_by, *_STORES)
+    yield from foreign.taken(frozenset({Fusion.DECODE_QUERY}), attention, "_prepare_mqa_query")
+    yield from foreign.taken(frozenset({Fusion.CONCAT_K}), attention.impl, "_concat_k_nope_k_pe")
+    yield from rules.attention_obstacles(
+        attention.attn_backend.get_name(),
+        attention.impl.dcp_world_size > 1,
+        attention.is_aiter_triton_fp8_bmm_enabled or attention.is_aiter_triton_fp4_bmm_enabled,
+    )
     if wrapper.q_lora_rank:
         yield from _norm_obstacles(wrapper.q_a_layernorm, Fusion.Q_NORM_QUANT, compiled)
     if wrapper.fuse_qkv_rmsnorm:
         yield Obstacle(
             "the model has its own kernel for the latent norms", frozenset({Fusion.Q_NORM_QUANT})
         )
-    if getattr(config.model_config.hf_text_config, "llama_4_scaling", None):
-        yield rules.LLAMA_4_SCALING
     yield from rules.cache_obstacles(attention.kv_cache_dtype, _name(dtype))
-    kv_norm = wrapper.kv_a_layernorm
     faults = {
         "the attention output is gated": wrapper.g_proj is not None,
         "the layer reads another layer's cache": attention.kv_sharing_target_layer_name,

@@ -3,20 +3,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.platforms import current_platform
-
 from mlafuse.errors import StartupError
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import sparse
+from mlafuse.hosts.vllm import foreign, sparse
 from mlafuse.hosts.vllm.linears import describe_projection
+from mlafuse.hosts.vllm.platform import current_gpu
 from mlafuse.plan import Mla, Obstacle, vllm_sparse
 from mlafuse.plan.facts import Indexer
 from mlafuse.plan.vllm import cache_of
+from mlafuse.settings import Fusion
 
 # By name, because importing the package would load the whole model's code into every engine.
 _PACKAGE = "vllm.models.deepseek_v32."
-_CLASSES = {
-    "DeepseekV32DecoderLayer",
+# These hand the input norm's output to the projections, and read no more of it than its shape.
+_READERS = {"DeepseekV32DecoderLayer", "DeepseekV32Attention", "DeepseekV32MLAAttention"}
+# Our forward pass does what these do.
+_REPLACED = {
     "DeepseekV32Attention",
     "DeepseekV32Indexer",
     "DeepseekV32IndexerCache",
@@ -41,30 +43,25 @@ def describe_mla(attention: Any) -> Mla:
     return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer)
 
 
-def obstacles(decoder: Any, index: int, mla: Mla, dtype: str, config: Any) -> Iterator[Obstacle]:
+def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstacle]:
     """What rules fusions out in one layer."""
-    attention, parallel = decoder.self_attn, config.parallel_config
-    architecture = current_platform.device_name
-    if current_platform.is_cuda():
-        architecture = f"sm{current_platform.get_device_capability().to_int()}"
-    yield from vllm_sparse.obstacles(
-        index,
-        mla,
-        dtype,
-        architecture,
-        attention.attn_backend.get_name(),
-        parallel.tensor_parallel_size * parallel.pipeline_parallel_size,
-    )
-    if config.attention_config.hisparse_config is not None:
-        yield Obstacle("not verified with HiSparse")
+    attention, bundle = decoder.self_attn, vllm_sparse.BUNDLE
+    for name in (type(each).__name__ for each in (decoder, attention)):
+        if name not in _READERS:
+            yield Obstacle(f"{name} is not a class that mlafuse hooks")
+    yield from foreign.taken(frozenset(Fusion), attention, "_sparse_indexer_and_attn")
+    backend = attention.attn_backend.get_name()
+    yield from vllm_sparse.obstacles(index, mla, dtype, current_gpu().architecture, backend)
     indexer = attention.indexer
     parts = () if indexer is None else (indexer, indexer.k_cache, indexer.k_norm)
-    for name in (type(each).__name__ for each in (decoder, attention, *parts)):
-        if name not in _CLASSES:
-            yield Obstacle(f"{name} is not a class that mlafuse hooks")
+    for name in (type(each).__name__ for each in (attention, *parts)):
+        if name not in _REPLACED:
+            yield Obstacle(f"{name} is not a class that mlafuse hooks", bundle)
+    if getattr(attention, "use_sp_shardq", False):
+        yield Obstacle("sparse_mla_shard_q_mode fuse_sp splits the query by token", bundle)
     if attention.topk_indices_buffer.shape[1] % 4:
-        yield Obstacle("index_topk is not a multiple of 4")
+        yield Obstacle("index_topk is not a multiple of 4", bundle)
     try:
         sparse.check(attention)
     except StartupError as error:
-        yield Obstacle(str(error))
+        yield Obstacle(str(error), bundle)

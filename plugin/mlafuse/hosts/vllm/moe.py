@@ -8,11 +8,10 @@ from typing import Any
 
 import torch
 from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
-from vllm.platforms import current_platform
 
 from mlafuse.errors import InputError
-from mlafuse.hardware import CPU, Gpu, by_architecture
 from mlafuse.hosts.patching import Function, Patch
+from mlafuse.hosts.vllm.platform import current_gpu
 from mlafuse.plan.decisions import MoeChoice
 from mlafuse.plan.moe import refused, veto
 from mlafuse.plan.moe_backends import VLLM
@@ -53,7 +52,7 @@ def _vetoing(settings: Settings) -> Callable[[Function], Function]:
     def wrap(original: Function) -> Function:
         def try_backend(self: Any, backend: Any, *args: Any, **kwargs: Any) -> Any:
             name = _name(backend)
-            if reason := veto("vllm", name, _gpu(), settings.deny_moe):
+            if reason := veto("vllm", name, current_gpu(), settings.deny_moe):
                 kernel, rejections = None, [(None, reason)]
             else:
                 kernel, rejections = original(self, backend, *args, **kwargs)
@@ -110,7 +109,7 @@ def _failure(
         reason = "; ".join(f"{name}: {why}" for name, why in rejected.items()) or said
     else:
         # vLLM turns CUTLASS down for some formats without a look at the GPU.
-        reason = veto("vllm", requested, _gpu(), settings.deny_moe) or said
+        reason = veto("vllm", requested, current_gpu(), settings.deny_moe) or said
     return refused("vllm", requested, reason, filter(works, VLLM))
 
 
@@ -118,11 +117,3 @@ def _name(backend: Any) -> str:
     """The name that --moe-backend has for a member of Fp8MoeBackend."""
     name = backend.name.lower().removeprefix("batched_")
     return {"vllm_cutlass": "cutlass", "deepgemm": "deep_gemm"}.get(name, name)
-
-
-def _gpu() -> Gpu:
-    if current_platform.is_cuda():
-        return by_architecture(f"sm{current_platform.get_device_capability().to_int()}")
-    if current_platform.is_rocm():
-        return by_architecture(torch.cuda.get_device_properties().gcnArchName.partition(":")[0])
-    return CPU

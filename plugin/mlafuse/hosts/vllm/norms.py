@@ -25,6 +25,16 @@ class Normed(QuantizedActivation):
         """The host's MLA wrapper reads the token count off its input."""
         return self.orig_shape
 
+    @property
+    def dtype(self) -> torch.dtype:
+        """Its sparse layers allocate their output like their input."""
+        return self.orig_dtype
+
+    @property
+    def device(self) -> torch.device:
+        """As `dtype`."""
+        return self.data.device
+
     def release(self) -> None:
         """Free the tensors after their last reader: the decoder layer holds on to this object."""
         self.data = self.scale = self.copy = None
@@ -53,8 +63,13 @@ def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequen
     for linear in takers:
         _open(kernel_of(linear), key, form)
     for linear in others:
-        linear.register_forward_pre_hook(lambda _, arguments: arguments[0].copy)
+        linear.register_forward_pre_hook(_take_the_copy)
     norm.forward = forward
+
+
+def _take_the_copy(_: Any, arguments: tuple[Any, ...]) -> Any:
+    # A fused all-reduce does the norm by itself, and hands over 16 bits.
+    return arguments[0].copy if isinstance(arguments[0], Normed) else None
 
 
 def _open(kernel: Any, key: Any, form: Activation) -> None:

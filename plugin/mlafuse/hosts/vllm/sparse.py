@@ -7,15 +7,22 @@ of unknown make-up, and break only for `_attend`.
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer as scoring
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.models.common.ops.sequence_parallel import sp_all_gather
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts import patching
+
+_HOST_ATTENTION = (
+    *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k", "index_weights_out"),
+    *("kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
+)
 
 
 def check(layer: Any) -> None:
@@ -26,6 +33,7 @@ def check(layer: Any) -> None:
         (type(layer), "_should_prepare_mqa_query", ("attn_metadata", "cudagraph_runtime_mode")),
         (type(layer), "_use_sparse_mha", ("attn_metadata",)),
         (type(layer), "_v_up_proj", ("x", "out")),
+        (type(layer), "_sparse_indexer_and_attn", _HOST_ATTENTION),
         (scoring, "sparse_attn_indexer", ("q_quant", "weights", "skip_topk_buffer_clear")),
     )
     patching.check(
@@ -51,11 +59,13 @@ def _forward(
 ) -> Tensor:
     tokens, heads = positions.shape[0], layer.num_heads
     widths = layer.q_lora_rank, layer.kv_lora_rank, layer.qk_rope_head_dim
-    q_latent, latent, rope = layer.fused_qkv_a_proj(hidden_states)[0].split_with_sizes(widths, 1)
+    latents, index_inputs = _project(layer, hidden_states, tokens)
+    q_latent, latent, rope = latents.split_with_sizes(widths, 1)
     q_latent = q_norm(q_latent)
     query = layer.q_b_proj(q_latent)[0].view(tokens, heads, layer.qk_head_dim)
 
     metadata, _, cache, slots = get_attention_context(layer.layer_name)
+    stores = metadata is not None and slots is not None  # memory profiling has no cache
     absorbed = _absorbed_query(layer, metadata, query)
     latent_out, rope_out = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
     ops.rope_store(
@@ -63,9 +73,8 @@ def _forward(
         positions=positions,
         cos_sin=layer.rotary_emb.cos_sin_cache,
         neox=False,
-        # Memory profiling runs with no metadata and no cache.
-        cache=None if metadata is None else cache,
-        slots=None if metadata is None else slots[:tokens],
+        cache=cache if stores else None,
+        slots=slots[:tokens] if stores else None,
         layout=layout,
         latent_out=latent_out,
         rope_out=rope_out,
@@ -74,21 +83,41 @@ def _forward(
         round_latent=False,
     )
     index_query = index_weights = None
-    if layer.indexer is not None:
-        stores = metadata is not None
-        index_query, index_weights = _index(layer, positions, hidden_states, q_latent, stores)
+    if index_inputs is not None:
+        index_query, index_weights = _index(layer, positions, index_inputs, q_latent, stores)
     output = query.new_empty(tokens, heads * layer.v_head_dim)
-    _attend(layer, query, absorbed, latent_out, rope_out, index_query, index_weights, output)
+    keys = latent_out, rope_out
+    _attend(layer, positions, query, absorbed, *keys, index_query, index_weights, output)
     return layer.o_proj(output)[0]
+
+
+def _project(layer: Any, hidden_states: Any, tokens: int) -> tuple[Tensor, Tensor | None]:
+    """All tokens' latents and, if this pass selects, the indexer's keys and head weights."""
+    parts = [layer.fused_qkv_a_proj(hidden_states)[0]]
+    # The later steps of an MTP draft may reuse its first selection.
+    selects = layer.indexer is not None and not layer.skip_topk
+    if selects:
+        parts.append(layer.indexer.wk_weights_proj(hidden_states)[0])
+    # Under sequence parallelism a rank has only its share of the tokens, up to here.
+    if layer.sequence_parallel_moe or len(parts[0]) < tokens:
+        gathered = sp_all_gather(torch.cat(parts, 1) if selects else parts[0])[:tokens]
+        parts = gathered.split_with_sizes([each.shape[1] for each in parts], 1)
+    return parts[0], parts[1] if selects else None
+
+
+def _spans_ranks(layer: Any, metadata: Any) -> bool:
+    """Whether ranks exchange this batch's queries."""
+    return layer.dcp_manager is not None or getattr(metadata, "shardq", None) is not None
 
 
 def _absorbed_query(layer: Any, metadata: Any, query: Tensor) -> Tensor:
     """Memory for the query of the leading tokens, which may attend to the cache directly."""
     tokens, heads, _ = query.shape
     if not layer._should_prepare_mqa_query(metadata, get_forward_context().cudagraph_runtime_mode):
-        return query.new_empty(metadata.num_decode_tokens, heads, layer.head_size)
+        decodes = 0 if _spans_ranks(layer, metadata) else metadata.num_decode_tokens
+        return query.new_empty(decodes, heads, layer.head_size)
     # FlashMLA's FP8 kernel would copy a query of few heads into zeros, a chunk at a time.
-    if getattr(metadata, "fp8_use_mixed_batch", False):
+    if getattr(metadata, "fp8_use_mixed_batch", False) and not _spans_ranks(layer, metadata):
         from vllm.v1.attention.backends.mla.flashmla_sparse import fp8_mixed_batch_chunk_tokens
 
         if tokens <= fp8_mixed_batch_chunk_tokens(heads):
@@ -98,11 +127,11 @@ def _absorbed_query(layer: Any, metadata: Any, query: Tensor) -> Tensor:
 
 
 def _index(
-    layer: Any, positions: Tensor, hidden_states: Any, q_latent: Any, stores: bool
+    layer: Any, positions: Tensor, inputs: Tensor, q_latent: Any, stores: bool
 ) -> tuple[Tensor, Tensor]:
     indexer, tokens = layer.indexer, positions.shape[0]
     norm, widths = indexer.k_norm, (indexer.head_dim, indexer.n_head)
-    key, weights = indexer.wk_weights_proj(hidden_states)[0].split_with_sizes(widths, 1)
+    key, weights = inputs.split_with_sizes(widths, 1)
     query = indexer.wq_b(q_latent)[0].view(tokens, indexer.n_head, indexer.head_dim)
     slots = get_forward_context().slot_mapping
     return ops.indexer(
@@ -148,6 +177,7 @@ def _select(layer: Any, query: Tensor, weights: Tensor) -> None:
 @eager_break_during_capture
 def _attend(
     layer: Any,
+    positions: Tensor,
     query: Tensor,
     absorbed: Tensor,
     latent: Tensor,
@@ -156,10 +186,19 @@ def _attend(
     index_weights: Tensor | None,
     output: Tensor,
 ) -> None:
+    metadata, _, cache, _ = get_attention_context(layer.layer_name)
+    if _spans_ranks(layer, metadata):  # so that every collective is the host's own
+        parts = query.tensor_split([layer.qk_nope_head_dim], -1)
+        ready = absorbed[:, : layer.num_heads].tensor_split([layer.kv_lora_rank], -1)
+        layer._sparse_indexer_and_attn(
+            *(positions, query, *parts, index_query, None, index_weights, latent, rope),
+            *(ready if len(absorbed) else parts),
+            output,
+        )
+        return
     if index_query is not None and index_weights is not None:
         _select(layer, index_query, index_weights)
     layer.impl.record_logical_topk_ready()
-    metadata, _, cache, _ = get_attention_context(layer.layer_name)
     if metadata is None or not metadata.num_actual_tokens:
         output.zero_()
         return

@@ -1,0 +1,22 @@
+"""A worker whose ranks share the first GPU. NCCL refuses that, so they talk through gloo."""
+
+import os
+
+from vllm.models.common.ops import fused_allreduce_rms_norm
+from vllm.platforms import current_platform
+from vllm.v1.attention.ops import shardq
+from vllm.v1.worker import gpu_worker
+
+_OFF = ("ALLREDUCE_USE_SYMM_MEM", "ALLREDUCE_USE_FLASHINFER", "USE_DIRECT_DCP_A2A")
+_OFF += ("USE_DIRECT_DCP_Q_GATHER", "USE_DIRECT_DCP_KV_GATHER")
+
+
+class Worker(gpu_worker.Worker):
+    def init_device(self):
+        os.environ.update({f"VLLM_{name}": "0" for name in _OFF})
+        # Chunks of a long prompt are split between the ranks, and short batches are not.
+        os.environ.update(VLLM_DISABLE_PYNCCL="1", VLLM_RESIDUAL_SP_MIN_TOKENS="128")
+        fused_allreduce_rms_norm.flashinfer_trtllm_fused_allreduce_norm = None
+        shardq.direct_cp_enabled = lambda *_: False
+        self.local_rank, current_platform.dist_backend = 0, "gloo"
+        super().init_device()
