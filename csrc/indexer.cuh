@@ -115,11 +115,13 @@ struct IndexHead {
     for (int v = 0; v < kVectors; ++v) x[v] = widen<T>(narrow<T>(x[v]));
   }
 
-  MLAFUSE_DEVICE Scale scale() const {
+  MLAFUSE_DEVICE Scale scale(bool unrounded) const {
     float largest = 0;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) largest = fmaxf(largest, largest_magnitude(x[v]));
-    return p.quantiser.scale_for(reduce_lanes<kLanes>(largest, Max{}));
+    Quantiser quantiser = p.quantiser;
+    if (unrounded) quantiser.power_of_two = 0;
+    return quantiser.scale_for(reduce_lanes<kLanes>(largest, Max{}));
   }
 
   MLAFUSE_DEVICE void write(uint8_t* head, Scale by) const {
@@ -161,7 +163,7 @@ MLAFUSE_DEVICE void index_head(const Indexer& p, bool is_key, uint32_t thread) {
   if (kHadamard) head.round();
   head.rotate();
   if (kHadamard) head.round(), head.hadamard(), head.round();
-  const Scale scale = head.scale();
+  const Scale scale = head.scale(kHadamard && is_key);
   if (!inside) return;
 
   uint8_t* values;

@@ -104,6 +104,12 @@ def test_the_hadamard_transform_matches_the_reference(device, by_reference, neox
     assert_same_keys(got[2], want[2])
 
 
+def test_with_the_hadamard_transform_a_keys_largest_value_is_the_limit(device):
+    given = arguments(device, tokens=1, slots=torch.tensor([6]).to(device))
+    ops.indexer(**given, hadamard=True)
+    assert index_keys(given["cache"])[0][6].view(FP8).float().abs().max() == 448
+
+
 def test_the_hadamard_transform_is_sylvesters(device):
     given = arguments(device, tokens=1, heads=1, weights=torch.ones(1, 1).to(device))
     given |= {"cos_sin": torch.tensor([[1.0] * 32 + [0.0] * 32]).to(device), "softmax_scale": 1.0}

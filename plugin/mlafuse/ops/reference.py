@@ -1,5 +1,7 @@
 """The ops in plain PyTorch. This file is their specification."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -209,7 +211,8 @@ def _index_heads(x: Tensor, call: Indexer) -> tuple[Tensor, Tensor]:
 
 
 def indexer(call: Indexer) -> None:
-    """Without the Hadamard transform, nothing is rounded before FP8. With it, every step is."""
+    """Without the Hadamard transform, nothing is rounded before FP8. With it, as in SGLang, every
+    step is, and the keys' scales are never powers of two."""
     values, scales = _index_heads(call.query.float(), call)
     call.query_out.copy_(values)
     weights = call.weights.float() * scales * call.softmax_scale
@@ -219,6 +222,8 @@ def indexer(call: Indexer) -> None:
     if call.cache is None or call.slots is None or not call.slots.numel():
         return
     key = torch.layer_norm(call.key.float(), (WIDTH,), call.norm_weight, call.norm_bias, call.eps)
+    if call.hadamard:
+        call = call._replace(quantiser=replace(call.quantiser, power_of_two=False))
     values, scales = _index_heads(key[:, None], call)
     pages, rows = call.cache.flatten(1), call.cache.shape[1]
     for field, area in (values[:, 0], pages[:, : rows * WIDTH]), (scales, pages[:, rows * WIDTH :]):
