@@ -2,6 +2,7 @@
 
 import os
 
+import torch
 from vllm.models.common.ops import fused_allreduce_rms_norm
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import shardq
@@ -9,6 +10,14 @@ from vllm.v1.worker import gpu_worker
 
 _OFF = ("ALLREDUCE_USE_SYMM_MEM", "ALLREDUCE_USE_FLASHINFER", "USE_DIRECT_DCP_A2A")
 _OFF += ("USE_DIRECT_DCP_Q_GATHER", "USE_DIRECT_DCP_KV_GATHER")
+_all_gather = torch.distributed.all_gather_into_tensor
+
+
+def _gather_bytes(output, values, *arguments, **options):
+    """Gloo knows no FP8."""
+    if values.element_size() == 1:
+        output, values = output.view(torch.uint8), values.view(torch.uint8)
+    return _all_gather(output, values, *arguments, **options)
 
 
 class Worker(gpu_worker.Worker):
@@ -18,5 +27,6 @@ class Worker(gpu_worker.Worker):
         os.environ.update(VLLM_DISABLE_PYNCCL="1", VLLM_RESIDUAL_SP_MIN_TOKENS="128")
         fused_allreduce_rms_norm.flashinfer_trtllm_fused_allreduce_norm = None
         shardq.direct_cp_enabled = lambda *_: False
+        torch.distributed.all_gather_into_tensor = _gather_bytes
         self.local_rank, current_platform.dist_backend = 0, "gloo"
         super().init_device()

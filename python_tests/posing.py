@@ -1,10 +1,11 @@
-"""Let the real vLLM choose kernels and build layers as on a CUDA GPU, on a machine with none.
+"""Let the real vLLM choose kernels and build layers as on a GPU, on a machine with none.
 
 Posing changes the whole process, so a test does it in a function that it hands to
 `run_in_subprocess`. No kernel can run: build on `meta`, or trace fake tensors.
 """
 
 import contextlib
+import copy
 import ctypes
 import functools
 import gc
@@ -15,8 +16,10 @@ import runpy
 import subprocess
 import sys
 import tempfile
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from unittest.mock import patch
+from types import SimpleNamespace
+from unittest.mock import MagicMock, patch
 
 # No host run leaves this machine or touches a GPU.
 ISOLATION = {
@@ -95,7 +98,7 @@ def pose_as_cuda(capability):
         "get_device_name": name,
         "get_device_total_memory": gib << 30,
         "num_compute_units": units,
-        "device_count": 1,
+        "device_count": 8,
         "is_integrated_gpu": capability in (110, 121),
         "is_arch_support_pdl": capability >= 90,
         "is_pin_memory_available": False,
@@ -108,6 +111,49 @@ def pose_as_cuda(capability):
         patch("vllm.utils.deep_gemm._deep_gemm_nvcc_path", return_value="nvcc").start()
     else:
         _forget_gpu()
+
+
+def pose_as_rocm(architecture, aiter):
+    """Make vLLM see one AMD GPU, for the rest of the process. Call it before importing vLLM.
+
+    With `aiter`, that library is switched on and seems to be installed, with empty functions.
+    """
+    os.environ.update(ISOLATION, VLLM_ROCM_USE_AITER=str(int(aiter)))
+    import torch
+
+    _load_driver()
+    sys.meta_path.append(_Absent("flash_attn", *["aiter"] * aiter))
+    gpu = SimpleNamespace(
+        gcnArchName=f"{architecture}:sramecc+:xnack-",
+        total_memory=192 << 30,
+        multi_processor_count=304,
+        name="AMD Instinct",
+    )
+    patch.object(torch.cuda, "get_device_properties", return_value=gpu).start()
+    import vllm.platforms
+    from vllm.platforms.rocm import RocmPlatform
+
+    answers = {"get_device_name": gpu.name, "device_count": 8, "is_pin_memory_available": False}
+    for method, answer in answers.items():
+        setattr(RocmPlatform, method, staticmethod(lambda *_, answer=answer, **__: answer))
+    vllm.platforms.current_platform = RocmPlatform()
+
+
+class _Absent:
+    """Imports these packages, which exist only for ROCm, as mocks."""
+
+    def __init__(self, *packages):
+        self._packages = packages
+
+    def find_spec(self, name, *_):
+        wanted = name.partition(".")[0] in self._packages
+        return ModuleSpec(name, self, is_package=True) if wanted else None
+
+    def create_module(self, spec):
+        return MagicMock(__name__=spec.name, __path__=[], __spec__=spec)
+
+    def exec_module(self, module):
+        pass
 
 
 def engine_config(folder, **engine_args):
@@ -136,12 +182,30 @@ def building(config, device="meta"):
     with set_current_vllm_config(config):
         _start_groups()
         with (
+            _as_first_rank(config.parallel_config),
             set_default_torch_dtype(config.model_config.dtype),
             torch.device(device),
             Redirect(),
             patch("vllm.utils.torch_utils._aux_stream", torch.Stream("cpu")),
         ):
             yield
+
+
+@contextlib.contextmanager
+def _as_first_rank(parallel):
+    """Make the one-rank groups report the sizes that the launch asks for."""
+    from vllm.distributed import parallel_state
+
+    tensor, data = parallel.tensor_parallel_size, parallel.data_parallel_size
+    sizes = {"_TP": tensor, "_DP": data, "_EP": tensor * data}
+    sizes["_DCP"] = parallel.decode_context_parallel_size
+    with contextlib.ExitStack() as stack:
+        for name, size in sizes.items():
+            if size > 1:
+                group = copy.copy(getattr(parallel_state, name) or parallel_state._TP)
+                group.world_size = size
+                stack.enter_context(patch.object(parallel_state, name, group))
+        yield
 
 
 def _load_driver():

@@ -15,9 +15,9 @@ from mlafuse.settings import Fusion, Settings
 
 def test_rocm_without_aiter_has_no_group_pattern_and_says_why():
     plan = explained(model(fp8()), "MI300X").plan
-    for verdict in (plan.patterns[Pattern.GROUP], plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT]):
-        assert not verdict.enabled
-        assert "no group quant op on gfx942" in verdict.reason
+    assert not plan.patterns[Pattern.GROUP].enabled
+    assert "no group quant op on gfx942" in plan.patterns[Pattern.GROUP].reason
+    assert plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT].enabled  # by a hook
     assert plan.patterns[Pattern.TOKEN].enabled
     assert plan.layers[0].fusions[Fusion.ROPE_STORE].enabled
 

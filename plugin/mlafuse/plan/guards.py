@@ -78,6 +78,11 @@ def pattern_of(form: Activation) -> Pattern | None:
     return next((each for each, quant in _PATTERN_QUANTS.items() if quant == form.quant), None)
 
 
+def needs_hook(form: Activation, launch: Launch) -> bool:
+    """Whether no FX pattern can fuse a norm that emits `form`."""
+    return not launch.compiled or pattern_of(form) not in launch.quantisers
+
+
 @dataclass(frozen=True)
 class _Guards:
     gpu: Gpu
@@ -159,9 +164,7 @@ class _Guards:
                 f"{reader.name} runs on {reader.gemm}, which takes only {reader.accepts.quant} "
                 f"input, not {reader.quant}"
             )
-        pattern = pattern_of(reader.accepts) if self.launch.compiled else None
-        missing = self._missing_quantiser(pattern) if pattern else None
-        return missing or norm_refusal(reader.name, width, reader.quant.span)
+        return norm_refusal(reader.name, width, reader.quant.span)
 
     def _norm(self, readers: Sequence[Projection], width: int) -> Decision:
         """The first reader decides the form; any other that differs gets a 16-bit copy."""
@@ -178,8 +181,8 @@ class _Guards:
         if not layer.inputs:
             return Decision(False, "no projection that mlafuse knows reads the input norm")
         verdict = self._norm(layer.inputs, layer.hidden_size)
-        if verdict.enabled and not self.launch.compiled and layer.mla is None:
-            return Decision(False, "a layer without MLA is fused only when the host compiles it")
+        if verdict.emits and layer.mla is None and needs_hook(verdict.emits, self.launch):
+            return Decision(False, "a layer without MLA is fused only by an FX pattern")
         return verdict
 
     def _plain_input_norm(self, layer: Layer) -> Decision:

@@ -15,19 +15,23 @@ from mlafuse.plan.vllm import cache_of
 from mlafuse.settings import Settings
 
 
-def compare(capabilities, cases):
-    """For each capability and case: the prediction, and what the adapter says of the real thing."""
+def compare(gpus, cases):
+    """For each CUDA capability or AMD architecture, and each case: the prediction, and what the
+    adapter says of the real thing. An AMD GPU needs the process to itself."""
     results = {}
-    for capability in capabilities:
-        posing.pose_as_cuda(capability)
-        gpu = by_architecture(f"sm{capability}")
+    for each in gpus:
+        if isinstance(each, int):
+            posing.pose_as_cuda(each)
+        else:
+            posing.pose_as_rocm(each, any(options.get("aiter") for _, options in cases.values()))
+        gpu = by_architecture(f"sm{each}" if isinstance(each, int) else each)
         for name, (folder, options) in cases.items():
             command, predicted = _predict(folder, gpu, Options(**options))
             try:
                 built = _build(command, gpu)
             except Exception:
                 built = traceback.format_exc()
-            results[f"{name} {capability}"] = [predicted, built]
+            results[f"{name} {each}"] = [predicted, built]
     return results
 
 
@@ -40,7 +44,8 @@ def _predict(folder, gpu, options):
         return shlex.join(["vllm", "serve", folder, "--additional-config", "{}", *flags]), None
     if any("will not start" in note for note in explanation.notes):
         return explanation.command, None
-    facts = _facts(explanation.plan, explanation.attention_backend)
+    drafts = "mtp" in options.speculative_config
+    facts = _facts(explanation.plan, explanation.attention_backend, drafts)
     return explanation.command, facts | {"cache": explanation.plan.kv_cache()["layout"]}
 
 
@@ -54,7 +59,7 @@ def _build(command, gpu):
     from mlafuse.hosts.vllm import describe
 
     # The switch is left out: these are the layers that the adapter finds.
-    _, _, folder, _, _, *flags = shlex.split(command)
+    _, _, folder, _, _, *flags = shlex.split(command[command.index("vllm serve") :])
     fixed = ["--model", folder, "--skip-tokenizer-init", "--max-model-len", "64"]
     parsed = _parser().parse_args([*fixed, "--language-model-only", *flags])
     config = EngineArgs.from_cli_args(parsed).create_engine_config()
@@ -64,13 +69,19 @@ def _build(command, gpu):
         patch("torch.cuda.current_device", return_value="meta"),
         patch("torch.accelerator.current_device_index", return_value=0),
     ):
-        model = initialize_model(config)
+        model, speculation = initialize_model(config), config.speculative_config
+        drafts = bool(speculation and speculation.method == "mtp")
+        draft = (
+            initialize_model(config, model_config=speculation.draft_model_config)
+            if drafts
+            else None
+        )
         launch = describe.describe_launch(config, model)
-        layers = [*describe.describe_layers(model, None, config, launch.compiled).values()]
+        layers = [*describe.describe_layers(model, draft, config, launch).values()]
     attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
     plan = decide(layers, gpu, launch, Settings(), Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout
-    return _facts(plan, attention and attention.attn_backend.get_name()) | {"cache": cache}
+    return _facts(plan, attention and attention.attn_backend.get_name(), drafts) | {"cache": cache}
 
 
 @functools.cache
@@ -81,11 +92,11 @@ def _parser():
     return EngineArgs.add_cli_args(FlexibleArgumentParser())
 
 
-def _facts(plan, backend):
+def _facts(plan, backend, drafts):
     facts = {"compiled": plan.launch.compiled, "backend": backend}
     for each in plan.layers:
         layer, mla = each.layer, each.layer.mla
-        if layer.draft:
+        if layer.draft and not drafts:
             continue
         indexer = mla and mla.indexer
         readers = (*layer.inputs, mla and mla.q_b_proj, indexer and indexer.wq_b)

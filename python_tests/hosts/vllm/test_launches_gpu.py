@@ -5,6 +5,7 @@ import contextlib
 import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from itertools import product
 from typing import NamedTuple
 
 import pytest
@@ -46,12 +47,13 @@ TWO_RANKS = {
     "attention_config": {"sparse_mla_shard_q_min_tokens": 128},
 }
 LAUNCHES = {
-    "default": {"kv_offloading_size": 0.25},
     "trainer": {"enable_sleep_mode": True},
+    "default": {"kv_offloading_size": 0.25},
     "uva offload": {"cpu_offload_gb": 0.15},
     "prefetch offload": {"offload_group_size": 1, "offload_num_in_group": 1},
     "tensor parallel": TWO_RANKS,
     "context parallel": TWO_RANKS | {"decode_context_parallel_size": 2},
+    "no group pattern": {"worker_cls": "groupless_worker.Worker", "linear_backend": "triton"},
     "mtp": speculation.MTP,
 }
 GRAPHS = {
@@ -149,8 +151,10 @@ def assert_fused(log, layers):
     assert re.search(r"input_norm_quant: fused in .*q_norm_quant: fused in", log, re.DOTALL)
 
 
-@pytest.mark.parametrize("launch", [each for each in LAUNCHES if each not in ("trainer", "mtp")])
-@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize(
+    ("model", "launch"),
+    [*product(MODELS, list(LAUNCHES)[1:-2]), ("moe", "no group pattern")],
+)
 def test_same_answers(runs, model, launch):
     got = runs[model, launch, "mlafuse"].result()
     assert_fused(got["log"], LAYERS)

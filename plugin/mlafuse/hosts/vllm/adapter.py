@@ -23,8 +23,8 @@ from mlafuse.hosts.vllm import (
     sparse,
     switch,
 )
-from mlafuse.plan import LayerPlan, Plan, Projection
-from mlafuse.plan.guards import shares_input
+from mlafuse.plan import Launch, LayerPlan, Plan, Projection
+from mlafuse.plan.guards import needs_hook, shares_input
 from mlafuse.plan.summary import summary
 from mlafuse.settings import Fusion, Settings
 
@@ -60,15 +60,14 @@ def fuse(
 ) -> Plan:
     """Plan for a loaded model and its speculative draft, and change them accordingly."""
     launch = describe.describe_launch(config, model)
-    layers = describe.describe_layers(model, draft, config, launch.compiled)
+    layers = describe.describe_layers(model, draft, config, launch)
     plan = startup.proven_plan(
         list(layers.values()), launch, settings, device, moe.chosen(model), _LOG
     )
     # AITER does both latent norms in one kernel.
     norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or settings.over_aiter
     for decoder, layer in zip(layers, plan.layers, strict=True):
-        if not launch.compiled:
-            _hook_norms(decoder, layer)
+        _hook_norms(decoder, layer, launch)
         _hook_attention(decoder, layer, norms_latent)
     # A multimodal wrapper's language model, and a draft, may be compiled under a copy.
     modules = (module for each in filter(None, (model, draft)) for module in each.modules())
@@ -79,12 +78,16 @@ def fuse(
     return plan
 
 
-def _hook_norms(decoder: Any, plan: LayerPlan) -> None:
-    if form := plan.fusions[Fusion.INPUT_NORM_QUANT].emits:
+def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> None:
+    def hooked(fusion: Fusion) -> Activation | None:
+        form = plan.fusions[fusion].emits
+        return form if form and needs_hook(form, launch) else None
+
+    if form := hooked(Fusion.INPUT_NORM_QUANT):
         linears = describe.input_linears(decoder)
         _hook_norm(decoder.input_layernorm, form, plan.layer.inputs, linears)
     mla = plan.layer.mla
-    if mla and mla.q_b_proj and (form := plan.fusions[Fusion.Q_NORM_QUANT].emits):
+    if mla and mla.q_b_proj and (form := hooked(Fusion.Q_NORM_QUANT)):
         owner = describe.wrapper_of(decoder) or decoder.self_attn
         readers, linears = [mla.q_b_proj], {mla.q_b_proj.name: owner.q_b_proj}
         if mla.indexer:

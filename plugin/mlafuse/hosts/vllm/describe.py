@@ -20,6 +20,7 @@ from mlafuse.hosts.vllm.attention import FusedAttention
 from mlafuse.hosts.vllm.linears import describe_projection
 from mlafuse.plan import Launch, Layer, Mla, Obstacle, vllm_sparse
 from mlafuse.plan import vllm as rules
+from mlafuse.plan.guards import needs_hook
 from mlafuse.plan.vllm import Feature
 from mlafuse.settings import Fusion
 
@@ -66,20 +67,20 @@ def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
 
 
 def describe_layers(
-    model: torch.nn.Module, draft: torch.nn.Module | None, config: Any, compiled: bool
+    model: torch.nn.Module, draft: torch.nn.Module | None, config: Any, launch: Launch
 ) -> dict[Any, Layer]:
     """Each decoder layer on this rank, those of the draft last."""
     layers = {
-        decoder: describe_layer(decoder, index, config.model_config, compiled)
+        decoder: describe_layer(decoder, index, config.model_config, launch)
         for index, decoder in decoder_layers(model)
     }
     if draft is None:
         return layers
-    alike = any(map(is_traced, draft.modules())) == compiled
+    alike = any(map(is_traced, draft.modules())) == launch.compiled
     unlike = Obstacle("vLLM compiles only one of the model and its draft", rules.NORMS)
     for index, decoder in decoder_layers(draft):
         draft_config = config.speculative_config.draft_model_config
-        layer = describe_layer(decoder, index, draft_config, compiled)
+        layer = describe_layer(decoder, index, draft_config, launch)
         obstacles = layer.obstacles if alike else (unlike, *layer.obstacles)
         layers[decoder] = replace(layer, draft=True, obstacles=obstacles)
     return layers
@@ -112,38 +113,41 @@ def input_linears(decoder: Any) -> dict[str, Any]:
     return linears
 
 
-def describe_layer(decoder: Any, index: int, model_config: Any, compiled: bool) -> Layer:
+def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) -> Layer:
     """One decoder layer of the model that has this ModelConfig."""
     wrapper, dtype, linears = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
-    hidden_size = model_config.get_hidden_size()
-    obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, compiled)]
+    hidden_size, mla = model_config.get_hidden_size(), wrapper and _describe_mla(wrapper)
+    inputs = tuple(describe_projection(*each) for each in linears.items())
+    forms = (each.accepts for each in (*inputs, mla and mla.q_b_proj) if each and each.accepts)
+    by_pass = launch.compiled and not any(needs_hook(form, launch) for form in forms)
+    obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, by_pass)]
     if any(getattr(each, "input_size", hidden_size) != hidden_size for each in linears.values()):
         # As in the first layer of an EAGLE3 draft.
         both = _INPUT_NORM | {Fusion.INPUT_NORM}
         obstacles.append(Obstacle("the projection reads more than the input norm", both))
-    sparse, mla = describe_sparse.attention_of(decoder), None
+    sparse = describe_sparse.attention_of(decoder)
     if sparse:
         mla = describe_sparse.describe_mla(sparse)
         obstacles += describe_sparse.obstacles(decoder, index, mla, _name(dtype))
         obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.ROPE_STORE, False)
         obstacles += _norm_obstacles(sparse.kv_a_layernorm, Fusion.ROPE_STORE, False)
     elif wrapper:
-        obstacles += _attention_obstacles(wrapper, dtype, compiled)
+        obstacles += _attention_obstacles(wrapper, dtype, by_pass)
         if getattr(decoder, "use_sequence_parallel_moe", False):
             obstacles.append(rules.GATHERED_INPUT)
-        if not compiled and type(decoder).__name__ not in _PLAIN_DECODERS:
-            reason = f"the input norm of an uncompiled {type(decoder).__name__} is not hooked"
+        if not by_pass and type(decoder).__name__ not in _PLAIN_DECODERS:
+            reason = f"the input norm of {type(decoder).__name__} is not hooked"
             obstacles.append(Obstacle(reason, _INPUT_NORM))
-        if not compiled:
+        if not by_pass:
             obstacles += foreign.taken(_INPUT_NORM, decoder.self_attn)
     elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
-        obstacles.append(_unknown_class(decoder.self_attn, compiled))
+        obstacles.append(_unknown_class(decoder.self_attn, by_pass))
     return Layer(
         index=index,
         hidden_size=hidden_size,
         dtype=_name(dtype),
-        inputs=tuple(describe_projection(*each) for each in linears.items()),
-        mla=_describe_mla(wrapper) if wrapper else mla,
+        inputs=inputs,
+        mla=mla,
         obstacles=tuple(obstacles),
         bundle=vllm_sparse.BUNDLE if sparse else frozenset(),
         apart=vllm_sparse.APART,
@@ -160,9 +164,9 @@ def _describe_mla(wrapper: Any) -> Mla:
     return Mla(shape, rules.cache_of(wrapper.mla_attn.kv_cache_dtype), q_b_proj)
 
 
-def _unknown_class(module: Any, compiled: bool) -> Obstacle:
+def _unknown_class(module: Any, by_pass: bool) -> Obstacle:
     reason = f"{type(module).__name__} is not a class that mlafuse hooks"
-    return Obstacle(reason, rules.LAYER_HOOKS if compiled else frozenset(Fusion))
+    return Obstacle(reason, rules.LAYER_HOOKS if by_pass else frozenset(Fusion))
 
 
 def _is_plain(norm: Any) -> bool:
@@ -170,25 +174,25 @@ def _is_plain(norm: Any) -> bool:
     return bool(plain)
 
 
-def _norm_obstacles(norm: Any, fusion: Fusion, compiled: bool) -> Iterator[Obstacle]:
+def _norm_obstacles(norm: Any, fusion: Fusion, by_pass: bool) -> Iterator[Obstacle]:
     # The pass judges a norm by its ops, whatever its class.
-    if compiled:
+    if by_pass:
         return
     if not _is_plain(norm):
         yield Obstacle(f"{type(norm).__name__} is not a plain RMSNorm", frozenset({fusion}))
     yield from foreign.taken(frozenset({fusion}), norm)
 
 
-def _attention_obstacles(wrapper: Any, dtype: torch.dtype, compiled: bool) -> Iterator[Obstacle]:
+def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Iterator[Obstacle]:
     attention, rotary, kv_norm = wrapper.mla_attn, wrapper.rotary_emb, wrapper.kv_a_layernorm
     if wrapper.is_sparse:
         yield rules.SPARSE
     if type(wrapper) not in (MultiHeadLatentAttentionWrapper, FusedAttention):
-        yield _unknown_class(wrapper, compiled)
+        yield _unknown_class(wrapper, by_pass)
     if type(attention) is not MLAAttention:
-        yield _unknown_class(attention, compiled)
-    # Uncompiled, a hooked norm hands the wrapper's forward pass something other than a tensor.
-    inside = rules.AROUND_ATTENTION if compiled else frozenset(Fusion) - {Fusion.CONCAT_K}
+        yield _unknown_class(attention, by_pass)
+    # A hooked norm hands the wrapper's forward pass something other than a tensor.
+    inside = rules.AROUND_ATTENTION if by_pass else frozenset(Fusion) - {Fusion.CONCAT_K}
     yield from foreign.unknown_arguments(inside)
     yield from foreign.taken(inside, wrapper)
     for passed_by in (rotary, kv_norm, attention, attention.impl):
@@ -201,7 +205,7 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, compiled: bool) -> It
         attention.is_aiter_triton_fp8_bmm_enabled or attention.is_aiter_triton_fp4_bmm_enabled,
     )
     if wrapper.q_lora_rank:
-        yield from _norm_obstacles(wrapper.q_a_layernorm, Fusion.Q_NORM_QUANT, compiled)
+        yield from _norm_obstacles(wrapper.q_a_layernorm, Fusion.Q_NORM_QUANT, by_pass)
     if wrapper.fuse_qkv_rmsnorm:
         yield Obstacle(
             "the model has its own kernel for the latent norms", frozenset({Fusion.Q_NORM_QUANT})
