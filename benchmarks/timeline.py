@@ -9,7 +9,7 @@ from typing import NamedTuple
 _ACTIVATION = re.compile("silu|act_and_mul")
 # Inductor names its kernels after the ops around them, and FlashInfer's quantiser after its GEMM.
 _GEMM = re.compile("^(?!triton_|.*scale_1x128).*(gemm|nvjet|splitKreduce|cutlass::device_kernel)")
-_ATTENTION = re.compile("flash_fwd|flash::|FlashAttn|flash_mla")
+_ATTENTION = re.compile("flash_fwd|flash::|FlashAttn|flash_mla|sparse_attn_fwd")
 
 
 class Kernel(NamedTuple):

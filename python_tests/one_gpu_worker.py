@@ -1,8 +1,10 @@
 """A worker whose ranks share the first GPU. NCCL refuses that, so they talk through gloo."""
 
 import os
+from unittest.mock import patch
 
 import torch
+from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.models.common.ops import fused_allreduce_rms_norm
 from vllm.platforms import current_platform
 from vllm.v1.attention.ops import shardq
@@ -11,6 +13,13 @@ from vllm.v1.worker import gpu_worker
 _OFF = ("ALLREDUCE_USE_SYMM_MEM", "ALLREDUCE_USE_FLASHINFER", "USE_DIRECT_DCP_A2A")
 _OFF += ("USE_DIRECT_DCP_Q_GATHER", "USE_DIRECT_DCP_KV_GATHER")
 _all_gather = torch.distributed.all_gather_into_tensor
+_merge = sparse_attn_indexer._merge_dcp_topk_global
+
+
+def _merge_in_triton(*arguments, **options):
+    """vLLM's kernels for ROCm run here too, and need no CuTe DSL."""
+    with patch.object(current_platform, "is_rocm", return_value=True):
+        return _merge(*arguments, **options)
 
 
 def _gather_bytes(output, values, *arguments, **options):
@@ -28,5 +37,6 @@ class Worker(gpu_worker.Worker):
         fused_allreduce_rms_norm.flashinfer_trtllm_fused_allreduce_norm = None
         shardq.direct_cp_enabled = lambda *_: False
         torch.distributed.all_gather_into_tensor = _gather_bytes
+        sparse_attn_indexer._merge_dcp_topk_global = _merge_in_triton
         self.local_rank, current_platform.dist_backend = 0, "gloo"
         super().init_device()

@@ -180,7 +180,8 @@ def building(config, device="meta"):
             return function(*args, **kwargs)
 
     with set_current_vllm_config(config):
-        _start_groups()
+        with patch.object(config.parallel_config, "data_parallel_size", 1):
+            _start_groups()
         with (
             _as_first_rank(config.parallel_config),
             set_default_torch_dtype(config.model_config.dtype),
@@ -200,6 +201,7 @@ def _as_first_rank(parallel):
     sizes = {"_TP": tensor, "_DP": data, "_EP": tensor * data}
     sizes["_DCP"] = parallel.decode_context_parallel_size
     with contextlib.ExitStack() as stack:
+        stack.enter_context(patch("vllm.v1.attention.ops.cp_common.symm_mem_available", False))
         for name, size in sizes.items():
             if size > 1:
                 group = copy.copy(getattr(parallel_state, name) or parallel_state._TP)

@@ -22,7 +22,7 @@ def eagle3(model):
     config |= {"architectures": ["Eagle3DeepseekV3ForCausalLM"], "num_hidden_layers": 1}
     # vLLM takes any draft of the type deepseek_v3 for an MTP layer.
     config |= {"model_type": "deepseek_v2", "num_nextn_predict_layers": 0}
-    config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
+    config["eagle_aux_hidden_state_layer_ids"] = [1, 2, 3]
     folder = model.with_name(f"{model.name}-eagle3")
     folder.mkdir(exist_ok=True)
     if not (folder / "config.json").exists():

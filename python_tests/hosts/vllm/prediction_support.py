@@ -103,6 +103,7 @@ def _facts(plan, backend, drafts):
         for projection in filter(None, readers):
             # The prediction names the kernel only for FP8.
             gemm = projection.gemm if projection.quant.is_fp8 else ""
+            gemm = gemm.replace("Preshuffled", "")  # which AITER decides from its tuning tables
             facts[f"{layer.index} {projection.name}"] = (
                 f"{projection.quant} {gemm} {projection.accepts}"
             )

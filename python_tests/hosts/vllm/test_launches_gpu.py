@@ -56,6 +56,8 @@ LAUNCHES = {
     "no group pattern": {"worker_cls": "groupless_worker.Worker", "linear_backend": "triton"},
     "mtp": speculation.MTP,
 }
+# These change stock's answers too, so they are held to stock engines launched the same way.
+OWN_PEERS = ("mtp", "eagle3", "no group pattern")
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 8, 24, 64],
     "prefill_cudagraph_capture_token_sizes": [64, 128],
@@ -119,7 +121,7 @@ def runs(request, tmp_path_factory):
     for item in request.session.items:
         if item.module is request.module:
             run = Run(item.callspec.params["model"], item.callspec.params["launch"])
-            peer = run if run.launch in ("mtp", "eagle3") else Run(run.model, "default")
+            peer = run if run.launch in OWN_PEERS else Run(run.model, "default")
             peers = (peer._replace(variant=each) for each in ("stock", "stock-eager", "mlafuse"))
             wanted |= dict.fromkeys([*peers, run])
     folder = tmp_path_factory.mktemp("models")
@@ -136,7 +138,7 @@ def peers(runs, model, launch="default"):
 
 
 def assert_close(runs, model, label, got, want=None):
-    stock, other = peers(runs, model)
+    stock, other = peers(runs, model, label if label in OWN_PEERS else "default")
     noise = {phase: distance(stock, other, phase) for phase in PHASES}
     found = {phase: distance(got, want or stock, phase) / noise[phase] for phase in PHASES}
     print(

@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 LAYERS = 3
 SHARED = {"indexer_types": ["full", "shared", "full"]}
 GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
-# Name: shape, weights, changes to the config, cache dtype, and how many fusions are on in some layer.
+# Name: shape, weights, changes to the config, cache dtype, and how many fusions are on somewhere.
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
     "deepseek": ("sparse", "block", {}, "fp8", 6),

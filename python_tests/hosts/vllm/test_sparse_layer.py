@@ -21,8 +21,15 @@ MODELS = {
     "deepseek": ({}, "fp8"),
     "glm": ({"indexer_rope_interleave": True, "index_topk_pattern": "FS"}, "auto"),
 }
-# Name: whether prompts attend head by head, and whether a CUDA graph is being captured.
-STEPS = {"selected": (False, False), "short": (True, False), "short, in a graph": (True, True)}
+# Name: whether prompts attend head by head, whether a CUDA graph is being captured, and the rest.
+STEPS = {
+    "selected": (False, False),
+    "short": (True, False),
+    "short, in a graph": (True, True),
+    "a draft's later step": (False, False, "reuses"),
+    "context parallel": (False, False, "spans"),
+    "context parallel, short": (True, False, "spans"),
+}
 # Triton's interpreter truncates where a GPU rounds, and drops carries on the way to FP8.
 TOLERANCE, FP8_TOLERANCE = 0.02, 0.15
 
@@ -51,7 +58,7 @@ def build(folder, name):
     return config, model
 
 
-def step(config, layer, short, capturing):
+def step(config, layer, short, capturing, special=None):
     from vllm.forward_context import set_forward_context
     from vllm.v1.attention.backends.mla.sparse_utils import SparseMLAPrefillRoute as Route
 
@@ -88,7 +95,14 @@ def step(config, layer, short, capturing):
         seen.update(query=query[..., :128], rotated=query[..., 128:], latent=latent, rope=rope)
         output.zero_()
 
+    # One rank, so the exchanges of context parallelism change nothing.
+    manager = SimpleNamespace(group=SimpleNamespace(rank_in_group=0))
     with (
+        patch.multiple(
+            layer,
+            skip_topk=special == "reuses",
+            dcp_manager=manager if special == "spans" else None,
+        ),
         set_forward_context({layer.layer_name: metadata}, config, slot_mapping=slots),
         patch("vllm.models.deepseek_v32.attention.sparse_attn_indexer", score),
         patch("vllm.model_executor.layers.sparse_attn_indexer.sparse_attn_indexer", score),
@@ -144,7 +158,7 @@ def errors(tmp_path_factory):
 @pytest.mark.parametrize(("name", "index"), [("deepseek", 1), ("glm", 0), ("glm", 1)])
 def test_the_fused_layer_does_what_the_hosts_does(errors, name, index, kind):
     found = errors[f"{name} {index} {kind}"]
-    assert ("fp8 index query" in found) == ((name, index) != ("glm", 1))
+    assert ("fp8 index query" in found) == ((name, index) != ("glm", 1) and "draft" not in kind)
     assert ("rotated" in found) == STEPS[kind][0]
     for what, error in found.items():
         assert error <= (FP8_TOLERANCE if "fp8" in what else TOLERANCE), what

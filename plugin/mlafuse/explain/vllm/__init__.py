@@ -26,7 +26,8 @@ _OWN_CACHES = {
     Family.MINICPM3: Cache("per-head", "vLLM caches whole keys and values for this model"),
 }
 _FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant")) | {
-    "enable_hisparse": '--attention-config {"hisparse_config":{}}'
+    "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency",  # it refuses its default
+    "enable_hisparse": '--attention-config {"hisparse_config":{}}',
 }
 
 

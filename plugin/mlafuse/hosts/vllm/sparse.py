@@ -14,11 +14,15 @@ from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer as scoring
 from vllm.model_executor.layers.attention.attention import get_attention_context
 from vllm.models.common.ops.sequence_parallel import sp_all_gather
+from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
+from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts import patching
 
+# Up to here the indexer leaves most of the GPU idle, and `rope_store` needs no cuBLAS workspace.
+_SIDE_BY_SIDE_TOKENS = 32
 _HOST_ATTENTION = (
     *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k", "index_weights_out"),
     *("kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
@@ -66,28 +70,39 @@ def _forward(
 
     metadata, _, cache, slots = get_attention_context(layer.layer_name)
     stores = metadata is not None and slots is not None  # memory profiling has no cache
-    absorbed = _absorbed_query(layer, metadata, query)
-    latent_out, rope_out = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
-    ops.rope_store(
-        *(query, latent, rope, layer.kv_a_layernorm.weight, layer.kv_a_layernorm.variance_epsilon),
-        positions=positions,
-        cos_sin=layer.rotary_emb.cos_sin_cache,
-        neox=False,
-        cache=cache if stores else None,
-        slots=slots[:tokens] if stores else None,
-        layout=layout,
-        latent_out=latent_out,
-        rope_out=rope_out,
-        w_uk=layer.W_UK_T,
-        decode_query=absorbed[:, :heads],
-        round_latent=False,
-    )
-    index_query = index_weights = None
-    if index_inputs is not None:
-        index_query, index_weights = _index(layer, positions, index_inputs, q_latent, stores)
+    keys = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
+
+    def index() -> tuple[Tensor | None, Tensor | None]:
+        if index_inputs is None:
+            return None, None
+        return _index(layer, positions, index_inputs, q_latent, stores)
+
+    def rope_store() -> Tensor:
+        absorbed, norm = _absorbed_query(layer, metadata, query), layer.kv_a_layernorm
+        ops.rope_store(
+            *(query, latent, rope, norm.weight, norm.variance_epsilon),
+            positions=positions,
+            cos_sin=layer.rotary_emb.cos_sin_cache,
+            neox=False,
+            cache=cache if stores else None,
+            slots=slots[:tokens] if stores else None,
+            layout=layout,
+            latent_out=keys[0],
+            rope_out=keys[1],
+            w_uk=layer.W_UK_T,
+            decode_query=absorbed[:, :heads],
+            round_latent=False,
+        )
+        return absorbed
+
+    small = tokens <= _SIDE_BY_SIDE_TOKENS and index_inputs is not None
+    if small and query.is_cuda and torch.cuda.is_current_stream_capturing():
+        events = torch.cuda.Event(), torch.cuda.Event()
+        indexed, absorbed = maybe_execute_in_parallel(index, rope_store, *events, aux_stream())
+    else:
+        absorbed, indexed = rope_store(), index()
     output = query.new_empty(tokens, heads * layer.v_head_dim)
-    keys = latent_out, rope_out
-    _attend(layer, positions, query, absorbed, *keys, index_query, index_weights, output)
+    _attend(layer, positions, query, absorbed, *keys, *indexed, output)
     return layer.o_proj(output)[0]
 
 
