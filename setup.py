@@ -16,6 +16,13 @@ COMMON = ["-O3", "-std=c++17", "-shared"]
 # No fused multiply-add unless the source asks for one: results must not depend on the compiler.
 NVCC = ["--fmad=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
 HIPCC = ["-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-x", "hip"]
+# The names that torch also takes in TORCH_CUDA_ARCH_LIST.
+GENERATIONS = {
+    "Ampere": "8.0 8.6",
+    "Ada": "8.9",
+    "Hopper": "9.0",
+    "Blackwell": "10.0 10.3 12.0 12.1",
+}
 
 
 def known_architectures(prefix: str) -> list[str]:
@@ -36,7 +43,9 @@ def find(compiler: str, home: str, default_home: str) -> str | None:
 def cuda_command(nvcc: str) -> tuple[list[str], list[str]]:
     """The command and its architectures: TORCH_CUDA_ARCH_LIST's, or all that nvcc knows."""
     offered = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).replace("_", "").split()
-    asked = re.findall(r"(\d+)\.(\d)", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
+    listed += "".join(f" {numbers}" for name, numbers in GENERATIONS.items() if name in listed)
+    asked = re.findall(r"(\d+)\.(\d)", listed)
     wanted = [f"sm{major}{minor}" for major, minor in asked]
     targets = [name for name in known_architectures("sm") if name in (wanted or offered)]
     if not targets:

@@ -201,8 +201,8 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
       const bool last = (group + 1) << group_shift == p.width;
       store_scale_code(p, token, group, last, __float_as_uint(scale) >> 23);
     }
-  } else if (!kGroups && p.scaling == NormQuant::kToken && thread == 0) {
-    *p.scales.at<float>(token) = scales[0].value;
+  } else if constexpr (kSpan == Span::kRow) {
+    if (p.scaling == NormQuant::kToken && thread == 0) *p.scales.at<float>(token) = scales[0].value;
   }
 }
 

@@ -1,6 +1,9 @@
-"""The `device` fixture runs a test on the GPU, and on csrc compiled for the CPU."""
+"""The `device` fixture runs a test on each kernel back end: on the GPU, and on the CPU.
 
-import contextlib
+On the CPU, csrc is compiled for waves of 32 and of 64 lanes, and Triton is interpreted.
+"""
+
+import functools
 import subprocess
 from pathlib import Path
 from unittest.mock import patch
@@ -11,43 +14,61 @@ import torch
 from mlafuse.ops import backends, reference, replay
 from mlafuse.ops.library import Library
 from mlafuse.ops.native import Native
+from mlafuse.settings import Backend
 
 ROOT = Path(__file__).parents[1]
+ON_GPU = {"gpu": Backend.NATIVE, "gpu-triton": Backend.TRITON}
+
+
+def _emulation(folders, *options):
+    library = folders.mktemp("emulation") / "libmlafuse_cpu.so"
+    flags = (
+        "-O1 -std=c++17 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
+    )
+    include, source = ROOT / "python_tests/emulation", ROOT / "csrc/library.cu"
+    command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", source, "-o", library]
+    subprocess.run(command, check=True)
+    return Native(Library(library))
 
 
 @pytest.fixture(scope="session")
 def emulated(tmp_path_factory):
-    library = tmp_path_factory.mktemp("emulation") / "libmlafuse_cpu.so"
-    flags = [
-        "-O1",
-        "-std=c++17",
-        "-shared",
-        "-fPIC",
-        "-ffp-contract=off",
-        "-fno-strict-aliasing",
-        "-x",
-        "c++",
-    ]
-    include, source = ROOT / "python_tests/emulation", ROOT / "csrc/library.cu"
-    subprocess.run(["c++", *flags, f"-I{include}", source, "-o", library], check=True)
-    return Native(Library(library))
+    return _emulation(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def wave64(tmp_path_factory):
+    """As on AMD's data-centre GPUs: two teams to a wave, and no matrix instruction."""
+    return _emulation(tmp_path_factory, "-DEMULATED_WAVE=64")
+
+
+@pytest.fixture(scope="session")
+def interpreted():
+    pytest.importorskip("triton")
+    from interpreter import Interpreter
+    from mlafuse.ops.triton import Triton
+
+    return Triton(Interpreter())
 
 
 def using(implementation):
     return patch.object(backends, "for_device", return_value=implementation)
 
 
-@pytest.fixture(params=["emulated", pytest.param("gpu", marks=pytest.mark.gpu)])
+_on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+
+
+@pytest.fixture(params=["emulated", "wave64", "interpreted", *map(_on_gpu, ON_GPU)])
 def device(request):
     torch.manual_seed(0)
     replay.forget()  # some tests plant faults beneath it
-    if request.param == "gpu":
-        assert isinstance(backends.for_device(torch.device("cuda", 0)), Native)
-        context = contextlib.nullcontext()
+    if request.param in ON_GPU:
+        where = torch.device("cuda", 0)
+        context = backends.using(ON_GPU[request.param], where)
     else:
-        context = using(request.getfixturevalue("emulated"))
+        where, context = torch.device("cpu"), using(request.getfixturevalue(request.param))
     with context:
-        yield torch.device("cuda:0" if request.param == "gpu" else "cpu")
+        yield where
 
 
 @pytest.fixture

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from unittest.mock import patch
@@ -5,7 +6,12 @@ from unittest.mock import patch
 import pytest
 
 from mlafuse import ops
-from mlafuse.check import command
+from mlafuse.check import command, trials
+from mlafuse.hardware import GPUS
+from mlafuse.ops import backends, library, reference, replay
+from mlafuse.ops.native import Native
+from mlafuse.plan import Kernels
+from mlafuse.settings import Backend
 from mlafuse_entrypoints.cli import main
 
 
@@ -19,7 +25,43 @@ def test_check_needs_no_host():
     assert done.stdout.endswith("Fused and unfused agree.\n")
 
 
-def test_the_kernels_pass(device):
+@pytest.fixture
+def on_an_amd_gpu(wave64):
+    """Its native kernels run on the CPU, and Triton is absent."""
+    loaded = {Backend.NATIVE: wave64, Backend.REFERENCE: reference}
+    replay.forget()
+    with (
+        patch.object(library, "gpu_of", return_value=GPUS["gfx942"]),
+        patch.object(backends, "installed_kernels", lambda: Kernels(triton_failure="no Triton")),
+        patch.object(backends, "load", lambda backend, _: loaded[backend]),
+        patch("torch.cuda.is_available", return_value=False),
+        patch.object(trials, "_BATCHES", (3,)),
+    ):
+        yield
+
+
+def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
+    assert command.run() == 0
+    report = capsys.readouterr().out
+    assert report.splitlines()[0].endswith("gfx942")
+    assert "The triton back end cannot run: no Triton." in report
+    passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
+    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"}
+
+
+def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):
+    every = [each for each in trials.every_kernel() if "gather" in str(each)]
+    with (
+        patch.object(Native, "gather_kv"),
+        patch.object(trials, "every_kernel", lambda: every),
+        patch.object(command, "_CASES", command._CASES[:1]),
+    ):
+        assert command.run() == 1
+    assert re.search(r"gather_kv.* bfloat16 +FAILED, is off by", capsys.readouterr().out)
+
+
+@pytest.mark.gpu
+def test_this_gpu_passes():
     assert command.run() == 0
 
 
@@ -48,5 +90,6 @@ def test_an_unknown_setting_exits_2(monkeypatch, capsys, variable, valid):
 
 def test_a_back_end_that_cannot_run_fails(monkeypatch, capsys):
     monkeypatch.setenv("MLAFUSE_BACKEND", "triton")
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
     assert main(["check"]) == 1
     assert "the triton back end cannot run" in capsys.readouterr().out

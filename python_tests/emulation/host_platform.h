@@ -10,6 +10,10 @@
 #include <functional>
 #include <vector>
 
+#ifndef EMULATED_WAVE
+#define EMULATED_WAVE 32
+#endif
+
 #define __global__
 #define __device__
 #define __forceinline__ inline
@@ -38,44 +42,55 @@ inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
 
 namespace emulation {
 
-constexpr int kMaxThreads = 1024, kStackBytes = 1 << 15;
+constexpr int kMaxThreads = 1024, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
 inline ucontext_t scheduler, threads[kMaxThreads];
 inline std::function<void()> body;
 inline uint64_t progress;
+inline bool finished[kMaxThreads];
+inline uint32_t shared_at[2][kMaxThreads];  // the generation in which a lane last showed a value
 
 struct Barrier {
-  uint32_t arrived = 0, generation = 0;
+  uint32_t participants, arrived, generation;
 
-  void wait(uint32_t participants) {
+  void wait() {
     const uint32_t mine = generation;
-    ++progress;
-    if (++arrived == participants) arrived = 0, ++generation;
-    while (generation == mine) swapcontext(&threads[threadIdx.x], &scheduler);
+    ++progress, ++arrived;
+    while (generation == mine) {
+      if (arrived == participants) arrived = 0, ++generation;
+      else swapcontext(&threads[threadIdx.x], &scheduler);
+    }
   }
 };
-inline Barrier block, teams[kMaxThreads / 32];
+inline Barrier block, waves[kMaxThreads / kWave];
 
-// Shows each lane of a team the values of all 32. Two buffers alternate, so one barrier suffices.
+// Shows each lane of a wave the values of all. Two buffers alternate, so one barrier suffices.
 template <class Value>
 const Value* share(Value value) {
   static Value values[2][kMaxThreads];
-  Barrier& team = teams[threadIdx.x / 32];
-  Value* buffer = values[team.generation % 2];
+  Barrier& wave = waves[threadIdx.x / kWave];
+  Value* buffer = values[wave.generation % 2];
   buffer[threadIdx.x] = value;
-  team.wait(32);
-  return buffer + threadIdx.x / 32 * 32;
+  shared_at[wave.generation % 2][threadIdx.x] = wave.generation;
+  wave.wait();
+  return buffer + threadIdx.x / kWave * kWave;
+}
+
+inline void finish() {
+  finished[threadIdx.x] = true;
+  ++progress, --waves[threadIdx.x / kWave].participants;
 }
 
 // False when some thread waits for one that will never come.
 inline bool run_block() {
   static std::vector<char> stacks(kMaxThreads * kStackBytes);
-  static bool finished[kMaxThreads];
+  block = {blockDim.x, 0, 0};
+  for (Barrier& wave : waves) wave = {0, 0, wave.generation + 2};
   for (uint32_t i = 0; i < blockDim.x; ++i) {
     getcontext(&threads[i]);
     threads[i].uc_stack = {&stacks[i * kStackBytes], 0, kStackBytes};
     threads[i].uc_link = &scheduler;
-    finished[i] = false;
-    makecontext(&threads[i], [] { body(), finished[threadIdx.x] = true, ++progress; }, 0);
+    finished[i] = false, ++waves[i / kWave].participants;
+    makecontext(&threads[i], [] { body(), finish(); }, 0);
   }
   for (bool running = true; running;) {
     const uint64_t before = progress;
@@ -91,15 +106,22 @@ inline bool run_block() {
 
 }  // namespace emulation
 
-inline void __syncthreads() { emulation::block.wait(blockDim.x); }
+inline void __syncthreads() { emulation::block.wait(); }
 
-inline float __shfl_xor(float value, int mask, int) {
-  return emulation::share(value)[(threadIdx.x % 32) ^ mask];
+// As HIP has it: a lane past the caller's run of `width` means the caller itself. A lane that takes
+// no part gives NaN.
+inline float __shfl_xor(float value, int mask, int width) {
+  using emulation::kWave;
+  const int lane = threadIdx.x % kWave, first = threadIdx.x - lane;
+  const int source = (lane ^ mask) < ((lane + width) & -width) ? lane ^ mask : lane;
+  const uint32_t generation = emulation::waves[first / kWave].generation;
+  const float* values = emulation::share(value);
+  return emulation::shared_at[generation % 2][first + source] == generation ? values[source] : NAN;
 }
 
 namespace mlafuse {
 
-constexpr bool kHasMma = true;
+constexpr bool kHasMma = emulation::kWave == 32;
 
 // m16n8k16, by the fragment layout in the PTX manual.
 template <class T>

@@ -30,7 +30,7 @@ def check(device, by_reference, name, tokens, width, dtype=torch.bfloat16, weigh
     x, residual = (torch.randn(2, tokens, width, device=device) * sizes).to(dtype)
     x[0, :32] = residual[0, :32] = 0
     weight = torch.randn(width, device=device).to(weight_dtype or dtype)
-    scale = torch.tensor(173.3, device=device) if form.quant == Quant.NVFP4 else None
+    scale = torch.tensor(17.33, device=device) if form.quant == Quant.NVFP4 else None
     total, options = residual.clone(), {"scale": scale, "keep_normed": True}
     values, scales, normed = ops.norm_quant(x, weight, 1e-6, form, total, **options)
     with by_reference():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mlafuse import ops
-from mlafuse.ops import checks, replay
+from mlafuse.ops import backends, checks, replay
 from tensors import assert_same_bytes
 
 
@@ -49,7 +49,7 @@ def test_new_tensors_get_their_own_results(device, query_dtype, nope, repeated):
         patch.object(checks, "rope_store", wraps=checks.rope_store) as vetted,
     ):
         second = step(device, 1, 2, query_dtype, nope)
-    assert vetted.called != repeated
+    assert vetted.called != (repeated and backends.for_device(device).multiplies)
     replay.forget()
     for got, want in zip(
         second + first, (*step(device, 1, 2, query_dtype, nope), *kept), strict=True

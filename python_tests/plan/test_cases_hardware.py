@@ -10,7 +10,7 @@ from mlafuse.formats import Activation, Quant
 from mlafuse.hardware import by_architecture, by_name
 from mlafuse.plan import Kernels, Launch, decide
 from mlafuse.plan.facts import Pattern
-from mlafuse.settings import Fusion, Settings
+from mlafuse.settings import Backend, Fusion, Settings
 
 
 def test_rocm_without_aiter_has_no_group_pattern_and_says_why():
@@ -51,10 +51,31 @@ def test_capabilities_80_and_89_differ_only_where_fp8_is_needed():
 
 
 def test_capabilities_100_and_103_each_need_their_own_build():
-    given = {"kernels": Kernels(architectures=frozenset({"sm100"}))}
+    given = {"kernels": Kernels(architectures=frozenset({"sm100"}), triton_failure="none")}
     assert first(model(fp8()), "B200", given=given)[1].enabled
     assert "not sm103" in first(model(fp8()), "B300", given=given)[1].reason
     assert first(model(fp8()), "B300")[1].enabled
+
+
+@pytest.mark.parametrize(
+    ("asked", "kernels", "backend"),
+    [
+        ("auto", Kernels(), "native"),
+        ("auto", Kernels(architectures=frozenset({"sm100"})), "triton"),
+        ("auto", Kernels(failure="no nvcc"), "triton"),
+        ("auto", Kernels(failure="no nvcc", triton_failure="no Triton"), None),
+        ("native", Kernels(failure="no nvcc"), None),
+        ("triton", Kernels(), "triton"),
+        ("triton", Kernels(triton_failure="no Triton"), None),
+    ],
+)
+def test_auto_means_native_and_then_triton(asked, kernels, backend):
+    layer, settings = first(model(fp8()), "H100")[0], Settings(backend=Backend(asked))
+    plan = decide([layer], by_name("H100"), Launch("vllm"), settings, kernels)
+    assert (plan.backend, plan.fuses_anything) == (backend, bool(backend))
+    if not backend:
+        reasons = "; ".join(filter(None, [kernels.failure, kernels.triton_failure]))
+        assert plan.layers[0].fusions[Fusion.ROPE_STORE].reason == reasons
 
 
 @pytest.mark.parametrize(("gpu", "allowed"), [("gfx942", False), ("gfx950", True)])

@@ -11,6 +11,8 @@ from mlafuse.hardware import CPU, Gpu, by_architecture
 from mlafuse.ops import replay
 
 _QUEUE = struct.Struct("Pii")
+_TOOLKIT, _COMPILER = ("hip", "hipcc") if torch.version.hip else ("cuda", "nvcc")
+PATH = Path(__file__).with_name(f"libmlafuse_{_TOOLKIT}.so")
 
 
 @functools.cache
@@ -59,11 +61,15 @@ class Library:
 @functools.cache
 def installed() -> Library | str:
     """The library for torch's kind of GPU, or why there is none."""
-    toolkit, compiler = ("hip", "hipcc") if torch.version.hip else ("cuda", "nvcc")
-    path = Path(__file__).with_name(f"libmlafuse_{toolkit}.so")
-    if not path.exists():
-        return f"mlafuse was installed without {compiler}, so it has no native kernels"
+    if not PATH.exists():
+        return f"mlafuse was installed without {_COMPILER}, so it has no native kernels"
     try:
-        return Library(path)
+        return Library(PATH)
     except (OSError, AttributeError) as error:
         return f"the native library did not load: {error}"
+
+
+def load_failure() -> str | None:
+    """Why a library that is there cannot be used. To have none is no fault."""
+    found = installed()
+    return found if isinstance(found, str) and PATH.exists() else None

@@ -1,6 +1,7 @@
 """The native back end: vets what only kernels care about, and packs csrc's parameter structs."""
 
 import struct
+from abc import ABC, abstractmethod
 
 import torch
 from torch import Tensor
@@ -31,8 +32,8 @@ SCALINGS = (
     *(Quant.NONE, Quant.FP8_STATIC, Quant.FP8_TOKEN, Quant.FP8_GROUP64, Quant.FP8_GROUP128),
     *(Quant.MXFP8, Quant.MXFP4, Quant.NVFP4),
 )
-_SCALE_LAYOUTS = {ScaleLayout.PACKED: 1, ScaleLayout.SWIZZLED: 2}  # the others go by their strides
-_LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
+SCALE_LAYOUTS = {ScaleLayout.PACKED: 1, ScaleLayout.SWIZZLED: 2}  # the others go by their strides
+LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
 _ABSENT = bytes(_VIEW.size)
 _MAX_COUNT = 2**31 - 1
 # The kernel absorbs in tiles of this many rows and columns. It beats a separate batched GEMM up to
@@ -100,7 +101,7 @@ def _cache(store: Store | None) -> bytes:
         capacity,
         *ownership,
         block_size,
-        _LAYOUTS.index(layout),
+        LAYOUTS.index(layout),
     )
 
 
@@ -119,11 +120,13 @@ def _require(refusal: str | None) -> None:
         raise InputError(refusal)
 
 
-class Native:
-    """The ops of one library."""
+class Packer(ABC):
+    """The ops, for kernels that take csrc's structs: the native ones and Triton's."""
 
-    def __init__(self, library: Library) -> None:
-        self._library = library
+    multiplies: bool  # whether the `rope_store` kernel can apply W_UK itself
+
+    @abstractmethod
+    def _launch(self, entry: str, device: torch.device, params: bytes) -> None: ...
 
     def norm_quant(self, call: NormQuant) -> None:
         """As reference.norm_quant."""
@@ -148,11 +151,11 @@ class Native:
             call.eps,
             *x.shape,
             SCALINGS.index(form.quant),
-            _SCALE_LAYOUTS.get(form.layout, 0),
+            SCALE_LAYOUTS.get(form.layout, 0),
             call.weight.dtype == torch.float32,
             x.dtype == torch.float16,
         )
-        self._library.launch("norm_quant", x.device, params)
+        self._launch("norm_quant", x.device, params)
 
     def rope_store(self, call: RopeStore) -> None:
         """As reference.rope_store."""
@@ -178,7 +181,7 @@ class Native:
         # Last, because it may launch a GEMM. The product must outlive the launch below.
         queries, _product = self._queries(call)
         tail = _TWO_INTS.pack(tokens, latent.dtype == torch.float16)
-        self._library.launch("rope_store", latent.device, keys + queries + rotary + tail)
+        self._launch("rope_store", latent.device, keys + queries + rotary + tail)
 
     def _queries(self, call: RopeStore) -> tuple[bytes, Tensor | None]:
         query, width = call.query, call.latent.shape[1]
@@ -200,7 +203,7 @@ class Native:
         by_column = w_uk.stride(2) != 1  # as SGLang keeps it
         rows = w_uk.transpose(1, 2) if by_column else w_uk
         if (
-            self._library.has_mma
+            self.multiplies
             and decodes * heads <= _ABSORB_HEADS
             and not (nope % _ABSORB_TILE or width % _ABSORB_TILE)
             and is_aligned(rows)
@@ -250,16 +253,14 @@ class Native:
             *(tokens, heads, selected, blocks * block_size, block_size),
             *(weights.dtype == torch.float32, call.hadamard, query.dtype == torch.float16),
         )
-        self._library.launch("indexer", query.device, params)
+        self._launch("indexer", query.device, params)
 
     def concat_k(self, nope: Tensor, rope: Tensor, out: Tensor) -> None:
         """As reference.concat_k."""
         _require(shape.width_refusal("nope", nope.shape[2], shape.VECTOR, shape.MAX_LATENT_WIDTH))
         _require(shape.rope_refusal("rope", rope.shape[1]))
         views = _view("nope", nope) + _view("rope", rope) + _view("out", out)
-        self._library.launch(
-            "concat_k", out.device, _CONCAT_K.pack(views, *nope.shape, rope.shape[1])
-        )
+        self._launch("concat_k", out.device, _CONCAT_K.pack(views, *nope.shape, rope.shape[1]))
 
     def gather_kv(self, call: Gather) -> None:
         """As reference.gather_kv."""
@@ -272,4 +273,14 @@ class Native:
         views += _VIEW.pack(replay.address(table), *table.stride()) + _indices(starts)
         types = cache.dtype == torch.float8_e4m3fnuz, out.dtype == torch.float16
         params = _GATHER_KV.pack(views, table.shape[1], *cache.shape, *types)
-        self._library.launch("gather_kv", cache.device, params)
+        self._launch("gather_kv", cache.device, params)
+
+
+class Native(Packer):
+    """The ops of one library."""
+
+    def __init__(self, library: Library) -> None:
+        self._library, self.multiplies = library, library.has_mma
+
+    def _launch(self, entry: str, device: torch.device, params: bytes) -> None:
+        self._library.launch(entry, device, params)

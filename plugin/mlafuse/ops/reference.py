@@ -222,9 +222,8 @@ def indexer(call: Indexer) -> None:
     if call.cache is None or call.slots is None or not call.slots.numel():
         return
     key = torch.layer_norm(call.key.float(), (WIDTH,), call.norm_weight, call.norm_bias, call.eps)
-    if call.hadamard:
-        call = call._replace(quantiser=replace(call.quantiser, power_of_two=False))
-    values, scales = _index_heads(key[:, None], call)
+    rule = replace(call.quantiser, power_of_two=False) if call.hadamard else call.quantiser
+    values, scales = _index_heads(key[:, None], call._replace(quantiser=rule))
     pages, rows = call.cache.flatten(1), call.cache.shape[1]
     for field, area in (values[:, 0], pages[:, : rows * WIDTH]), (scales, pages[:, rows * WIDTH :]):
         data = field.contiguous().view(torch.uint8)

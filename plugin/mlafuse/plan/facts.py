@@ -106,8 +106,9 @@ class Launch:
 
 @dataclass(frozen=True)
 class Kernels:
-    """What the native library holds. The defaults are a build for every known GPU."""
+    """What can run. The defaults are a native library built for every known GPU, and Triton."""
 
     architectures: frozenset[str] = frozenset(GPUS)
     quants: frozenset[Quant] = frozenset(Quant) - {Quant.NONE, Quant.FP8_TENSOR, Quant.OTHER}
     failure: str | None = None  # why the library is absent or cannot be trusted
+    triton_failure: str | None = None  # the same for Triton

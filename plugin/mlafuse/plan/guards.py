@@ -42,27 +42,41 @@ def decide(
 ) -> Plan:
     """Decide every fusion of every layer."""
     guards = _Guards(gpu, launch, settings, kernels)
-    backend = Backend.NATIVE if settings.backend == Backend.AUTO else settings.backend
     return Plan(
         gpu=gpu,
         launch=launch,
-        backend=None if backend_refusal(gpu, settings.backend, kernels) else backend,
+        backend=backend_for(gpu, settings.backend, kernels),
         layers=tuple(guards.layer(layer) for layer in sorted(layers, key=lambda each: each.draft)),
         patterns={pattern: guards.pattern(pattern) for pattern in Pattern},
         moe=moe,
     )
 
 
+def candidates(backend: Backend) -> tuple[Backend, ...]:
+    """What a setting allows, best first. `auto` never picks the slow reference."""
+    return (Backend.NATIVE, Backend.TRITON) if backend == Backend.AUTO else (backend,)
+
+
+def backend_for(gpu: Gpu, backend: Backend, kernels: Kernels) -> Backend | None:
+    """The back end that runs the ops on `gpu` under this setting, if any does."""
+    return next((each for each in candidates(backend) if not _refusal(gpu, each, kernels)), None)
+
+
 def backend_refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
-    """Why `backend` cannot run the ops on `gpu`. `auto` never picks the slow reference."""
+    """Why nothing that this setting allows can run the ops on `gpu`."""
+    reasons = [_refusal(gpu, each, kernels) or "" for each in candidates(backend)]
+    return "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
+
+
+def _refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
     if backend == Backend.REFERENCE:
         return None
-    if backend == Backend.TRITON:
-        return "MLAFUSE_BACKEND=triton, and this version has no Triton kernels"
     if gpu == CPU:
         return "there is no GPU"
     if not gpu.known:
         return f"{gpu.architecture} is not a GPU that mlafuse knows"
+    if backend == Backend.TRITON:
+        return kernels.triton_failure
     if kernels.failure:
         return kernels.failure
     if gpu.architecture not in kernels.architectures:

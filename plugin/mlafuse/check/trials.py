@@ -1,0 +1,327 @@
+"""Trials: a kernel against the reference, on scratch buffers."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlafuse import ops
+from mlafuse.check.formats import dequantise, empty_cache, index_keys, read_cache, relative_error
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Ownership, Quant, ScaleLayout
+from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.formats.shape import norm_refusal
+from mlafuse.ops import backends, library
+from mlafuse.plan import Plan
+from mlafuse.plan.facts import Pattern
+from mlafuse.settings import Backend, Fusion
+
+# Sums in another order move a few FP8 values by one step, which stays far below this. Another
+# rounding of the scales would exceed it, since it moves most values.
+_TOLERANCE = 0.01
+_FP4_TOLERANCE = 0.03  # its steps are four times as large
+# Kernels and quantisers change at 32 and 64 tokens.
+_BATCHES = (3, 67)
+_PERIOD = 65521  # Drawing more values is slow. As it is prime, no two rows repeat each other.
+_SCALES = {Quant.FP8_STATIC: 0.03, Quant.NVFP4: 17.33}
+_FORMS = (
+    *("none", "fp8-static", "fp8-token", "fp8-token:fast_token", "fp8-group64:column:floored"),
+    *("fp8-group128", "fp8-group128:tma:ue8m0:swap_ab", "fp8-group128:packed:ue8m0:fast_group"),
+    *("mxfp8", "mxfp8:swizzled", "mxfp4", "nvfp4:swizzled"),
+)
+_PATTERN_FORMS = {
+    Pattern.STATIC: Activation(Quant.FP8_STATIC),
+    Pattern.TOKEN: Activation(Quant.FP8_TOKEN),
+    Pattern.GROUP: Activation(Quant.FP8_GROUP128, ScaleLayout.TMA),
+    Pattern.PACKED: Activation(Quant.FP8_GROUP128, ScaleLayout.PACKED, ue8m0=True),
+    Pattern.MXFP8: Activation(Quant.MXFP8, ScaleLayout.SWIZZLED),
+    Pattern.MXFP4: Activation(Quant.MXFP4),
+    Pattern.NVFP4: Activation(Quant.NVFP4, ScaleLayout.SWIZZLED),
+}
+
+
+@dataclasses.dataclass
+class Bench:
+    """Makes the same inputs on any device, and leaves the global generator alone."""
+
+    device: torch.device
+    dtype: torch.dtype
+    fp8: torch.dtype
+
+    def __post_init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def random(self, *size: int) -> Tensor:
+        count = math.prod(size)
+        draws = min(count, _PERIOD)
+        values = torch.randn(draws, generator=self._generator, dtype=self.dtype, device="cpu")
+        return values.repeat(count // _PERIOD + 1)[:count].view(size).to(self.device)
+
+    def tensor(self, values: Sequence[float]) -> Tensor:
+        dtype = torch.int64 if isinstance(values[0], int) else torch.float32
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+
+class Trial(NamedTuple):
+    """`run` calls an op on `shapes` in a model of `dtype`, and returns the results on the CPU."""
+
+    dtype: str
+    run: Callable[..., list[Tensor]]
+    shapes: tuple[Any, ...] = ()
+
+    def __str__(self) -> str:
+        names = (
+            "x".join(map(str, dataclasses.astuple(each))) if isinstance(each, MlaShape) else each
+            for each in self.shapes
+        )
+        return f"{self.run.__name__.lstrip('_')}({', '.join(map(str, names))})"
+
+    @property
+    def tolerance(self) -> float:
+        """The relative error that a right kernel stays within."""
+        if self.run in (_every_fp8, _every_fp4, _concat_k, _gather_kv):
+            return 0.0
+        coarse = any(isinstance(each, Activation) and each.quant.is_fp4 for each in self.shapes)
+        return _FP4_TOLERANCE if coarse else _TOLERANCE
+
+    def error(self, backend: Backend, device: torch.device) -> float:
+        """The largest relative error of a result, against the reference on the CPU."""
+        types = getattr(torch, self.dtype), getattr(torch, library.gpu_of(device).fp8_dtype)
+        results = []
+        for each, where in (backend, device), (Backend.REFERENCE, torch.device("cpu")):
+            with backends.using(each, where):
+                results.append(self.run(Bench(where, *types), *self.shapes))
+        errors = [relative_error(*pair) for pair in zip(*results, strict=True)]
+        return float(torch.tensor(errors, device="cpu").max())  # which keeps NaN
+
+    def miss(self, backend: Backend, device: torch.device) -> str | None:
+        """How the kernel fails, if it does."""
+        try:
+            error = self.error(backend, device)
+        except Exception as problem:  # Triton's compiler has errors of many kinds.
+            return f"failed: {type(problem).__name__}: {problem}"
+        return None if error <= self.tolerance else f"is off by {error:.1%}"
+
+
+def every_kernel() -> Iterator[Trial]:
+    """Trials of every op in every format, mostly at DeepSeek-V3's shapes."""
+    yield Trial("bfloat16", _every_fp8)
+    yield Trial("bfloat16", _every_fp4)
+    for name in _FORMS:
+        yield Trial("bfloat16", _norm_quant, (7168, Activation.parse(name)))
+    for width, name in (1536, "fp8-group128:column"), (16384, "fp8-token"), (2048, "mxfp4"):
+        yield Trial("float16", _norm_quant, (width, Activation.parse(name)))
+    shape = MlaShape(16, 1536, 512, 128, 64, 128)
+    for layout in CacheLayout:
+        yield Trial("bfloat16", _rope_store, (shape, layout))
+        yield Trial("bfloat16", _store_kv, (shape, layout))
+    # These heads fit no tile, so a GEMM makes the absorbed query.
+    yield Trial("float16", _rope_store, (MlaShape(5, 768, 256, 72, 32, 64), CacheLayout.FP8))
+    for dtype in "bfloat16", "float16":
+        yield Trial(dtype, _concat_k, (shape,))
+        yield Trial(dtype, _gather_kv, (shape,))
+        yield Trial(dtype, _indexer, (64,))
+
+
+def of_plan(plan: Plan) -> Iterator[Trial]:
+    """A trial of every kernel that `plan` can launch. With Triton, they compile every variant."""
+    forms = [_PATTERN_FORMS[name] for name, verdict in plan.patterns.items() if verdict.enabled]
+    for each in plan.layers:
+        layer, fusions = each.layer, each.fusions
+        for form in filter(None, [fusions[Fusion.INPUT_NORM_QUANT].emits, *forms]):
+            takes = not norm_refusal("x", layer.hidden_size, form.quant.span)
+            if takes and layer.dtype in ("bfloat16", "float16"):
+                yield Trial(
+                    layer.dtype,
+                    _norm_quant,
+                    (
+                        layer.hidden_size,
+                        form,
+                    ),
+                )
+        if not layer.mla:
+            continue
+        if fusions[Fusion.INPUT_NORM].enabled:
+            yield Trial(
+                layer.dtype,
+                _norm_quant,
+                (
+                    layer.hidden_size,
+                    Activation(Quant.NONE),
+                ),
+            )
+        if emitted := fusions[Fusion.Q_NORM_QUANT].emits:
+            yield Trial(
+                layer.dtype,
+                _norm_quant,
+                (
+                    layer.mla.shape.q_lora_rank,
+                    emitted,
+                ),
+            )
+        elif layer.bundle and fusions[Fusion.ROPE_STORE].enabled:  # its hook does the q norm too
+            yield Trial(layer.dtype, _norm, (layer.mla.shape.q_lora_rank,))
+        if fusions[Fusion.ROPE_STORE].enabled:
+            yield Trial(
+                layer.dtype,
+                _rope_store,
+                (
+                    layer.mla.shape,
+                    layer.mla.cache.layout,
+                ),
+            )
+        if fusions[Fusion.CONCAT_K].enabled:
+            yield Trial(layer.dtype, _concat_k, (layer.mla.shape,))
+        if layer.mla.indexer and fusions[Fusion.INDEXER].enabled:
+            yield Trial(layer.dtype, _indexer, (layer.mla.indexer.num_heads,))
+        if plan.launch.pooled and fusions[Fusion.STORE_KV].enabled:
+            yield Trial(
+                layer.dtype,
+                _store_kv,
+                (
+                    layer.mla.shape,
+                    layer.mla.cache.layout,
+                ),
+            )
+        if plan.launch.pooled and fusions[Fusion.GATHER_KV].enabled:
+            yield Trial(layer.dtype, _gather_kv, (layer.mla.shape,))
+
+
+def _norm_quant(bench: Bench, width: int, form: Activation) -> list[Tensor]:
+    results = []
+    scale = bench.tensor([_SCALES[form.quant]]) if form.quant in _SCALES else None
+    for tokens in _BATCHES:
+        x, residual = bench.random(tokens, width), bench.random(tokens, width)
+        values, scales = ops.norm_quant(
+            x, bench.random(width), 1e-6, form, residual, scale=scale, fp8_dtype=bench.fp8
+        )
+        values = values.cpu() if scales is None else dequantise(values.cpu(), _to_cpu(scales), form)
+        results += [values, residual.cpu()]
+    return results
+
+
+def _norm(bench: Bench, width: int) -> list[Tensor]:
+    return [ops.norm_quant(bench.random(3, width), bench.random(width), 1e-6, "none")[0].cpu()]
+
+
+def _to_cpu(tensor: Tensor) -> Tensor:
+    """Copied as it lies, so that no kernel of torch's is loaded for our sake."""
+    storage = tensor.untyped_storage().cpu()
+    return torch.empty(0, dtype=tensor.dtype, device="cpu").set_(
+        storage, 0, tensor.shape, tensor.stride()
+    )
+
+
+def _rope_store(bench: Bench, shape: MlaShape, layout: CacheLayout) -> list[Tensor]:
+    heads, width, nope, rope = (
+        shape.num_heads,
+        shape.kv_lora_rank,
+        shape.qk_nope_head_dim,
+        shape.qk_rope_head_dim,
+    )
+    results: list[Tensor] = []
+    tokens, decodes = 7, 3
+    for neox, query_dtype in (False, bench.fp8), (True, bench.dtype):
+        # Row by row as vLLM keeps it, then column by column as SGLang does.
+        w_uk = bench.random(heads, width, nope).mT if neox else bench.random(heads, nope, width)
+        query, keys = bench.random(tokens, heads, nope + rope), bench.random(tokens, width + rope)
+        cache = empty_cache(layout, 2, 4, width, rope, bench.dtype, bench.fp8).to(bench.device)
+        outputs = bench.random(tokens, width), bench.random(tokens, rope)
+        decode_query = query.new_empty(decodes, heads, width + rope, dtype=query_dtype)
+        ops.rope_store(
+            *(query, keys[:, :width], keys[:, width:], bench.random(width), 1e-6),
+            positions=bench.tensor([5, 0, 1, 2, 3, 4, 7]),
+            cos_sin=bench.random(8, rope) if rope else None,
+            neox=neox,
+            cache=cache,
+            slots=bench.tensor([6, -1, 0, 1, 3, 4]),
+            layout=layout,
+            scale=bench.tensor([0.3]),
+            latent_out=outputs[0],
+            rope_out=outputs[1],
+            w_uk=w_uk,
+            decode_query=decode_query,
+            query_scale=bench.tensor([0.3]) if query_dtype == bench.fp8 else None,
+        )
+        results += read_cache(cache.cpu(), layout, width)
+        results += [each.cpu() for each in (query, *outputs)]
+        results += decode_query.cpu().split([width, rope], -1)
+    return results
+
+
+def _indexer(bench: Bench, heads: int) -> list[Tensor]:
+    results: list[Tensor] = []
+    tokens = 4
+    for neox in False, True:
+        cache = torch.zeros(2, 4, TOKEN_BYTES, dtype=torch.uint8, device="cpu").to(bench.device)
+        selection = torch.zeros(tokens, 8, dtype=torch.int32, device="cpu").to(bench.device)
+        outputs = ops.indexer(
+            bench.random(tokens, heads, WIDTH),
+            bench.random(tokens, WIDTH),
+            bench.random(tokens, heads),
+            bench.tensor([1 + i % 5 / 8 for i in range(WIDTH)]),
+            bench.tensor([i % 7 / 8 for i in range(WIDTH)]),
+            1e-6,
+            softmax_scale=WIDTH**-0.5,
+            positions=bench.tensor([5, 0, 1, 7]),
+            cos_sin=bench.random(8, ROPE_WIDTH),
+            neox=neox,
+            hadamard=neox,
+            cache=cache,
+            slots=bench.tensor([6, -1, 0]),
+            selection=selection,
+            fp8_dtype=bench.fp8,
+        )
+        keys, scales = index_keys(cache.cpu())
+        results += [keys.view(bench.fp8).float() * scales[:, None]]
+        results += [each.cpu() for each in (*outputs, selection)]
+    return results
+
+
+def _concat_k(bench: Bench, shape: MlaShape) -> list[Tensor]:
+    nope = shape.qk_nope_head_dim
+    keys_and_values = bench.random(5, shape.num_heads, nope + shape.v_head_dim)
+    return [
+        ops.concat_k(keys_and_values[..., :nope], bench.random(5, shape.qk_rope_head_dim)).cpu()
+    ]
+
+
+def _store_kv(bench: Bench, shape: MlaShape, layout: CacheLayout) -> list[Tensor]:
+    width, rope = shape.kv_lora_rank, shape.qk_rope_head_dim
+    cache = empty_cache(layout, 8, 1, width, rope, bench.dtype, bench.fp8).to(bench.device)
+    keys, slots = bench.random(7, width + rope), bench.tensor([0, 2, 3, 4, 8, 10, 14])
+    parts, ownership = (keys[:, :width], keys[:, width:]), Ownership(reserved=1, ranks=2)
+    ops.store_kv(cache, slots, *parts, layout, ue8m0=False, fast_math=True, ownership=ownership)
+    return list(read_cache(cache.cpu(), layout, width))
+
+
+def _gather_kv(bench: Bench, shape: MlaShape) -> list[Tensor]:
+    size = 6, 2, shape.kv_lora_rank + shape.qk_rope_head_dim
+    cache, out = bench.random(*size).cpu().to(bench.fp8).to(bench.device), bench.random(*size)
+    table = torch.tensor([[4, 1], [2, 5]], dtype=torch.int32, device=bench.device)
+    ops.gather_kv(cache, table, bench.tensor([0, 3, 4]), out)
+    return [out.cpu()]
+
+
+def _every_value(bench: Bench) -> Tensor:
+    """All 65,536 bit patterns, with NaNs made zero."""
+    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16, device="cpu").view(bench.dtype)
+    return torch.where(values.isnan(), 0, values)
+
+
+def _every_fp8(bench: Bench) -> list[Tensor]:
+    cache = empty_cache(CacheLayout.FP8, 128, 1, 512, 64, bench.dtype, bench.fp8).to(bench.device)
+    latent = _every_value(bench).view(128, 512).to(bench.device)
+    ops.store_kv(cache, bench.tensor(range(128)), latent, latent[:, :64], CacheLayout.FP8)
+    return [cache.cpu().view(torch.uint8)]
+
+
+def _every_fp4(bench: Bench) -> list[Tensor]:
+    """Ones norm to their weight. Beside a 6, all values under 7 meet a scale of 1."""
+    values = _every_value(bench).view(-1, 16)
+    weights = torch.cat([values, torch.full_like(values, 6)], 1).view(-1, 16384)
+    ones = torch.ones_like(weights[:1]).to(bench.device)
+    results = [ops.norm_quant(ones, each, 0.0, Quant.MXFP4) for each in weights.to(bench.device)]
+    return [each.cpu() for pair in results for each in pair]

@@ -1,0 +1,117 @@
+"""setup.py's builds of csrc, for GPUs that are not here."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from mlafuse.ops import library
+from toolkits import require
+
+ROOT = Path(__file__).parents[2]
+# Each with its wave width and its instruction for FP8.
+AMD = {
+    "gfx90a": (64, None),
+    "gfx942": (64, "v_cvt_pk_fp8_f32"),
+    "gfx950": (64, "v_cvt_pk_fp8_f32"),
+    "gfx1201": (32, "v_cvt_pk_fp8_f32"),
+}
+NVIDIA = {"sm80", "sm89", "sm90", "sm100", "sm103", "sm120"}
+CUOBJDUMP = "backends/nvidia/bin/cuobjdump"
+NO_TOOLKIT = {"CUDA_HOME": os.devnull, "ROCM_PATH": os.devnull}
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def build(folder, **environment):
+    """The libraries that setup.py makes in `folder`."""
+    places = f"--build-lib={folder}", f"--build-temp={folder}"
+    run(sys.executable, "setup.py", "build_ext", *places, cwd=ROOT, env=os.environ | environment)
+    return sorted(folder.rglob("*.so"))
+
+
+@pytest.fixture(scope="module")
+def rocm():
+    """A real ROCm, or what scripts/install-rocm makes."""
+    homes = os.environ.get("ROCM_PATH"), ROOT / ".venv-rocm", "/opt/rocm"
+    found = (Path(home) for home in homes if home and Path(home, "bin/hipcc").exists())
+    return require("ROCm", lambda: next(found, None))
+
+
+@pytest.fixture(scope="module")
+def hip_library(rocm, tmp_path_factory):
+    options = NO_TOOLKIT | {"ROCM_PATH": str(rocm), "PYTORCH_ROCM_ARCH": ";".join(AMD)}
+    (built,) = build(tmp_path_factory.mktemp("hip"), **options)
+    run(rocm / "llvm/bin/llvm-objdump", "--offloading", built.name, cwd=built.parent)
+    return built
+
+
+def test_the_hip_library_links_and_names_what_it_holds(rocm, hip_library):
+    assert hip_library.name == "libmlafuse_hip.so"
+    names = re.search(rb"gfx\w+(:gfx\w+)+", hip_library.read_bytes())[0]
+    assert set(names.decode().split(":")) == set(AMD)
+    symbols = run(rocm / "llvm/bin/llvm-readelf", "--dyn-syms", hip_library)
+    assert "hipLaunchKernel@hip" in symbols
+    assert not re.search(r"UND .*mlafuse", symbols)
+
+
+@pytest.mark.parametrize("architecture", AMD)
+def test_hip_kernels_use_no_scratch_and_move_16_bytes(rocm, hip_library, architecture):
+    (code,) = hip_library.parent.glob(f"*amdhsa*{architecture}")
+    notes = run(rocm / "llvm/bin/llvm-readelf", "--notes", code)
+    listing = run(rocm / "llvm/bin/llvm-objdump", "-d", code)
+    kernels = re.findall(r"\.name: +(\w+_kernel\w*)", notes)
+    wave, conversion = AMD[architecture]
+    for op in "norm_quant", "rope_store", "indexer", "concat_k", "gather_kv":
+        assert any(op in name for name in kernels)
+    fields = dict.fromkeys(
+        ("private_segment_fixed_size", "sgpr_spill_count", "vgpr_spill_count"), 0
+    )
+    for field, wanted in (fields | {"wavefront_size": wave}).items():
+        values = map(int, re.findall(rf"\.{field}: +(\d+)", notes))
+        wrong = [name for name, each in zip(kernels, values, strict=True) if each != wanted]
+        assert not wrong, field
+    for name in kernels:
+        body = listing.partition(f"<{name}>:")[2].partition("\n\n")[0]
+        assert re.search(r"(load|store)_(dwordx4|b128)", body), name
+    assert set(re.findall(r"v_cvt_pk_fp8_f32", listing)) == ({conversion} - {None})
+
+
+def test_the_installed_cuda_library_holds_what_it_names():
+    require("The CUDA library", lambda: "cuda" in library.PATH.name and library.PATH.exists())
+    tool = Path(require("Triton", lambda: __import__("triton")).__path__[0], CUOBJDUMP)
+    held = {f"sm{each}" for each in re.findall(r"\.sm_(\d+)\.", run(tool, "-lelf", library.PATH))}
+    assert held >= library.installed().architectures
+    if os.environ.get("CI"):
+        assert library.installed().architectures >= NVIDIA
+
+
+def test_without_a_toolkit_nothing_is_built(tmp_path):
+    assert build(tmp_path, **NO_TOOLKIT) == []
+
+
+@pytest.mark.parametrize(
+    ("asked", "named"),
+    [
+        ("9.0", "sm90"),
+        ("7.5 8.0;8.9 9.0a;10.0f 10.3;12.0+PTX", "sm80:sm89:sm90:sm100:sm103:sm120"),
+        ("Hopper;8.0", "sm80:sm90"),
+    ],
+)
+def test_the_cuda_architecture_list_is_honoured(tmp_path, asked, named):
+    """With an nvcc that writes its arguments in place of a library."""
+    (tmp_path / "bin").mkdir()
+    script = '#!/bin/bash\n[[ $1 == --list-gpu-code ]] || echo "$@" > "${@: -1}"\n'
+    (tmp_path / "bin/nvcc").write_text(script)
+    (tmp_path / "bin/nvcc").chmod(0o755)
+    options = NO_TOOLKIT | {"CUDA_HOME": str(tmp_path), "TORCH_CUDA_ARCH_LIST": asked}
+    command = build(tmp_path, **options)[0].read_text()
+    assert f"-DMLAFUSE_ARCHITECTURES={named} " in command
+    assert re.findall(r"code=sm_(\d+)", command) == re.findall(r"\d+", named)
