@@ -62,7 +62,8 @@ def fuse(
     launch = describe.describe_launch(config, model)
     layers = describe.describe_layers(model, draft, config, launch)
     plan = startup.proven_plan(
-        list(layers.values()), launch, settings, device, moe.chosen(model), _LOG
+        *(list(layers.values()), launch, settings, device, moe.chosen(model), _LOG),
+        group=get_tp_group().cpu_group,
     )
     # AITER does both latent norms in one kernel.
     norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or settings.over_aiter
