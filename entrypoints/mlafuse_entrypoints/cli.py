@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from mlafuse import __version__
+from mlafuse.bench import command as bench
 from mlafuse.errors import InputError
 from mlafuse.explain import command as explain
 from mlafuse.explain.table import printable
@@ -28,6 +29,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     explaining = commands.add_parser("explain", help=summary, description=summary)
     explain.add_arguments(explaining)
     explaining.set_defaults(run=explain.run)
+    summary = "time the ops and the prologue beside the installed peers"
+    timing = commands.add_parser("bench", help=summary, description=summary)
+    bench.add_arguments(timing)
+    timing.set_defaults(run=bench.run)
     arguments = parser.parse_args(argv)
     try:
         return int(arguments.run(arguments))

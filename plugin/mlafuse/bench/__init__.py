@@ -1,0 +1,1 @@
+"""`mlafuse bench`: the ops beside their peers, on this machine's GPU."""

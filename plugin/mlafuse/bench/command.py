@@ -1,0 +1,109 @@
+"""`mlafuse bench`: its flags, the layer that they describe, and its output."""
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import sys
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from mlafuse import __version__
+from mlafuse.bench import report
+from mlafuse.errors import InputError
+from mlafuse.explain import Options, explain
+from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.hardware import GPUS
+from mlafuse.plan import Cache, Layer, Mla, Projection
+
+_SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
+_QUANTS = (Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64)
+_CHARTS = (".png", ".svg", ".pdf")
+_DEEPSEEK_V3 = MlaShape(128, 1536, 512, 128, 64, 128)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the flags."""
+    add = parser.add_argument
+    add("model", metavar="MODEL", nargs="?", help="as for explain; DeepSeek-V3 if left out")
+    add("--tensor-parallel-size", type=int, default=8, metavar="N", help="ranks (default: 8)")
+    add("--kv-cache-dtype", choices=["auto", "fp8"], default="fp8", help="(default: fp8)")
+    add("--tokens", type=int, nargs="+", default=_SIZES, metavar="N", help="the batch sizes")
+    add("--json", action="store_true", help="print JSON")
+    add("--plot", type=Path, metavar="FILE", help="also save a chart, such as bench.png")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Measure and print. Everything that can be refused is, before the first measurement."""
+    if wrong := [each for each in arguments.tokens if not 1 <= each <= _SIZES[-1]]:
+        raise InputError(f"--tokens: expected sizes from 1 to {_SIZES[-1]}, got {wrong[0]}")
+    if chart := arguments.plot:
+        if chart.suffix.lower() not in _CHARTS or not chart.parent.is_dir():
+            kinds = ", ".join(_CHARTS)
+            raise InputError(f"--plot {chart}: expected a {kinds} file in a folder that exists")
+        if not importlib.util.find_spec("matplotlib"):
+            raise InputError("--plot needs matplotlib: pip install matplotlib")
+    layer = _layer(arguments.model, arguments.tensor_parallel_size, arguments.kv_cache_dtype)
+    with contextlib.redirect_stdout(sys.stderr):  # The hosts log to stdout.
+        found = _measure(layer, arguments.tokens)
+    print(json.dumps(found, indent=2) if arguments.json else report.table(found))
+    if chart:
+        report.plot(found, chart)
+    return 0
+
+
+def _layer(model: str | None, ranks: int, cache: str) -> Layer:
+    if model is None:
+        if ranks < 1 or _DEEPSEEK_V3.num_heads % ranks:
+            raise InputError(f"--tensor-parallel-size: 128 heads cannot be split by {ranks}")
+        shape = replace(_DEEPSEEK_V3, num_heads=_DEEPSEEK_V3.num_heads // ranks)
+        mla = Mla(shape, Cache(CacheLayout.FP8 if cache == "fp8" else CacheLayout.PLAIN, ""))
+        return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla)
+    # Hopper's layouts are those that the ops write, whatever the GPU.
+    options = Options(tensor_parallel_size=ranks, kv_cache_dtype=cache)
+    layers = (each.layer for each in explain(model, GPUS["sm90"], options).plan.layers)
+    layer = next((each for each in layers if each.mla), None)
+    if not layer or not layer.mla or not isinstance(layer.mla.cache.layout, CacheLayout):
+        raise InputError(f"{model}: it has no MLA layer whose cache mlafuse writes")
+    if against := layer.mla.shape.refusal():
+        raise InputError(f"{model}: {against}")
+    return layer
+
+
+def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
+    import torch
+
+    from mlafuse.bench.measure import measure
+    from mlafuse.bench.workload import Workload
+    from mlafuse.ops import backends, library
+    from mlafuse.plan.guards import backend_for, backend_refusal
+    from mlafuse.settings import Settings
+
+    if not torch.cuda.is_available():
+        raise InputError("bench needs a GPU, and torch finds none")
+    device, mla, asked = torch.device("cuda", 0), layer.mla, Settings.from_environment().backend
+    gpu, kernels, quant = (
+        library.gpu_of(device),
+        backends.installed_kernels(),
+        layer.inputs[0].quant,
+    )
+    if not (backend := backend_for(gpu, asked, kernels)):
+        raise InputError(f"there are no kernels to time: {backend_refusal(gpu, asked, kernels)}")
+    assert mla
+    work = Workload(
+        *(layer.hidden_size, mla.shape),
+        quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE,
+        CacheLayout(mla.cache.layout),
+        mla.indexer and mla.indexer.num_heads,
+        *(getattr(torch, gpu.fp8_dtype), device),
+    )
+    facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}
+    return {
+        "version": __version__,
+        "backend": backend,
+        "gpu": torch.cuda.get_device_name(device),
+        "torch": torch.__version__,
+        "layer": facts | {"cache": work.layout},
+        **measure(work, sizes),
+    }

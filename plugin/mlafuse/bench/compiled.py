@@ -1,0 +1,103 @@
+"""torch.compile as a peer: each op in plain PyTorch, compiled whole for any number of tokens."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from mlafuse.bench.steps import Steps
+from mlafuse.bench.workload import EPS, Inputs, Workload
+from mlafuse.formats import CacheLayout, Quant
+from mlafuse.formats.cache import TILE
+from mlafuse.ops import reference
+from mlafuse.ops.calls import Rotary
+from mlafuse.ops.quantiser import FP8_DTYPES
+
+_compile = partial(torch.compile, fullgraph=True)
+
+
+def _quantised(x: Tensor, size: int, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    groups = x.float().unflatten(1, (-1, size))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / FP8_DTYPES[dtype]
+    return reference.to_fp8(groups / scales, dtype).flatten(1), scales[..., 0]
+
+
+def _norm_quant(
+    work: Workload, x: Tensor, weight: Tensor, residual: Tensor | None
+) -> tuple[Tensor, ...]:
+    total = x if residual is None else x.float() + residual
+    normed = reference.rms_norm(total, weight, EPS, x.dtype)
+    kept = () if residual is None else (total.to(x.dtype),)
+    if work.quant == Quant.NONE:
+        return normed, *kept
+    return *_quantised(normed, work.quant.group_size or x.shape[1], work.fp8), *kept
+
+
+def _store(layout: CacheLayout, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
+    if layout == CacheLayout.DS_MLA:
+        parts = *_quantised(latent, TILE, torch.float8_e4m3fn), rope.contiguous()
+        rows = torch.cat([each.view(torch.uint8) for each in parts], 1)
+    else:
+        rows = torch.cat([latent, rope], 1)
+    cache[slots] = reference.to_fp8(rows, cache.dtype) if layout == CacheLayout.FP8 else rows
+
+
+def _keys_and_query(
+    work: Workload,
+    rotary: Rotary,
+    target: tuple[Tensor, Tensor],
+    weights: tuple[Tensor, Tensor | None],
+    *tensors: Tensor,
+) -> tuple[Tensor, ...]:
+    (query, latent, rope), (gain, w_uk) = tensors, weights
+    latent = reference.rms_norm(latent, gain, EPS, latent.dtype)
+    rope = reference.rotate(rope[:, None], rotary)[:, 0]
+    _store(work.layout, *target, latent, rope)
+    nope, turning = query.tensor_split([work.shape.qk_nope_head_dim], -1)
+    rotated = reference.rotate(turning, rotary)
+    if w_uk is None:
+        return latent, rope, rotated
+    joined = torch.cat([torch.bmm(nope.transpose(0, 1), w_uk).transpose(0, 1), rotated], -1)
+    return (reference.to_fp8(joined, work.fp8) if work.layout == CacheLayout.FP8 else joined,)
+
+
+def _concat_k(nope: Tensor, rope: Tensor) -> Tensor:
+    return torch.cat([nope, rope[:, None].expand(-1, nope.shape[1], -1)], -1)
+
+
+def _gather(cache: Tensor, slots: Tensor, out: Tensor) -> None:
+    out[slots] = cache[slots].to(out.dtype)
+
+
+class Compiled(Steps):
+    """Dynamo specialises on the first batch size, and goes dynamic at the second."""
+
+    def __init__(self, work: Workload) -> None:
+        super().__init__(work)
+        torch._dynamo.config.recompile_limit = 32
+        self._norm_quant, self._store = _compile(_norm_quant), _compile(_store)
+        self._keys_and_query = _compile(_keys_and_query)
+        self._concat_k, self._gather = _compile(_concat_k), _compile(_gather)
+
+    def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+        # A model's widths are constants to its compiler.
+        for each in filter(torch.is_tensor, (x, weight, residual)):
+            torch._dynamo.mark_static(each, each.dim() - 1)  # type: ignore[union-attr]
+        return self._norm_quant(self.work, x, weight, residual)[0]
+
+    def store(self, given: Inputs, latent: Tensor, rope: Tensor) -> None:
+        self._store(self.work.layout, given.cache.flatten(0, 1), given.slots, latent, rope)
+
+    def keys_and_query(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> object:
+        weights = given.gains[1], given.w_uk if given.decodes else None
+        rotary, target = Rotary(*given.rotary, False), (given.cache.flatten(0, 1), given.slots)
+        return self._keys_and_query(self.work, rotary, target, weights, query, latent, rope)
+
+    def concat_k(self, given: Inputs) -> Tensor:
+        return self._concat_k(given.own_keys, given.latents[:, -given.widths[2] :])
+
+    def gather_kv(self, given: Inputs) -> object:
+        return self._gather(given.cache.flatten(0, 1), given.slots, given.live[2].flatten(0, 1))
+
+
+VARIANTS = (Compiled,)

@@ -1,0 +1,47 @@
+"""Times calls in a CUDA graph, with nothing of theirs in the L2 cache."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+_REPLAYS = 11
+_FLUSH_BYTES = 1 << 29  # twice MI300X's last-level cache
+
+
+class Time(NamedTuple):
+    """The median of the replays and half their interquartile range, in microseconds a call."""
+
+    median: float
+    spread: float
+
+
+def time_calls(calls: Sequence[Callable[[], object]]) -> Time:
+    """`calls` do the same work on different memory. Each runs once beforehand."""
+    for call in calls:
+        call()
+    graph, flush = torch.cuda.CUDAGraph(), torch.empty(_FLUSH_BYTES // 4, device="cuda")
+    with torch.cuda.graph(graph):
+        results = [call() for call in calls]  # held, so that no two share their output's memory
+    laps = []
+    for _ in range(_REPLAYS + 1):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        flush.sum()  # Reading leaves nothing to write back, and lets the CPU get ahead.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        laps.append(1e3 * start.elapsed_time(end) / len(results))
+    low, median, high = statistics.quantiles(laps[1:])
+    return Time(median, (high - low) / 2)
+
+
+def copy_bandwidth() -> float:
+    """Gigabytes a second, read and written together."""
+    source = torch.randn(_FLUSH_BYTES // 4, device="cuda")
+    target = torch.empty_like(source)
+    # Inside a graph `copy_` goes to the slower copy engines, so a kernel gets its chance too.
+    copies = partial(target.copy_, source), partial(torch.neg, source, out=target)
+    return 2 * source.nbytes / min(time_calls([each] * 4).median for each in copies) / 1e3

@@ -1,0 +1,74 @@
+"""vLLM's own kernels, for `mlafuse bench`."""
+
+import torch
+from torch import Tensor
+from vllm import _custom_ops as kernels
+from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
+
+from mlafuse.bench.steps import Steps
+from mlafuse.bench.workload import EPS, Inputs
+from mlafuse.formats import CacheLayout, Quant
+
+
+class Separate(Steps):
+    """One kernel a step."""
+
+    def norm(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+        if residual is not None:
+            kernels.fused_add_rms_norm(x, residual, weight, EPS)
+            return x
+        normed = x.new_empty(x.shape)
+        kernels.rms_norm(normed, x, weight, EPS)
+        return normed
+
+    def quantise(self, x: Tensor) -> Tensor:
+        if size := self.work.quant.group_size:
+            return per_token_group_quant_fp8(x, size, use_ue8m0=False)[0]
+        return kernels.scaled_fp8_quant(x, use_per_token_if_dynamic=True)[0]
+
+    def rotate(self, given: Inputs, query: Tensor, key: Tensor) -> None:
+        kernels.rotary_embedding(given.rotary[0], query, key, key.shape[-1], given.rotary[1], False)
+
+    def store(self, given: Inputs, latent: Tensor, rope: Tensor) -> None:
+        cache, name = self._cache(given)
+        kernels.concat_and_cache_mla(latent, rope, cache, given.slots, name, given.one)
+
+    def join_query(self, given: Inputs, absorbed: Tensor, rope: Tensor) -> Tensor:
+        joined = torch.cat([absorbed, rope], -1)
+        if self.work.layout != CacheLayout.FP8:
+            return joined
+        return kernels.scaled_fp8_quant(joined.flatten(1), given.one)[0]
+
+    def concat_k(self, given: Inputs) -> Tensor:
+        keys, nope = torch.empty_like(given.query), self.work.shape.qk_nope_head_dim
+        keys[..., :nope] = given.own_keys
+        keys[..., nope:] = given.latents[:, None, -given.widths[2] :]
+        return keys
+
+    def _cache(self, given: Inputs) -> tuple[Tensor, str]:
+        if self.work.layout == CacheLayout.PLAIN:
+            return given.cache, "auto"
+        return given.cache.view(torch.uint8), self.work.layout.value
+
+
+class Fused(Separate):
+    """With the kernels of vLLM's opt-in fusions."""
+
+    def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+        common = x, weight, EPS, self.work.fp8
+        if size := self.work.quant.group_size:
+            return kernels.rms_norm_per_block_quant(*common, [1, size], residual=residual)[0]
+        if self.work.quant == Quant.FP8_TOKEN:
+            return kernels.rms_norm_dynamic_per_token_quant(*common, residual=residual)[0]
+        return self.norm(x, weight, residual)
+
+    def rotate_and_store(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> None:
+        if self.work.layout == CacheLayout.DS_MLA:
+            return super().rotate_and_store(given, query, latent, rope)
+        (positions, table), (cache, name) = given.rotary, self._cache(given)
+        return kernels.concat_and_cache_mla_rope_fused(
+            positions, query, rope, latent, table, False, given.slots, cache, name, given.one
+        )
+
+
+VARIANTS = (Separate, Fused)
