@@ -27,7 +27,7 @@ _TYPES = {
     "fp32": (np.float32, tl.float32),
 }
 _UNCHECKED = interpreter.InterpreterOptions(sanitize_overflow=False)  # three times as fast
-_cast = InterpreterBuilder.cast_impl
+_cast, _splat = InterpreterBuilder.cast_impl, InterpreterBuilder.create_splat
 
 
 def _floats(handle):
@@ -44,6 +44,10 @@ def _right_cast(self, source, target):
     return TensorHandle(
         torch.tensor(source.data).bfloat16().view(torch.uint16).numpy(), tl.bfloat16
     )
+
+
+def _as_it_is(handle):
+    return TensorHandle(handle.data, tl.int1) if handle.data.dtype == bool else handle
 
 
 def _fma(_, x, y, z):
@@ -65,6 +69,8 @@ def _reduce_by_halves(self, tensors):
 
 _REPAIRS = {
     "cast_impl": _right_cast,
+    # A comparison of scalars keeps its operands' type, which Triton 3.9 refuses in a mask.
+    "create_splat": lambda self, kind, x: _splat(self, kind, _as_it_is(x)),
     "create_fma": _fma,
     "create_dot": lambda _, a, b, c, *__: TensorHandle(
         _floats(a) @ _floats(b) + c.data, tl.float32
@@ -79,6 +85,10 @@ def _rewritten(function):
     return interpreter.InterpretedFunction(function).rewrite()
 
 
+def _call(function, *arguments, **keywords):
+    return _rewritten(function.fn)(*arguments, **keywords)
+
+
 @contextlib.contextmanager
 def _interpreting():
     """As under TRITON_INTERPRET=1, which would hold for the whole process."""
@@ -86,7 +96,8 @@ def _interpreting():
     try:
         with (
             patch.multiple(InterpreterBuilder, **_REPAIRS),
-            patch.object(JITFunction, "__call__", lambda f, *a, **k: _rewritten(f.fn)(*a, **k)),
+            patch.object(JITFunction, "__call__", _call),
+            patch.object(interpreter.InterpretedFunction, "__call__", _call),
             patch.object(interpreter.interpreter_builder, "options", _UNCHECKED),
             patch.object(interpreter.ReduceOps, "generic_reduce", _reduce_by_halves),
             warnings.catch_warnings(action="ignore"),

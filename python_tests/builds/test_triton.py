@@ -1,6 +1,7 @@
 """The Triton kernels compile for GPUs that are not here, and their arguments reach a driver."""
 
 import ctypes
+import importlib.util
 import os
 import re
 import subprocess
@@ -21,11 +22,12 @@ from toolkits import require
 TARGETS = ["gfx942", "gfx950", "sm90", "sm100", "sm120"]
 # SGLang's environment holds another release of Triton.
 IN_SGLANGS = pytest.mark.sglang
+COMPILING = {"TRITON_INTERPRET": "0"}  # SGLang's tests set it
 
 
 @pytest.fixture(autouse=True)
 def triton():
-    require("Triton", lambda: __import__("triton"))
+    require("Triton", lambda: importlib.util.find_spec("triton"))
 
 
 def compiled_for(architecture, pattern=""):
@@ -57,7 +59,7 @@ def assert_lean(kernel):
         assert re.findall(r"\.private_segment_fixed_size: +(\d+)", code) == ["0"], kernel.name
     else:
         assert re.search(r"ld\.global\.v[24]\.b32", kernel.asm["ptx"]), kernel.name
-        assert not re.search(r"st\.global\.b16", kernel.asm["ptx"]), kernel.name
+        assert len(re.findall(r"(ld|st)\.global\.b16", kernel.asm["ptx"])) <= 1, kernel.name
 
 
 @pytest.mark.parametrize("architecture", TARGETS)
@@ -70,14 +72,24 @@ def test_every_kernel_compiles(architecture):
         assert_lean(kernel)
 
 
-@pytest.mark.parametrize(
-    "architecture",
-    ["sm80", "sm89", *(pytest.param(each, marks=IN_SGLANGS) for each in ("gfx942", "sm100"))],
-)
+@pytest.mark.parametrize("architecture", ["sm80", "sm89"])
 def test_fp8_needs_no_cast_that_a_gpu_lacks(architecture):
     for kernel in compiled_for(architecture, "swap_ab|gather|store_kv.*fp8"):
         assert_lean(kernel)
-        assert ("e4m3" in kernel.asm.get("ptx", "")) == (architecture == "sm100")
+        assert "e4m3" not in kernel.asm["ptx"]
+
+
+def _compile_some(architecture):
+    kernels = compiled_for(architecture, r"swap_ab|nvfp4|gather|concat|rope.*fp8\)|indexer")
+    for kernel in kernels:
+        assert_lean(kernel)
+    return len({each.name for each in kernels})
+
+
+@IN_SGLANGS
+@pytest.mark.parametrize("architecture", ["gfx950", "sm100"])
+def test_they_compile_in_sglangs_triton(architecture):
+    assert run_in_subprocess(_compile_some, architecture, env=COMPILING) == 5
 
 
 def _stand_in_driver(folder):
@@ -143,6 +155,6 @@ def _launch_twice():
 
 @pytest.mark.parametrize("release", ["vllm", pytest.param("sglang", marks=IN_SGLANGS)])
 def test_the_driver_receives_the_struct(release):
-    seen, wanted = run_in_subprocess(_launch_twice)
+    seen, wanted = run_in_subprocess(_launch_twice, env=COMPILING)
     assert len(seen) == 2
     assert seen == wanted

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from mlafuse.hardware import Gpu
 from mlafuse.ops.triton.launcher import Choice, Kernel, Variant
-from mlafuse.ops.triton.memory import View, await_previous_kernel, divide, row
+from mlafuse.ops.triton.memory import View, await_previous_kernel, divide, offset_of, row, vectors
 
 _VECTORS = tl.constexpr(512)  # of eight values, that a program copies
 
@@ -24,8 +24,10 @@ def concat_k_kernel(
     token, part = divide(tl.program_id(0), tl.cdiv(heads * EACH, _VECTORS))
     index, lane = part * _VECTORS + tl.arange(0, _VECTORS)[:, None], tl.arange(0, 8)[None, :]
     head, column = index // EACH, index % EACH * 8
-    own, shared = row(nope, tl.int16, token, head), row(rope, tl.int16, token)
-    source = tl.where(column < NOPE, own + column, shared + (column - NOPE))
+    # One load serves both tensors. A choice between pointers would hide their alignment.
+    shared = rope.data - nope.data + offset_of(rope, tl.int16, token) - 2 * NOPE
+    offset = tl.where(column < NOPE, offset_of(nope, tl.int16, token, head), shared)
+    source = vectors(nope.data, offset + 2 * column, tl.int16)
     await_previous_kernel(SM)
     values = tl.load(source + lane, head < heads)
     tl.store(row(out, tl.int16, token) + index * 8 + lane, values, head < heads)
