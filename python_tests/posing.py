@@ -108,7 +108,7 @@ def pose_as_cuda(capability):
     if first:
         vllm.platforms.current_platform = Platform()
         # DeepGEMM is chosen only where an nvcc is found. It compiles nothing here.
-        patch("vllm.utils.deep_gemm._deep_gemm_nvcc_path", return_value="nvcc").start()
+        patch("vllm.utils.deep_gemm._deep_gemm_nvcc_path", return_value="nvcc", create=True).start()
     else:
         _forget_gpu()
 
@@ -201,7 +201,8 @@ def _as_first_rank(parallel):
     sizes = {"_TP": tensor, "_DP": data, "_EP": tensor * data}
     sizes["_DCP"] = parallel.decode_context_parallel_size
     with contextlib.ExitStack() as stack:
-        stack.enter_context(patch("vllm.v1.attention.ops.cp_common.symm_mem_available", False))
+        if tensor > 1:
+            stack.enter_context(patch("vllm.v1.attention.ops.cp_common.symm_mem_available", False))
         for name, size in sizes.items():
             if size > 1:
                 group = copy.copy(getattr(parallel_state, name) or parallel_state._TP)

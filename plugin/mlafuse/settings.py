@@ -58,6 +58,7 @@ class Settings:
     strict: bool = False
     deny_moe: frozenset[str] = frozenset()
     over_aiter: bool = False
+    plan_file: str = ""
 
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
@@ -69,6 +70,7 @@ class Settings:
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
             over_aiter=_TRUTH[_one(environ, "MLAFUSE_OVER_AITER", _TRUTH, "0")],
+            plan_file=environ.get("MLAFUSE_PLAN_FILE", ""),
         )
 
 

@@ -76,12 +76,11 @@ def _build(command, gpu):
             if drafts
             else None
         )
-        launch = describe.describe_launch(config, model)
-        layers = [*describe.describe_layers(model, draft, config, launch).values()]
+        found = describe.describe(model, draft, config)
     attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
-    plan = decide(layers, gpu, launch, Settings(), Kernels())
+    plan = decide([*found.layers.values()], gpu, found.launch, Settings(), Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout
-    return _facts(plan, attention and attention.attn_backend.get_name(), drafts) | {"cache": cache}
+    return _facts(plan, found.attention_backend, drafts) | {"cache": cache}
 
 
 @functools.cache

@@ -161,7 +161,7 @@ def _engine(shape, weights, capability, disable, model, engine):
     settings = Settings.from_environment(
         {"MLAFUSE_BACKEND": "reference", "MLAFUSE_DISABLE": disable}
     )
-    adapter.install(settings)
+    adapter.install()
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"):
         built = initialize_model(config)

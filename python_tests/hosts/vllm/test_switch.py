@@ -48,7 +48,7 @@ def _planned(model, gpu="sm90", **settings):
 
     config, chosen = engine_config(model, additional_config=dict(ON)), Settings(**settings)
     plan = decide([], GPUS[gpu], Launch("vllm", compiled=True), chosen, Kernels())
-    compilation.record(config, plan, chosen)
+    compilation.record([config], plan, chosen)
     return config
 
 

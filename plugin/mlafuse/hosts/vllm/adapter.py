@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from vllm.config import set_current_vllm_config
-from vllm.distributed import get_tp_group
+from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.worker.gpu_worker import Worker
 
 from mlafuse.check import startup
+from mlafuse.explain import Explanation
+from mlafuse.explain.saving import save
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.hosts import patching
 from mlafuse.hosts.patching import Function, Patch
@@ -18,7 +20,6 @@ from mlafuse.hosts.vllm import (
     compilation,
     describe,
     describe_sparse,
-    moe,
     norms,
     sparse,
     switch,
@@ -31,10 +32,10 @@ from mlafuse.settings import Fusion, Settings
 _LOG = logging.getLogger("vllm.mlafuse")
 
 
-def install(settings: Settings) -> None:
-    """Hook vLLM in this process, wholly or not at all."""
+def install() -> None:
+    """Hook vLLM's prologue in this process, wholly or not at all."""
     loading = Patch(Worker, "load_model", ("self",), _fusing_after)
-    patching.install([loading, compilation.PATCH, *moe.patches(settings)])
+    patching.install([loading, compilation.PATCH])
 
 
 def _fusing_after(load_model: Function) -> Function:
@@ -43,12 +44,26 @@ def _fusing_after(load_model: Function) -> Function:
         # A later engine in the same process may not have asked for us.
         if settings := switch.settings_if_enabled(self.vllm_config):
             with set_current_vllm_config(self.vllm_config):
-                model, draft = self.get_model(), self.get_draft_model()
-                plan = fuse(model, self.vllm_config, self.device, settings, draft)
-            if get_tp_group().is_first_rank:
-                _LOG.info("%s", summary(plan))
+                _fuse_worker(self, settings)
 
     return load_and_fuse
+
+
+def _fuse_worker(worker: Any, settings: Settings) -> None:
+    config = worker.vllm_config
+    # Describing changes nothing, and on another version it is what meets a missing attribute.
+    with switch.standing_down("fuses nothing", settings) as fault:
+        draft = worker.get_draft_model() if config.speculative_config else None
+        described = describe.describe(worker.get_model(), draft, config)
+    if fault:
+        return
+    plan = _apply(described, config, worker.device, settings)
+    if get_tp_group().is_first_rank:
+        _LOG.info("%s", summary(plan))
+        if settings.plan_file:
+            names = config.model_config.architecture, config.model_config.quantization
+            explanation = Explanation(*names, described.attention_backend, plan, "", ())
+            save(explanation, settings.plan_file, get_pp_group().rank_in_group, _LOG)
 
 
 def fuse(
@@ -59,10 +74,15 @@ def fuse(
     draft: torch.nn.Module | None = None,
 ) -> Plan:
     """Plan for a loaded model and its speculative draft, and change them accordingly."""
-    launch = describe.describe_launch(config, model)
-    layers = describe.describe_layers(model, draft, config, launch)
+    return _apply(describe.describe(model, draft, config), config, device, settings)
+
+
+def _apply(
+    described: describe.Description, config: Any, device: torch.device, settings: Settings
+) -> Plan:
+    launch, layers = described.launch, described.layers
     plan = startup.proven_plan(
-        *(list(layers.values()), launch, settings, device, moe.chosen(model), _LOG),
+        *(list(layers.values()), launch, settings, device, described.moe, _LOG),
         group=get_tp_group().cpu_group,
     )
     # AITER does both latent norms in one kernel.
@@ -70,9 +90,7 @@ def fuse(
     for decoder, layer in zip(layers, plan.layers, strict=True):
         _hook_norms(decoder, layer, launch)
         _hook_attention(decoder, layer, norms_latent)
-    # A multimodal wrapper's language model, and a draft, may be compiled under a copy.
-    modules = (module for each in filter(None, (model, draft)) for module in each.modules())
-    configs = [config, *(each.vllm_config for each in modules if describe.is_traced(each))]
+    configs = [config, *described.compiled_under]
     for each in configs:
         attention.split_graphs_at_our_op(each)
     compilation.record(configs, plan, settings)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm.compilation.breakable_cudagraph import eager_break_during_capture
+from vllm.model_executor.layers.attention import mla_attention
 from vllm.model_executor.layers.attention.attention import get_attention_context
-from vllm.model_executor.layers.attention.mla_attention import unified_mla_attention_with_output
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.platforms import current_platform
 from vllm.utils.torch_utils import (
@@ -24,11 +24,19 @@ from vllm.utils.torch_utils import (
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
+from mlafuse.hosts import patching
 from mlafuse.hosts.vllm.norms import Normed
 from mlafuse.ops.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
 _OUR_OP = "mlafuse::vllm_attention"
+
+
+def check_rope_store() -> None:
+    """Raise StartupError unless the host's attention op is one that we can call."""
+    leading = "q", "kv_c_normed", "k_pe", "output", "layer_name"
+    op = {"unified_mla_attention_with_output": (*leading, "q_dcp_replicated", "mqa_q_prepared")}
+    patching.check_seams({mla_attention: op})
 
 
 @dataclass(frozen=True)
@@ -89,7 +97,7 @@ def _attend(
     replicated = None
     if prologue.replicated_by is not None:
         replicated, query = query, prologue.replicated_by._local_view(query)
-    unified_mla_attention_with_output(
+    mla_attention.unified_mla_attention_with_output(
         *(query, latent_out, rope_out[:, None], output, layer_name),
         q_dcp_replicated=replicated,
         mqa_q_prepared=decode_query,

@@ -1,7 +1,7 @@
 """Built layers and the engine's configuration, as facts for the guards."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,11 +14,12 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
+from mlafuse.errors import StartupError
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import describe_sparse, foreign, quantisers
-from mlafuse.hosts.vllm.attention import FusedAttention
+from mlafuse.hosts.vllm import describe_sparse, foreign, moe, quantisers
+from mlafuse.hosts.vllm.attention import FusedAttention, check_rope_store
 from mlafuse.hosts.vllm.linears import describe_projection
-from mlafuse.plan import Launch, Layer, Mla, Obstacle, vllm_sparse
+from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.guards import needs_hook
 from mlafuse.plan.vllm import Feature
@@ -36,16 +37,42 @@ _STORES = ("update_kv_cache", "do_kv_cache_update")
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 
 
-def is_traced(module: torch.nn.Module) -> bool:
+@dataclass(frozen=True)
+class Description:
+    """What a worker has loaded."""
+
+    launch: Launch
+    layers: dict[Any, Layer]  # by decoder layer, those of the draft last
+    moe: MoeChoice | None
+    attention_backend: str | None
+    # A multimodal wrapper's language model, and a draft, may have a copy of the engine's config.
+    compiled_under: list[Any]
+
+
+def describe(model: torch.nn.Module, draft: torch.nn.Module | None, config: Any) -> Description:
+    """A model and its speculative draft. Nothing is changed."""
+    launch = _launch(config, model)
+    modules = [module for each in (model, draft) if each is not None for module in each.modules()]
+    backends = (each.attn_backend.get_name() for each in modules if isinstance(each, MLAAttention))
+    return Description(
+        launch,
+        _layers(model, draft, config, launch),
+        moe.chosen(model),
+        next(backends, None),
+        [each.vllm_config for each in modules if _is_traced(each)],
+    )
+
+
+def _is_traced(module: torch.nn.Module) -> bool:
     """Whether vLLM compiles this module's forward pass."""
     return not getattr(module, "do_not_compile", True)
 
 
-def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
+def _launch(config: Any, model: torch.nn.Module) -> Launch:
     """How the engine was started."""
     compilation = config.compilation_config
     traced = compilation.mode == CompilationMode.STOCK_TORCH_COMPILE or any(
-        map(is_traced, model.modules())
+        map(_is_traced, model.modules())
     )
     compiled = (
         traced
@@ -66,7 +93,7 @@ def describe_launch(config: Any, model: torch.nn.Module) -> Launch:
     return Launch("vllm", compiled, quantisers.available(), obstacles, left_to_aiter=left)
 
 
-def describe_layers(
+def _layers(
     model: torch.nn.Module, draft: torch.nn.Module | None, config: Any, launch: Launch
 ) -> dict[Any, Layer]:
     """Each decoder layer on this rank, those of the draft last."""
@@ -76,7 +103,7 @@ def describe_layers(
     }
     if draft is None:
         return layers
-    alike = any(map(is_traced, draft.modules())) == launch.compiled
+    alike = any(map(_is_traced, draft.modules())) == launch.compiled
     unlike = Obstacle("vLLM compiles only one of the model and its draft", rules.NORMS)
     for index, decoder in decoder_layers(draft):
         draft_config = config.speculative_config.draft_model_config
@@ -185,6 +212,10 @@ def _norm_obstacles(norm: Any, fusion: Fusion, by_pass: bool) -> Iterator[Obstac
 
 def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Iterator[Obstacle]:
     attention, rotary, kv_norm = wrapper.mla_attn, wrapper.rotary_emb, wrapper.kv_a_layernorm
+    try:
+        check_rope_store()
+    except StartupError as error:
+        yield Obstacle(str(error), rules.AROUND_ATTENTION)
     if wrapper.is_sparse:
         yield rules.SPARSE
     if type(wrapper) not in (MultiHeadLatentAttentionWrapper, FusedAttention):

@@ -7,7 +7,6 @@ from contextvars import ContextVar
 from typing import Any
 
 import torch
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import Fp8MoEKernelOracle
 
 from mlafuse.errors import InputError
 from mlafuse.hosts.patching import Function, Patch
@@ -34,7 +33,9 @@ def patches(settings: Settings) -> list[Patch]:
     """What to install before the model is built. A veto API in the oracle would retire these."""
     modules = [importlib.import_module(f"vllm.model_executor.layers.{name}") for name in _SELECTORS]
     return [
-        Patch(Fp8MoEKernelOracle, "try_backend", ("self", "backend"), _vetoing(settings)),
+        Patch(
+            modules[0].Fp8MoEKernelOracle, "try_backend", ("self", "backend"), _vetoing(settings)
+        ),
         *(
             Patch(module, "select_fp8_moe_backend", ("config",), _advising(settings))
             for module in modules

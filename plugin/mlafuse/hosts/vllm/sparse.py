@@ -31,19 +31,16 @@ _HOST_ATTENTION = (
 
 def check(layer: Any) -> None:
     """Raise StartupError unless the host's functions are those that this file relies on."""
-    targets = (
-        (type(layer), "forward", ("positions", "hidden_states")),
-        (type(layer), "forward_impl", ("q", "output", "mqa_q_prepared")),
-        (type(layer), "_should_prepare_mqa_query", ("attn_metadata", "cudagraph_runtime_mode")),
-        (type(layer), "_use_sparse_mha", ("attn_metadata",)),
-        (type(layer), "_v_up_proj", ("x", "out")),
-        (type(layer), "_sparse_indexer_and_attn", _HOST_ATTENTION),
-        (scoring, "sparse_attn_indexer", ("q_quant", "weights", "skip_topk_buffer_clear")),
-    )
-    patching.check(
-        patching.Patch(owner, name, parameters, lambda original: original)
-        for owner, name, parameters in targets
-    )
+    methods = {
+        "forward": ("positions", "hidden_states"),
+        "forward_impl": ("q", "output", "mqa_q_prepared"),
+        "_should_prepare_mqa_query": ("attn_metadata", "cudagraph_runtime_mode"),
+        "_use_sparse_mha": ("attn_metadata",),
+        "_v_up_proj": ("x", "out"),
+        "_sparse_indexer_and_attn": _HOST_ATTENTION,
+    }
+    functions = {"sparse_attn_indexer": ("q_quant", "weights", "skip_topk_buffer_clear")}
+    patching.check_seams({type(layer): methods, scoring: functions})
 
 
 def fuse_forward(layer: Any, layout: CacheLayout, q_norm_quantises: bool) -> None:

@@ -1,9 +1,13 @@
 """Whether an engine asked for mlafuse. This runs in every vLLM process, so it imports little."""
 
+import contextlib
 import logging
+from collections.abc import Iterator
 from typing import Any
 
+from mlafuse import __version__
 from mlafuse.errors import StartupError, unknown
+from mlafuse.hosts import patching
 from mlafuse.settings import Settings, enabled_by_environment
 
 _KEY = "mlafuse"
@@ -33,11 +37,24 @@ def announce(config: Any) -> bool:
 def enter_worker(config: Any) -> None:
     """Hook this process if the engine asked for it."""
     if settings := settings_if_enabled(config):
-        try:
+        with standing_down("has no MoE guard", settings):
+            from mlafuse.hosts.vllm import moe
+
+            patching.install(moe.patches(settings))
+        with standing_down("fuses nothing", settings):
             from mlafuse.hosts.vllm import adapter
 
-            adapter.install(settings)
-        except (ImportError, StartupError) as error:
-            if settings.strict:
-                raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
-            logging.getLogger("vllm.mlafuse").warning("mlafuse stands down: %s", error)
+            adapter.install()
+
+
+@contextlib.contextmanager
+def standing_down(outcome: str, settings: Settings) -> Iterator[list[Exception]]:
+    """Turn what a host of another version raises into a warning, and into the list's entry."""
+    faults: list[Exception] = []
+    try:
+        yield faults
+    except Exception as error:
+        if settings.strict:
+            raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
+        faults.append(error)
+        logging.getLogger("vllm.mlafuse").warning("mlafuse %s %s: %s", __version__, outcome, error)
