@@ -67,6 +67,8 @@ TOOLKITS = {
     "cuda": (find("nvcc", "CUDA_HOME", "/usr/local/cuda"), cuda_command),
     "hip": (find("hipcc", "ROCM_PATH", "/opt/rocm"), hip_command),
 }
+if not any(compiler for compiler, _ in TOOLKITS.values()):
+    print("mlafuse found no nvcc or hipcc, so it will run its Triton kernels.", file=sys.stderr)
 
 
 class BuildLibraries(build_ext):

@@ -47,7 +47,6 @@ def test_the_table_shows_losses_and_what_is_missing():
 
 
 def test_the_chart_names_each_op_and_contender(tmp_path):
-    pytest.importorskip("matplotlib")
     report.plot(REPORT, tmp_path / "chart.svg")
     chart = (tmp_path / "chart.svg").read_text()
     assert all(name in chart for name in ("store_kv", "indexer", "mlafuse", "FlashInfer"))
