@@ -42,15 +42,16 @@ struct Keys {
 
 constexpr int kLatentVectors = 2;  // a lane's share of the widest latent
 
-template <class T>
+// Two teams may share a key, one with kLatent alone and one with kRope.
+template <class T, bool kLatent = true, bool kRope = true>
 MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token, int lane) {
   const Cache& cache = p.cache;
   const auto column = [&](int v) { return (v * kTeam + lane) * kVector; };
-  const bool rotates = lane * kRotaryUnit < rotary.width;
+  const bool rotates = kRope && lane * kRotaryUnit < rotary.width;
 
   uint4 latent[kLatentVectors]{}, weight[kLatentVectors]{};
 #pragma unroll
-  for (int v = 0; v < kLatentVectors; ++v) {
+  for (int v = 0; v < kLatent * kLatentVectors; ++v) {
     if (column(v) >= p.width) continue;
     latent[v] = load(p.latent.at<uint16_t>(token) + column(v));
     if (p.weight) weight[v] = load(p.weight + column(v));
@@ -62,15 +63,15 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
 
   Floats floats[kLatentVectors];
 #pragma unroll
-  for (int v = 0; v < kLatentVectors; ++v) floats[v] = widen<T>(latent[v]);
-  if (p.weight) {
+  for (int v = 0; v < kLatent * kLatentVectors; ++v) floats[v] = widen<T>(latent[v]);
+  if (kLatent && p.weight) {
     float squares = 0;
 #pragma unroll
-    for (int v = 0; v < kLatentVectors; ++v) squares += sum_of_squares(floats[v]);
+    for (int v = 0; v < kLatent * kLatentVectors; ++v) squares += sum_of_squares(floats[v]);
     squares = reduce_lanes<kTeam>(squares, Sum{});
     const float inverse_rms = rsqrtf(fmaf(squares, reciprocal(p.width), p.epsilon));
 #pragma unroll
-    for (int v = 0; v < kLatentVectors; ++v) {
+    for (int v = 0; v < kLatent * kLatentVectors; ++v) {
       const Floats gain = widen<T>(weight[v]);
 #pragma unroll
       for (int i = 0; i < kVector; ++i) floats[v][i] = floats[v][i] * inverse_rms * gain[i];
@@ -82,7 +83,7 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
   uint8_t* row = cache.row(slot);
   Scale scale = given_scale(cache_scale);
 #pragma unroll
-  for (int v = 0; v < kLatentVectors; ++v) {
+  for (int v = 0; v < kLatent * kLatentVectors; ++v) {
     const Floats& values = floats[v];
     if (cache.layout == Cache::kDsMla) {
       const float largest = largest_magnitude(values);

@@ -5,6 +5,10 @@
 #include "norm_quant.cuh"
 #include "rope_store.cuh"
 
+#ifndef __HIP__
+#include "prologue.cuh"
+#endif
+
 // setup.py names what it compiles for, joined by colons.
 #define MLAFUSE_QUOTE(text) #text
 #define MLAFUSE_TEXT(macro) MLAFUSE_QUOTE(macro)

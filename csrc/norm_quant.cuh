@@ -128,9 +128,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   for (int v = 0; v < kVectors; ++v) {
     x[v] = widen<T>(bits[v]);
     if (p.residual.data) {
-      const Floats addend = widen<T>(residual[v]);
-#pragma unroll
-      for (int i = 0; i < kVector; ++i) x[v][i] += addend[i];
+      x[v] = plus(x[v], widen<T>(residual[v]));
       if (column(v) < p.width) store(p.sum.at<uint16_t>(token) + column(v), narrow<T>(x[v]));
     }
     squares += sum_of_squares(x[v]);

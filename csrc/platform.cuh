@@ -164,7 +164,18 @@ struct ClusterMailbox {
   static MLAFUSE_DEVICE uint32_t address(void* shared) { return __cvta_generic_to_shared(shared); }
 };
 
-// Returns null, or the driver's message. The caller has made queue.device current for torch.
+inline const char* message_of(cudaError_t error) {
+  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+}
+
+// The caller has made queue.device current for torch, whose runtime is not ours.
+inline const char* select_device(const Queue& queue) {
+  int current = -1;
+  const cudaError_t error = cudaGetDevice(&current);
+  return message_of(error || current == queue.device ? error : cudaSetDevice(queue.device));
+}
+
+// Returns null, or the driver's message.
 // With `clustered`, each row of the grid is a cluster.
 template <class Params>
 const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
@@ -177,11 +188,8 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& 
   const cudaLaunchConfig_t config{grid,    dim3(threads),
                                   0,       static_cast<cudaStream_t>(queue.stream),
                                   options, queue.from_sm90 ? 1u + clustered : 0u};
-  int current = -1;
-  cudaError_t error = cudaGetDevice(&current);
-  if (error == cudaSuccess && current != queue.device) error = cudaSetDevice(queue.device);
-  if (error == cudaSuccess) error = cudaLaunchKernelEx(&config, kernel, params);
-  return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
+  if (const char* error = select_device(queue)) return error;
+  return message_of(cudaLaunchKernelEx(&config, kernel, params));
 }
 
 #else

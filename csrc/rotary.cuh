@@ -12,6 +12,12 @@ struct Rotary {
   View table;  // [rows, width]: cosines, then sines; absent when nothing is rotated
   int32_t rows, width, neox, float_table;
 
+  // Padding rows may hold any position.
+  MLAFUSE_DEVICE int64_t row_start(int64_t token) const {
+    const int64_t position = positions[token];
+    return (position < 0 ? 0 : position < rows ? position : rows - 1) * table.outer;
+  }
+
   MLAFUSE_DEVICE int first_column(int unit) const { return unit * (neox ? kVector : kRotaryUnit); }
   MLAFUSE_DEVICE int second_column(int unit) const {
     return first_column(unit) + (neox ? width / 2 : kVector);
@@ -26,11 +32,12 @@ struct RotaryUnit {
   MLAFUSE_DEVICE void read(const Rotary& rotary, const uint16_t* head, int64_t token, int unit) {
     first = load(head + rotary.first_column(unit));
     second = load(head + rotary.second_column(unit));
+    read_table(rotary, token, unit);
+  }
+
+  MLAFUSE_DEVICE void read_table(const Rotary& rotary, int64_t token, int unit) {
     if (!rotary.table.data) return;
-    // Padding rows may hold any position.
-    const int64_t position = rotary.positions[token];
-    const int64_t row = position < 0 ? 0 : position < rotary.rows ? position : rotary.rows - 1;
-    const int64_t at = row * rotary.table.outer + unit * kVector;
+    const int64_t at = rotary.row_start(token) + unit * kVector;
     cosines.read(rotary.table.data, at, rotary.float_table);
     sines.read(rotary.table.data, at + rotary.width / 2, rotary.float_table);
   }

@@ -80,6 +80,12 @@ struct Either {
   }
 };
 
+MLAFUSE_DEVICE Floats plus(Floats x, const Floats& addend) {
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) x[i] += addend[i];
+  return x;
+}
+
 MLAFUSE_DEVICE Floats times(Floats x, float factor) {
 #pragma unroll
   for (int i = 0; i < kVector; ++i) x[i] *= factor;

@@ -8,7 +8,6 @@
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
-#include <vector>
 
 #ifndef EMULATED_WAVE
 #define EMULATED_WAVE 32
@@ -27,7 +26,7 @@ struct dim3 {
   uint32_t x, y;
   dim3(uint32_t x = 1, uint32_t y = 1) : x(x), y(y) {}
 };
-inline dim3 threadIdx, blockIdx, blockDim;
+inline dim3 threadIdx, blockIdx, blockDim, gridDim;
 
 inline float __uint_as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 inline uint32_t __float_as_uint(float value) { return __builtin_bit_cast(uint32_t, value); }
@@ -42,7 +41,8 @@ inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
 
 namespace emulation {
 
-constexpr int kMaxThreads = 1024, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
+constexpr int kMaxThreads = 4096, kMaxBlocks = 8, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
+inline uint32_t thread;  // that is running, counted over its cluster
 inline ucontext_t scheduler, threads[kMaxThreads];
 inline std::function<void()> body;
 inline uint64_t progress;
@@ -57,35 +57,37 @@ struct Barrier {
     ++progress, ++arrived;
     while (generation == mine) {
       if (arrived == participants) arrived = 0, ++generation;
-      else swapcontext(&threads[threadIdx.x], &scheduler);
+      else swapcontext(&threads[thread], &scheduler);
     }
   }
 };
-inline Barrier block, waves[kMaxThreads / kWave];
+inline Barrier blocks[kMaxBlocks], waves[kMaxThreads / kWave];
 
 // Shows each lane of a wave the values of all. Two buffers alternate, so one barrier suffices.
 template <class Value>
 const Value* share(Value value) {
   static Value values[2][kMaxThreads];
-  Barrier& wave = waves[threadIdx.x / kWave];
+  Barrier& wave = waves[thread / kWave];
   Value* buffer = values[wave.generation % 2];
-  buffer[threadIdx.x] = value;
-  shared_at[wave.generation % 2][threadIdx.x] = wave.generation;
+  buffer[thread] = value;
+  shared_at[wave.generation % 2][thread] = wave.generation;
   wave.wait();
-  return buffer + threadIdx.x / kWave * kWave;
+  return buffer + thread / kWave * kWave;
 }
 
 inline void finish() {
-  finished[threadIdx.x] = true;
-  ++progress, --waves[threadIdx.x / kWave].participants;
+  finished[thread] = true;
+  ++progress, --waves[thread / kWave].participants;
 }
 
-// False when some thread waits for one that will never come.
-inline bool run_block() {
-  static std::vector<char> stacks(kMaxThreads * kStackBytes);
-  block = {blockDim.x, 0, 0};
+inline uint32_t rank() { return thread / blockDim.x; }
+
+// Runs `count` blocks side by side. False when some thread waits for one that will never come.
+inline bool run_blocks(uint32_t first, uint32_t count = 1) {
+  static char stacks[kMaxThreads * kStackBytes];
+  for (Barrier& block : blocks) block = {blockDim.x, 0, 0};
   for (Barrier& wave : waves) wave = {0, 0, wave.generation + 2};
-  for (uint32_t i = 0; i < blockDim.x; ++i) {
+  for (uint32_t i = 0; i < count * blockDim.x; ++i) {
     getcontext(&threads[i]);
     threads[i].uc_stack = {&stacks[i * kStackBytes], 0, kStackBytes};
     threads[i].uc_link = &scheduler;
@@ -95,9 +97,10 @@ inline bool run_block() {
   for (bool running = true; running;) {
     const uint64_t before = progress;
     running = false;
-    for (threadIdx.x = 0; threadIdx.x < blockDim.x; ++threadIdx.x) {
-      if (!finished[threadIdx.x]) swapcontext(&scheduler, &threads[threadIdx.x]);
-      running |= !finished[threadIdx.x];
+    for (thread = 0; thread < count * blockDim.x; ++thread) {
+      threadIdx.x = thread % blockDim.x, blockIdx.x = first + rank();
+      if (!finished[thread]) swapcontext(&scheduler, &threads[thread]);
+      running |= !finished[thread];
     }
     if (running && progress == before) return false;
   }
@@ -106,13 +109,13 @@ inline bool run_block() {
 
 }  // namespace emulation
 
-inline void __syncthreads() { emulation::block.wait(); }
+inline void __syncthreads() { emulation::blocks[emulation::rank()].wait(); }
 
 // As HIP has it: a lane past the caller's run of `width` means the caller itself. A lane that takes
 // no part gives NaN.
 inline float __shfl_xor(float value, int mask, int width) {
-  using emulation::kWave;
-  const int lane = threadIdx.x % kWave, first = threadIdx.x - lane;
+  using emulation::kWave, emulation::thread;
+  const int lane = thread % kWave, first = thread - lane;
   const int source = (lane ^ mask) < ((lane + width) & -width) ? lane ^ mask : lane;
   const uint32_t generation = emulation::waves[first / kWave].generation;
   const float* values = emulation::share(value);
@@ -126,14 +129,16 @@ constexpr bool kHasMma = emulation::kWave == 32;
 // m16n8k16, by the fragment layout in the PTX manual.
 template <class T>
 void mma(T type, float (&sum)[4], uint4 a, uint2 b) {
-  struct Fragments { uint32_t a[4], b[2]; };
-  const Fragments* lanes = emulation::share(Fragments{{a.x, a.y, a.z, a.w}, {b.x, b.y}});
+  struct Fragments { float2 a[4], b[2]; };
+  const auto f = [&](uint32_t pair) { return unpack(type, pair); };
+  const Fragments* lanes =
+      emulation::share(Fragments{{f(a.x), f(a.y), f(a.z), f(a.w)}, {f(b.x), f(b.y)}});
   const int lane = threadIdx.x % 32;
   for (int i = 0; i < 4; ++i) {
     const int row = lane / 4 + i / 2 * 8, column = lane % 4 * 2 + i % 2;
     for (int k = 0; k < 16; k += 2) {
-      const float2 left = unpack(type, lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2]);
-      const float2 right = unpack(type, lanes[column * 4 + k % 8 / 2].b[k / 8]);
+      const float2 left = lanes[row % 8 * 4 + k % 8 / 2].a[row / 8 + k / 8 * 2];
+      const float2 right = lanes[column * 4 + k % 8 / 2].b[k / 8];
       sum[i] += left.x * right.x + left.y * right.y;
     }
   }
@@ -145,8 +150,8 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue&,
   emulation::body = [&] { kernel(params); };
   blockDim = dim3(threads);
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
-    for (blockIdx.x = 0; blockIdx.x < grid.x; ++blockIdx.x) {
-      if (!emulation::run_block()) return "a barrier or shuffle was not reached by all";
+    for (uint32_t block = 0; block < grid.x; ++block) {
+      if (!emulation::run_blocks(block)) return "a barrier or shuffle was not reached by all";
     }
   }
   return nullptr;

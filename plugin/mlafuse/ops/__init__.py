@@ -7,9 +7,17 @@ from torch import Tensor
 
 from mlafuse.errors import unknown
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
-from mlafuse.ops import library, registry  # noqa: F401  (registry defines torch.ops.mlafuse)
+from mlafuse.ops import library, prologue, registry  # noqa: F401  (they define torch.ops.mlafuse)
 
-__all__ = ["concat_k", "gather_kv", "indexer", "norm_quant", "rope_store", "store_kv"]
+__all__ = [
+    "concat_k",
+    "decode_prologue",
+    "gather_kv",
+    "indexer",
+    "norm_quant",
+    "rope_store",
+    "store_kv",
+]
 
 _LAYOUTS = tuple(layout.value for layout in CacheLayout)
 _EVERY_SLOT = Ownership()
@@ -129,6 +137,53 @@ def rope_store(
         *(w_uk, decode_query, query_scale),
         *(fast_math, list(ownership)),
         round_latent,
+    )
+
+
+def decode_prologue(
+    x: Tensor,
+    a_proj: tuple[Tensor, Tensor | None, Activation | Quant | str],
+    q_norm: tuple[Tensor, float],
+    q_b_proj: tuple[Tensor, Tensor | None, Activation | Quant | str],
+    kv_norm: tuple[Tensor, float],
+    *,
+    input_norm: tuple[Tensor, float] | None = None,
+    residual: Tensor | None = None,
+    positions: Tensor,
+    cos_sin: Tensor | None,
+    neox: bool = False,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    layout: CacheLayout | str = CacheLayout.PLAIN,
+    scale: Tensor | None = None,
+    ue8m0: bool = True,
+    fast_math: bool = False,
+    ownership: Ownership = _EVERY_SLOT,
+    latent_out: Tensor | None = None,
+    rope_out: Tensor | None = None,
+    w_uk: Tensor,
+    decode_query: Tensor,
+    query_scale: Tensor | None = None,
+    round_latent: bool = True,
+    normed_out: Tensor | None = None,
+    q_latent_out: Tensor | None = None,
+) -> None:
+    """A small decode batch from `x` [tokens, hidden] to attention, projections included.
+
+    A norm is its weight and epsilon. Without `input_norm`, `x` is normed already; with it, a
+    `residual` is added first, and receives the sum. A projection is its weight [outputs, inputs],
+    the weight's scales, and the format of its input: fp8-group128 with a scale for each 128 x 128
+    weights, fp8-token with one for each output, or none with None. `a_proj` makes the q latent,
+    the kv latent and the RoPE key. `normed_out` and `q_latent_out` receive the first two norms.
+    The rest is as in `rope_store`, except that tokens past `decode_query` get no query.
+    """
+    torch.ops.mlafuse.decode_prologue.default(
+        *(x, residual, *(input_norm or (None, 0.0)), normed_out, *a_proj[:2], str(a_proj[2])),
+        *(*q_norm, q_latent_out, *q_b_proj[:2], str(q_b_proj[2]), *kv_norm),
+        *(positions, cos_sin, neox),
+        *(cache, slots, _layout_name(layout), scale, ue8m0, fast_math, list(ownership)),
+        *(latent_out, rope_out, round_latent),
+        *(w_uk, decode_query, query_scale),
     )
 
 

@@ -48,7 +48,8 @@ def _differs(want: int | str, size: int) -> bool:
     return not isinstance(want, str) and want != size
 
 
-def _writable(name: str, tensor: Tensor) -> None:
+def writable(name: str, tensor: Tensor) -> None:
+    """Vet a tensor that is written."""
     if 0 in tensor.stride() and tensor.numel():
         repeats = (
             size > 1 and not step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
@@ -89,7 +90,7 @@ def norm_quant(
     expect("weight", weight, (width,), (x.dtype, torch.float32), device)
     if residual is not None:
         expect("residual", residual, x.shape, (x.dtype,), device)
-        _writable("residual", residual)
+        writable("residual", residual)
     wanted = scale is not None if form.quant == Quant.NVFP4 else form.quant == Quant.FP8_STATIC
     _scalar("scale", scale, wanted, form.quant, device)
 
@@ -107,7 +108,7 @@ def _store(store: Store, latent: Tensor, rope_width: int) -> None:
         dtypes = FP8_DTYPES if layout == CacheLayout.FP8 else (torch.uint8, torch.float8_e4m3fn)
     row = layout.row_bytes(width, rope_width) // cache.element_size()
     expect("cache", cache, ("blocks", "block_size", row), dtypes, device)
-    _writable("cache", cache)
+    writable("cache", cache)
     expect("slots", slots, ("tokens",), _INDICES, device, dense=False)
     if slots.shape[0] > tokens:
         raise mismatch("slots", f"at most {tokens}, one for each row of latent", slots.shape[0])
@@ -138,10 +139,10 @@ def rope_store(call: RopeStore) -> None:
     ):
         if out is not None:
             expect(name, out, like.shape, dtype, device)
-            _writable(name, out)
+            writable(name, out)
     if call.query is not None:
         expect("query", call.query, (tokens, "heads", "head_width"), dtype, device)
-        _writable("query", call.query)
+        writable("query", call.query)
         if call.query.shape[2] <= rope_width:
             raise mismatch("query", f"heads wider than {rope_width}", list(call.query.shape))
     if call.decode:
@@ -151,7 +152,7 @@ def rope_store(call: RopeStore) -> None:
         expect("w_uk", w_uk, (heads, head_width - rope_width, width), dtype, device, dense=False)
         shape = ("decodes", heads, width + rope_width)
         expect("decode_query", out, shape, (*dtype, *FP8_DTYPES), device)
-        _writable("decode_query", out)
+        writable("decode_query", out)
         if out.shape[0] > tokens:
             raise mismatch("decode_query", f"at most {tokens} rows", out.shape[0])
         _scalar("query_scale", scale, out.dtype in FP8_DTYPES, f"a {out.dtype} query", device)
@@ -179,12 +180,12 @@ def indexer(call: Indexer) -> None:
         raise mismatch("cos_sin", "one row or more", list(table.shape))
     if call.selection is not None:
         expect("selection", call.selection, (tokens, "selected"), (torch.int32,), device)
-        _writable("selection", call.selection)
+        writable("selection", call.selection)
     if call.cache is None:
         return
     cache, slots = call.cache, call.slots
     expect("cache", cache, ("blocks", "block_size", TOKEN_BYTES), (torch.uint8,), device)
-    _writable("cache", cache)
+    writable("cache", cache)
     if cache.shape[1] > 1 and cache.stride(1) != TOKEN_BYTES:
         raise mismatch("cache", "pages without gaps", f"strides {cache.stride()}")
     if slots is None:
@@ -207,4 +208,4 @@ def gather_kv(call: Gather) -> None:
     expect("table", table, ("requests", "pages"), (torch.int32,), cache.device, dense=False)
     expect("starts", starts, (table.shape[0] + 1,), _INDICES, cache.device, dense=False)
     expect("out", out, cache.shape, _HALVES, cache.device)
-    _writable("out", out)
+    writable("out", out)

@@ -41,6 +41,7 @@ class Library:
     def launch(self, entry: str, device: torch.device, params: bytes) -> None:
         """Queue a kernel on torch's current stream for `device`."""
         function, index = getattr(self._dll, f"mlafuse_{entry}"), device.index
+        function.restype = ctypes.c_char_p  # of an entry that not every build has
         # Only a build for the CPU is given other tensors.
         on_gpu = device.type == "cuda"
         from_sm90 = on_gpu and (gpu_of(device).capability or 0) >= 90

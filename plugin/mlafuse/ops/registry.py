@@ -34,7 +34,7 @@ def shortcut(name: str, body: Callable[..., Any]) -> None:
     overload._op = call
 
 
-def _define(schema: str, body: Callable[..., Any]) -> None:
+def define(schema: str, body: Callable[..., Any]) -> None:
     """`body`'s first argument says whether to compute, or only to check and allocate."""
     name = LIBRARY.define(schema, tags=(torch.Tag.needs_exact_strides,))
     op = replay.replaying(partial(body, True), lambda device: backends.for_device(device))
@@ -76,7 +76,7 @@ def _norm_quant(
     return tuple([x.new_empty(0) if each is None else each for each in outputs])
 
 
-def _store(
+def store_of(
     cache: Tensor | None,
     slots: Tensor | None,
     layout_name: str,
@@ -85,6 +85,7 @@ def _store(
     fast_math: bool,
     ownership: Sequence[int],
 ) -> calls.Store | None:
+    """The cache arguments of an op, as one value."""
     if cache is None:
         return None
     if slots is None:
@@ -113,7 +114,7 @@ def _store_kv(
     fast_math: bool = False,
     ownership: Sequence[int] = (),
 ) -> None:
-    store = _store(cache, slots, layout, scale, ue8m0, fast_math, ownership)
+    store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     _run(real, calls.RopeStore(latent, rope, store))
 
 
@@ -141,7 +142,7 @@ def _rope_store(
     ownership: Sequence[int] = (),
     round_latent: bool = True,
 ) -> None:
-    store = _store(cache, slots, layout, scale, ue8m0, fast_math, ownership)
+    store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     rotary = None if cos_sin is None else calls.Rotary(positions, cos_sin, neox)
     decode = None
     if decode_query is not None:
@@ -210,17 +211,17 @@ _NORM = (
 )
 # Both return the quantised values, their dynamic scales and the 16-bit norm. The first also
 # returns x + residual; the second leaves that in `residual`.
-_define(f"norm_quant{_NORM.format('Tensor?')} -> (Tensor, Tensor, Tensor, Tensor)", _norm_quant)
-_define(
+define(f"norm_quant{_NORM.format('Tensor?')} -> (Tensor, Tensor, Tensor, Tensor)", _norm_quant)
+define(
     f"add_norm_quant{_NORM.format('Tensor(a!)')} -> (Tensor, Tensor, Tensor)",
     partial(_norm_quant, in_place=True),
 )
-_define(
+define(
     "store_kv(Tensor(a!) cache, Tensor slots, Tensor latent, Tensor rope, str layout,"
     " Tensor? scale, bool ue8m0, bool fast_math=False, int[] ownership=[]) -> ()",
     _store_kv,
 )
-_define(
+define(
     "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor? weight, float eps,"
     " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
     " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
@@ -228,12 +229,12 @@ _define(
     " int[] ownership=[], bool round_latent=True) -> ()",
     _rope_store,
 )
-_define(
+define(
     "indexer(Tensor query, Tensor key, Tensor weights, Tensor norm_weight, Tensor norm_bias,"
     " float eps, float softmax_scale, Tensor positions, Tensor cos_sin, bool neox, bool hadamard,"
     " bool ue8m0, ScalarType fp8_dtype, Tensor(a!)? cache, Tensor? slots, Tensor(b!)? selection)"
     " -> (Tensor, Tensor)",
     _indexer,
 )
-_define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k)
-_define("gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv)
+define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k)
+define("gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv)

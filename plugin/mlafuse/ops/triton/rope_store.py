@@ -13,7 +13,7 @@ from mlafuse.formats import CacheLayout
 from mlafuse.formats.cache import TILE
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FNUZ
-from mlafuse.ops.native import LAYOUTS
+from mlafuse.ops.pack import LAYOUTS
 from mlafuse.ops.triton import quantise
 from mlafuse.ops.triton.launcher import Choice, Kernel, Variant, element
 from mlafuse.ops.triton.memory import (

@@ -1,0 +1,147 @@
+// The twins of csrc/hopper.cuh. Shared memory starts as NaNs, and a copy lands only when it is
+// awaited, so that a missing wait shows.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#define __host__
+#define __grid_constant__
+#define __maxnreg__(registers)
+#define MLAFUSE_FOR_SM90 true
+
+using std::min;
+
+namespace emulation {
+
+struct Copy {
+  void* to;
+  const void* from;
+  uint32_t bytes;
+};
+
+inline std::vector<uint8_t> shared[kMaxBlocks];
+inline Barrier firsts[kMaxBlocks][3], cluster;
+inline std::vector<Copy> started[kMaxThreads];
+inline std::vector<std::vector<Copy>> fetched;  // for each signal that has been opened
+
+inline void land(std::vector<Copy>& copies) {
+  for (const Copy& each : copies) memcpy(each.to, each.from, each.bytes);
+  copies.clear();
+}
+
+}  // namespace emulation
+
+namespace mlafuse {
+
+inline uint8_t* shared_memory() { return emulation::shared[emulation::rank()].data(); }
+inline int team_index() { return threadIdx.x / kTeam; }
+template <class Value>
+Value from_lane(Value value, int lane) { return emulation::share(value)[lane]; }
+inline bool is_elected() { return threadIdx.x % kTeam == 0; }
+inline void finish_reading() {}
+inline void sync_team() { emulation::share(0); }
+inline void sync_cluster() { emulation::cluster.wait(); }
+
+template <int kThreads, int kBarrier = 1>
+void sync_first() {
+  emulation::Barrier& barrier = emulation::firsts[emulation::rank()][kBarrier];
+  barrier.participants = kThreads;
+  barrier.wait();
+}
+
+struct Signal {
+  int64_t bytes : 22;
+  uint64_t arrivals : 10, missing : 10, phase : 1, index : 21;
+
+  void open(uint32_t count) {
+    *this = {0, count, count, 0, emulation::fetched.size()};
+    emulation::fetched.emplace_back();
+  }
+
+  void arrive() { arrive_expecting(0); }
+  void arrive_expecting(uint32_t more) { --missing, count_in(-int(more)); }
+
+  void await(uint32_t parity) {
+    while (phase == parity) {
+      swapcontext(&emulation::threads[emulation::thread], &emulation::scheduler);
+    }
+    emulation::land(emulation::fetched[index]);
+    ++emulation::progress;
+  }
+
+  void fetch(void* to, const void* from, uint32_t size) {
+    emulation::fetched[index].push_back({to, from, size});
+    count_in(size);
+  }
+
+  template <class Word>
+  void send(void* to, Word word, uint32_t rank) {
+    const auto there = [&](void* here) {
+      return emulation::shared[rank].data() + (static_cast<uint8_t*>(here) - shared_memory());
+    };
+    memcpy(there(to), &word, sizeof word);
+    reinterpret_cast<Signal*>(there(this))->count_in(sizeof word);
+  }
+
+  void count_in(int size) {
+    bytes -= size;
+    if (!bytes && !missing) phase ^= 1, missing = arrivals;
+    ++emulation::progress;
+  }
+};
+
+inline void prefetch_near(const void*) {}
+inline void await_copies() { emulation::land(emulation::started[emulation::thread]); }
+
+inline void start_copy(uint4* to, const void* from) {
+  emulation::started[emulation::thread].push_back({to, from, sizeof *to});
+}
+
+template <bool kTransposed>
+uint4 load_matrices(const void* row) {
+  const uint4* rows = emulation::share(*static_cast<const uint4*>(row));
+  const int quad = threadIdx.x % kTeam / 4, first = threadIdx.x % 4 * 2;
+  const auto pair = [&](int matrix) {
+    const auto at = [&](int i, int j) -> uint32_t {
+      return reinterpret_cast<const uint16_t*>(rows + 8 * matrix + i)[j];
+    };
+    return kTransposed ? at(first, quad) | at(first + 1, quad) << 16
+                       : at(quad, first) | at(quad, first + 1) << 16;
+  };
+  return {pair(0), pair(1), pair(2), pair(3)};
+}
+
+inline uint2 widen_fp8(uint32_t codes) {
+  static const std::vector<uint32_t> halves = [] {
+    std::vector<uint32_t> all;
+    for (int code = 0; code < 256; ++code) {
+      const int exponent = code >> 3 & 15;
+      const float size = std::ldexp(code % 8 + (exponent ? 8 : 0), std::max(exponent, 1) - 10);
+      all.push_back(pack(Fp16{}, code % 128 == 127 ? NAN : code < 128 ? size : -size, 0));
+    }
+    return all;
+  }();
+  const auto half = [&](int i) { return halves[codes >> 8 * i & 0xff]; };
+  return {half(0) | half(1) << 16, half(2) | half(3) << 16};
+}
+
+template <class Params>
+const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue&,
+                           const Params& params) {
+  using namespace emulation;
+  if (shape.shared_bytes > kMaxSharedBytes) return "too much shared memory";
+  body = [&] { kernel(params); };
+  blockDim = dim3(shape.threads), gridDim = dim3(shape.blocks);
+  for (int first = 0; first < shape.blocks; first += shape.cluster) {
+    for (int i = 0; i < shape.cluster; ++i) shared[i].assign(shape.shared_bytes, 0xff);
+    memset(firsts, 0, sizeof firsts);
+    cluster = {uint32_t(shape.cluster * shape.threads), 0, 0};
+    fetched.clear();
+    if (!run_blocks(first, shape.cluster)) return "a barrier or signal was never reached";
+  }
+  return nullptr;
+}
+
+}  // namespace mlafuse
