@@ -9,8 +9,8 @@ BLOCK = 128  # rows, and columns, of block-FP8 weights that share a scale
 QUANTS = (Quant.FP8_GROUP128, Quant.FP8_TOKEN, Quant.NONE)
 
 # hidden_size, q_lora_rank, kv_lora_rank, qk_nope_head_dim and qk_rope_head_dim, as in
-# csrc/prologue.cuh. Each with the heads a rank for which the kernels have been measured to win.
-_MEASURED_HEADS = {
+# csrc/prologue.cuh. Each with the heads a rank that it takes: docs/projections.md has timings.
+_HEADS = {
     (7168, 1536, 512, 128, 64): range(4, 129),  # DeepSeek-V3, Kimi-K2
     (6144, 2048, 512, 192, 64): range(4, 65),  # GLM-5
     (2048, 768, 512, 192, 64): range(5, 21),  # GLM-4.7-Flash
@@ -33,10 +33,10 @@ def kernel_refusal(
     for quant in quants:
         if quant not in QUANTS:
             return f"the fused projections take {', '.join(QUANTS)}, not {quant}"
-    if (widths := _widths(hidden, shape)) not in _MEASURED_HEADS:
+    if (widths := _widths(hidden, shape)) not in _HEADS:
         return (
             "the fused projections need hidden, q latent, kv latent, nope and RoPE widths of "
-            f"{' or '.join(map(str, _MEASURED_HEADS))}, got {widths}"
+            f"{' or '.join(map(str, _HEADS))}, got {widths}"
         )
     return None
 
@@ -47,15 +47,15 @@ def refusal(
     """Why batches of up to `token_limit` should not take `decode_prologue` in such a layer."""
     if against := kernel_refusal(architecture, dtype, hidden, shape, quants):
         return against
-    heads = _MEASURED_HEADS[_widths(hidden, shape)]
+    heads = _HEADS[_widths(hidden, shape)]
     if shape.num_heads not in heads:
         return (
-            f"the fused projections were measured with {heads[0]} to {heads[-1]} heads a rank, "
+            f"the fused projections are for {heads[0]} to {heads[-1]} heads a rank, "
             f"not {shape.num_heads}"
         )
     return None
 
 
 def token_limit(shape: MlaShape) -> int:
-    """The largest batch that wins in a layer without a `refusal`."""
+    """The largest batch for a layer without a `refusal`. With 128 heads, 16 tokens gain nothing."""
     return MAX_TOKENS if shape.num_heads <= 32 else MAX_TOKENS // 2
