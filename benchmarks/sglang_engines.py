@@ -12,9 +12,15 @@ from pathlib import Path
 from typing import Any
 
 from engines import Engine
-from mlafuse.plan import sglang as rules
 
 PLUGIN = {"MLAFUSE_ENABLE": "1", "MLAFUSE_STRICT": "1"}
+# Each step verifies four tokens a request.
+MTP = {
+    "speculative_algorithm": "EAGLE",
+    "speculative_num_steps": 3,
+    "speculative_eagle_topk": 1,
+    "speculative_num_draft_tokens": 4,
+}
 _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
@@ -41,10 +47,7 @@ _ARGUMENTS = {
 
 
 class SglangEngine(Engine):
-    """An sglang.Engine, in which mlafuse, if enabled, also makes the fusions that await proof.
-
-    `in_scheduler`, which must be importable, runs before the model loads.
-    """
+    """An sglang.Engine. `in_scheduler`, which must be importable, runs before the model loads."""
 
     def __init__(
         self,
@@ -71,12 +74,15 @@ class SglangEngine(Engine):
 
 
 def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> None:
-    rules.UNPROVEN = ()
     if prepare:
         prepare()
     from sglang.srt.managers.scheduler import run_scheduler_process
 
     run_scheduler_process(*args, **kwargs)
+
+
+def _idle(*_: Any) -> None:
+    signal.pause()
 
 
 def _serve(
@@ -95,6 +101,8 @@ def _serve(
         from sglang.srt.entrypoints.engine import Engine as Host
 
         Host.run_scheduler_process_func = staticmethod(partial(_schedule, in_scheduler))
+        # Without a tokenizer it has no work, and importing it takes a quarter of the start.
+        Host.run_detokenizer_process_func = staticmethod(_idle)
         engine = Host(**arguments)
         while True:
             function, parameters = pipe.recv()

@@ -45,7 +45,8 @@ def spans(trace: _Trace) -> dict[str, float]:
 def _figures(run: dict[str, Any]) -> Iterator[tuple[tuple[str, str], float]]:
     for case, trace in run["traces"].items():
         yield from (((name, case), time) for name, time in spans(trace).items())
-        yield ("whole step", case), statistics.median(each[case] for each in run["steps"])
+        if run["steps"]:
+            yield ("whole step", case), statistics.median(each[case] for each in run["steps"])
 
 
 def render(results: dict[str, Any], kernels: bool = False) -> str:

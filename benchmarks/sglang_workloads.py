@@ -16,6 +16,10 @@ CASES = {
     "decode 64": (64, 1024),
     "decode 1, long": (1, 4096),  # so that a sparse model's indexer selects
     "prefill 4096": (4, 4096),
+    # With MTP, four tokens a request.
+    "verify 4": (1, 1024),
+    "verify 32": (8, 1024),
+    "verify 256": (64, 1024),
 }
 _DECODE_STEPS = 48  # more than the prompts take, so that a decode layer is the commonest
 _ON_THE_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
@@ -29,11 +33,11 @@ def _generate(engine: Any, case: str, new_tokens: int) -> float:
     return 1e6 * (time.perf_counter() - began)
 
 
-def step_times(engine: Any) -> dict[str, float]:
-    """Microseconds of wall clock for a whole step of each case."""
+def step_times(engine: Any, cases: tuple[str, ...]) -> dict[str, float]:
+    """Microseconds of wall clock for a whole step of each case, or with MTP for a token."""
     times = {}
-    for case, (requests, _) in CASES.items():
-        prefill = _generate(engine, case, 1)
+    for case in cases:
+        requests, prefill = CASES[case][0], _generate(engine, case, 1)
         if case.startswith("prefill"):
             times[case] = prefill / requests
         else:
@@ -49,7 +53,8 @@ def start_profile(engine: Any, folder: Path) -> None:
 
 def run_case(engine: Any, case: str) -> None:
     """Run one case."""
-    _generate(engine, case, 1 if case.startswith("prefill") else _DECODE_STEPS)
+    tokens = {"prefill": 1, "decode": _DECODE_STEPS, "verify": 2 * _DECODE_STEPS}
+    _generate(engine, case, tokens[case.split()[0]])
 
 
 def stop_profile(engine: Any, folder: Path) -> list[tuple[str, float, float]]:

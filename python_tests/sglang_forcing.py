@@ -1,8 +1,9 @@
 """Teacher-forced log-probabilities from an SGLang engine, by every way through an MLA layer."""
 
+import json
+import os
 import re
 from collections import Counter
-from unittest.mock import patch
 
 import torch
 
@@ -14,16 +15,27 @@ from mlafuse.settings import Settings
 CASES = {
     "one request in graphs": (1, 0, 200),
     "padded graphs": (6, 0, 40),
-    "no graphs, and a shared prefix": (72, 64, 14),
+    "no graphs, and a shared prefix": (72, 65, 14),
     "no graphs, and no prefix": (72, 0, 14),
     "a long prompt in chunks": (1, 0, 9216),
 }
 PHASES = ("prefill", "decode")
 _STEPS, _PROBES = 24, 64
+# SGLang's arguments that `mlafuse explain` has under another name.
+_EXPLAINS = {
+    "tp_size": "tensor_parallel_size",
+    "pp_size": "pipeline_parallel_size",
+    "dcp_size": "decode_context_parallel_size",
+    "fp8_gemm_runner_backend": "linear_backend",
+    "enable_deterministic_inference": "batch_invariant",
+}
 
 
-def log_probabilities(engine, cases=CASES, vocabulary=4096):
-    """By case and phase. A bias forces each request's output, whatever the model makes of it."""
+def log_probabilities(engine, cases=CASES, vocabulary=4096, evict=0):
+    """By case and phase. A bias forces each request's output, whatever the model makes of it.
+
+    `evict` other tokens pass between a prefix and its use, which must then come from the CPU.
+    """
     generator, results = torch.Generator().manual_seed(0), {}
 
     def tokens(*size):
@@ -33,6 +45,9 @@ def log_probabilities(engine, cases=CASES, vocabulary=4096):
         prefix, forced = tokens(shared), tokens(requests)
         if prefix:
             engine.generate(input_ids=prefix, sampling_params={"max_new_tokens": 1})
+            for first in range(evict // 128):  # no other prompt starts with a probe
+                filler = [first % _PROBES, first // _PROBES] * 64
+                engine.generate(input_ids=filler, sampling_params={"max_new_tokens": 1})
         sampling = {"temperature": 0, "max_new_tokens": _STEPS + 1, "ignore_eos": True}
         replies = engine.generate(
             input_ids=[prefix + each for each in tokens(requests, own)],
@@ -43,13 +58,76 @@ def log_probabilities(engine, cases=CASES, vocabulary=4096):
         )
         assert [set(each["output_ids"]) for each in replies] == [{each} for each in forced]
         found = [each["meta_info"] for each in replies]
-        assert all(each["cached_tokens"] >= shared for each in found)
+        # With MTP, a cached token must be followed by the same one.
+        # Under DP attention, only one rank has the prefix.
+        assert max(each["cached_tokens"] for each in found) >= shared - 1
+        if evict and shared:
+            assert max(each["cached_tokens_details"]["host"] for each in found) >= shared - 1
         prefill = [entry[0] for each in found for entry in each["input_token_logprobs"][1:]]
         # The first output is still prefill's. Normalising over the probes takes the bias out.
         steps = [step for each in found for step in each["output_token_ids_logprobs"][1:]]
         decode = torch.tensor([[entry[0] for entry in step] for step in steps]).log_softmax(1)
         results[case] = {"prefill": prefill, "decode": decode.flatten().tolist()}
     return results
+
+
+def after_a_reload(engine, folder):
+    """The log-probabilities of an engine that has served other weights, and is given `folder`'s."""
+    log_probabilities(engine, dict(list(CASES.items())[:2]))
+    return _reloaded(engine, folder)
+
+
+def after_a_sleep(engine, folder):
+    """The same with its weights and cache released in between, as an RL trainer has it."""
+    log_probabilities(engine, dict(list(CASES.items())[:2]))
+    engine.release_memory_occupation()
+    engine.resume_memory_occupation()
+    return _reloaded(engine, folder)
+
+
+def _reloaded(engine, folder):
+    success, message, *_ = engine.update_weights_from_disk(str(folder))
+    assert success, message
+    engine.flush_cache()
+    return log_probabilities(engine)
+
+
+def steer_drafts():
+    """Note what the draft model proposes, then have the target verify two tokens that it accepts.
+
+    A request's output is one token throughout, so that token and a position name a step.
+    """
+    from sglang.srt.speculative.eagle_worker_v2 import EagleDraftWorker
+
+    draft = EagleDraftWorker.draft
+
+    def steered(self, batch, **options):
+        proposal = draft(self, batch, **options)
+        if not batch.forward_mode.is_idle():
+            tokens = proposal.draft_token.view(len(batch.reqs), -1)
+            steps = zip(
+                proposal.positions[:: tokens.shape[1]].tolist(), tokens.tolist(), strict=True
+            )
+            with open(os.environ["DRAFTS"], "a") as file:
+                file.writelines(json.dumps([at, *each]) + "\n" for at, each in steps)
+            tokens[:, 1:3] = tokens[:, :1].clone()
+        return proposal
+
+    EagleDraftWorker.draft = steered
+
+
+def read_drafts(file):
+    """What `steer_drafts` noted, by step."""
+    steps = map(json.loads, file.read_text().splitlines())
+    return {(at, token): drafts for at, token, *drafts in steps}
+
+
+def disagreement(left, right):
+    """For each draft position, the share of steps at which two engines proposed other tokens."""
+    steps = sorted(left.keys() & right.keys())
+    assert len(steps) > 0.8 * len(left)
+    one, other = (torch.tensor([each[step] for step in steps]) for each in (left, right))
+    return (one != other).float().mean(0).tolist()
 
 
 def distances(left, right):
@@ -69,6 +147,14 @@ def break_rope():
 
     rope_store = ops.rope_store
     ops.rope_store = lambda *args, neox, **kwargs: rope_store(*args, neox=not neox, **kwargs)
+
+
+def break_the_indexer():
+    """Rotate its queries and keys in the other style."""
+    from mlafuse import ops
+
+    indexer = ops.indexer
+    ops.indexer = lambda *args, neox, **kwargs: indexer(*args, neox=not neox, **kwargs)
 
 
 def break_a_scale():
@@ -94,9 +180,9 @@ def fused_layers(log):
 
 def predicted_layers(folder, gpu, arguments, **settings):
     """The same, as `mlafuse explain` has it for an engine with these arguments."""
-    known = {key: arguments[key] for key in arguments.keys() & vars(Options()).keys()}
-    with patch("mlafuse.plan.sglang.UNPROVEN", ()):
-        plan = explain(str(folder), gpu, Options("sglang", **known), Settings(**settings)).plan
-    return Counter(
-        name for layer in plan.layers for name, it in layer.fusions.items() if it.enabled
-    )
+    named = {_EXPLAINS.get(key, key): value for key, value in arguments.items()}
+    known = {key: named[key] for key in named.keys() & vars(Options()).keys()}
+    known = {key: it.lower() if isinstance(it, str) else it for key, it in known.items()}
+    plan = explain(str(folder), gpu, Options("sglang", **known), Settings(**settings)).plan
+    built = [it for it in plan.layers if "speculative_algorithm" in known or not it.layer.draft]
+    return Counter(name for layer in built for name, it in layer.fusions.items() if it.enabled)

@@ -1,10 +1,14 @@
-"""Lets a CPU engine run SGLang's real FA3 back end: PyTorch stands in for the GPU's kernels."""
+"""Lets a CPU engine run SGLang's FA3 back end and FP8 layers: PyTorch stands in for kernels."""
 
 import sys
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
+
+from mlafuse.formats import Activation, Quant
+from mlafuse.hardware import GPUS
+from mlafuse.ops import quantiser, reference
 
 KV_BUDGET = 1 << 21  # bytes
 
@@ -34,6 +38,20 @@ def _paged(q, qv, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, sof
     return torch.cat(outputs)
 
 
+def _quantise(x, size, **_):
+    rule = quantiser.for_activation(Activation(Quant.FP8_GROUP128), torch.float8_e4m3fn)
+    return reference.quantise(x, size, rule)
+
+
+def _multiply(values, weight, scales, weight_scales, block, output_dtype):
+    weight_scales = weight_scales.repeat_interleave(block[0], 0)[: len(weight)]
+    x, weight = (
+        each.float() * factors.repeat_interleave(block[1], 1)
+        for each, factors in ((values, scales), (weight, weight_scales))
+    )
+    return (x @ weight.T).to(output_dtype)
+
+
 def _use_torch(backend, _):
     backend._fa_kernels = {3: (_ragged, _paged)}
     backend._get_scheduler_metadata = backend._get_fa_runtime_policy = None
@@ -55,3 +73,27 @@ def install():
     for module in attention_registry, flashattention_backend:
         patch.object(module, "get_device_capability", return_value=(9, 0)).start()
     flashattention_backend.FlashAttentionBackend._init_flash_attention_functions = _use_torch
+    fp8_utils = sys.modules["sglang.srt.layers.quantization.fp8_utils"]
+    fp8_utils.per_token_group_quant_fp8 = _quantise
+    fp8_utils.w8a8_block_fp8_matmul_triton = _multiply
+    patch("mlafuse.ops.library.gpu_of", return_value=GPUS["sm90"]).start()
+    _use_gloo()
+
+
+def _use_gloo():
+    """The collectives and copies of SGLang's CPU build, without its shared-memory kernels."""
+    from sglang.srt.distributed import bootstrap, parallel_state
+    from sglang.srt.layers import dp_attention
+
+    bootstrap._is_cpu_amx_available = bootstrap._is_cpu_arm64 = False
+    parallel_state.is_shm_available = lambda *_: False
+    parallel_state._is_cpu = dp_attention._is_cpu = True
+    dp_attention.memcpy_func = dp_attention.memcpy_cpu
+    group = parallel_state.GroupCoordinator
+    group.__init__ = _without_nccl(group.__init__)
+
+
+def _without_nccl(init):
+    return lambda self, **given: init(
+        self, **given | {"use_pynccl": False, "use_custom_allreduce": False}
+    )

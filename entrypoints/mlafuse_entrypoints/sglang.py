@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from mlafuse.errors import InputError, StartupError
-from mlafuse.hosts.patching import Function, Patch, install
+from mlafuse.hosts.patching import Function, Patch
 from mlafuse.settings import Settings, enabled_by_environment
 
 _SWITCH = "MLAFUSE_ENABLE"
@@ -16,8 +16,10 @@ def register() -> None:
     """SGLang calls this in the launcher, before it parses arguments, and in each child."""
     from sglang.srt.server_args import ServerArgs
 
+    from mlafuse.hosts.sglang.registry import hook
+
     try:
-        install(
+        hook(
             [
                 Patch(ServerArgs, "add_cli_args", ("parser",), _adding_flag),
                 Patch(ServerArgs, "from_cli_args", ("cls", "args"), _reading_flag),

@@ -31,7 +31,7 @@ SGLANG = {"host": "sglang"}
         (fp8(scale_fmt="ue8m0"), "H100", SGLANG, "fp8-group128:tma:ue8m0:fast_group"),
         (fp8(), "H100", SGLANG | {"dtype": "float16"}, "None"),
         (fp8(), "B200", SGLANG, "fp8-group128:packed:ue8m0:fast_group"),
-        (fp8(), "sm120", SGLANG, "fp8-group128:column:fast_group"),
+        (fp8(), "sm120", SGLANG, "None"),
         (fp8(), "L40S", SGLANG, "fp8-group128:fast_group"),
         (fp8(), "MI300X", SGLANG | {"aiter": True}, "fp8-group128"),
         (quark("token"), "MI300X", SGLANG | {"aiter": True}, "None"),

@@ -112,15 +112,22 @@ def test_sglang_knows_every_flag_of_the_command():
         "enable_dbo",
         "enable_lora",
         "batch_invariant",
+        "enable_hisparse",
     )
     numbers = (
         "tensor_parallel_size",
         "data_parallel_size",
         "decode_context_parallel_size",
         "cpu_offload_gb",
+        "pipeline_parallel_size",
+        "prefill_context_parallel_size",
+        "attn_dp_size",
+        "speculative_eagle_topk",
     )
     options = dict.fromkeys(switches, True) | dict.fromkeys(numbers, 2)
     options |= dict.fromkeys(("linear_backend", "attention_backend", "moe_backend"), "triton")
     options |= {"kv_cache_dtype": "fp8", "quantization": "fp8", "dtype": "bfloat16"}
+    options |= {"moe_a2a_backend": "deepep", "speculative_algorithm": "eagle"}
+    options |= {"tensor_parallel_size": 4}
     words = shlex.split(explained(model(), host="sglang", **options).command)
-    assert run_in_subprocess(parse, words[2:]) == [2, "fp8_e4m3", ["--enable-mlafuse"]]
+    assert run_in_subprocess(parse, words[2:]) == [4, "fp8_e4m3", ["--enable-mlafuse"]]

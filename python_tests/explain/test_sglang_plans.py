@@ -2,13 +2,19 @@
 
 import pytest
 
-from checkpoint.configs import compressed, explained, fp8, model
+from checkpoint.configs import compressed, explained, fp8, model, wrapped
+from mlafuse.errors import InputError
 from mlafuse.settings import Fusion
 
 FP8 = {"kv_cache_dtype": "fp8"}
 FLASHMLA = {"attention_backend": "flashmla"}
-ALL = {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query", "concat_k"}
-ALL |= {"store_kv", "gather_kv"}
+FLASHINFER = {"attention_backend": "flashinfer"}
+PREFILL_CP = {"tensor_parallel_size": 2, "prefill_context_parallel_size": 2}
+TREE = {"speculative_algorithm": "eagle", "speculative_eagle_topk": 4}
+HARMLESS = {"tensor_parallel_size": 4, "attn_dp_size": 2, "pipeline_parallel_size": 2}
+HARMLESS |= {"enable_dbo": True, "cpu_offload_gb": 4, "speculative_algorithm": "eagle3"}
+NORMS, COPIES = {"input_norm_quant", "q_norm_quant"}, {"concat_k", "store_kv", "gather_kv"}
+ALL = NORMS | COPIES | {"rope_store", "decode_query"}
 SPARSE = model(fp8(), architectures=["DeepseekV32ForCausalLM"], index_topk=2048)
 SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_bits": 8}})
 
@@ -21,33 +27,47 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
         (model(fp8()), "H100", {}, ALL - {"gather_kv", "store_kv"}),
         (model(compressed("token")), "H100", FP8 | FLASHMLA, ALL - {"decode_query"}),
         (model(), "H100", FP8 | FLASHMLA, ALL - {"input_norm_quant", "q_norm_quant"}),
-        (model(fp8()), "H100", FP8 | {"attention_backend": "triton"}, {"store_kv"}),
-        (model(fp8()), "H100", FP8 | {"enable_lora": True}, {"store_kv"}),
-        (model(fp8()), "H100", FP8 | {"decode_context_parallel_size": 2}, {"store_kv"}),
-        (model(fp8()), "H100", FP8 | {"batch_invariant": True}, set()),
-        (
-            model(fp8()),
-            "H100",
-            {"kv_cache_dtype": "fp8_e5m2"},
-            {"input_norm_quant", "q_norm_quant"},
-        ),
-        (model(fp8()), "B200", FP8, {"store_kv"}),
-        (SPARSE, "H100", FP8, ALL - {"concat_k", "gather_kv"}),
-        (SPARSE, "H100", {}, set()),
-        (SPARSE, "MI300X", FP8, {"store_kv"}),
+        (model(fp8()), "H100", FP8 | {"attention_backend": "triton"}, ALL - {"gather_kv"}),
+        (model(fp8()), "H100", FP8 | {"attention_backend": "fa4"}, NORMS | {"store_kv"}),
+        (model(fp8()), "H100", FP8 | FLASHMLA | {"enable_lora": True}, COPIES),
+        (model(fp8()), "H100", FP8 | FLASHMLA | {"batch_invariant": True}, COPIES),
+        (model(fp8()), "H100", FP8 | {"decode_context_parallel_size": 2}, NORMS | {"store_kv"}),
+        (model(fp8()), "H100", FP8 | PREFILL_CP, NORMS | {"store_kv"}),
+        (model(fp8()), "H100", FP8 | TREE, ALL - {"concat_k", "gather_kv"}),
+        (model(fp8()), "H100", FP8 | FLASHMLA | HARMLESS, ALL),
+        (model(fp8()), "H100", FP8 | FLASHINFER | HARMLESS, ALL - {"gather_kv"}),
+        (model(fp8()), "H100", {"kv_cache_dtype": "fp8_e5m2"}, NORMS),
+        (model(fp8(), llama_4_scaling={"beta": 0.1}), "H100", FP8 | FLASHMLA, ALL),
+        (wrapped(fp8()), "H100", FP8 | FLASHMLA, ALL),
+        (SCALED, "H100", {"attention_backend": "triton"}, NORMS | {"concat_k", "store_kv"}),
+        (SPARSE, "H100", FP8, ALL - {"gather_kv"} | {"indexer"}),
+        (SPARSE, "H100", {}, ALL - {"gather_kv", "store_kv"} | {"indexer"}),
+        (SPARSE, "H100", FP8 | {"enable_hisparse": True}, NORMS | {"concat_k"}),
     ],
 )
-def test_what_the_hooks_take(monkeypatch, config, gpu, options, fused):
-    monkeypatch.setattr("mlafuse.plan.sglang.UNPROVEN", ())
+def test_what_the_hooks_take(config, gpu, options, fused):
     verdicts = explained(config, gpu, host="sglang", **options).plan.layers[0].fusions
     assert {name for name in Fusion if verdicts[name].enabled} == fused
 
 
-@pytest.mark.parametrize("config", [model(fp8()), SPARSE])
-def test_only_the_store_is_on_until_an_engine_has_proved_the_rest(config):
-    verdicts = explained(config, "H100", host="sglang", **FP8).plan.layers[0].fusions
-    assert {name for name in Fusion if verdicts[name].enabled} == {"store_kv"}
-    assert "not verified in an SGLang engine" in verdicts[Fusion.ROPE_STORE].reason
+def test_dp_attention_gives_each_rank_more_heads():
+    options = {"host": "sglang", "tensor_parallel_size": 8, "attn_dp_size": 4}
+    assert explained(model(), **options).plan.layers[0].layer.mla.shape.num_heads == 8
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"attn_dp_size": 2}, "--attn-dp-size is SGLang's; vLLM has no such flag"),
+        ({"host": "sglang", "kv_transfer_config": "{}"}, "is vLLM's; SGLang has no such flag"),
+        ({"host": "sglang", "attn_dp_size": 2}, "--tensor-parallel-size 1 must be a multiple"),
+        ({"host": "sglang", "attn_dp_size": 2, "tensor_parallel_size": 5}, "must be a multiple"),
+        ({"host": "sglang", "moe_a2a_backend": "deep"}, "valid values are deepep"),
+    ],
+)
+def test_settings_that_cannot_be_are_refused(options, said):
+    with pytest.raises(InputError, match=said):
+        explained(model(), **options)
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,3 @@ def test_turning_one_fusion_off(fusion):
         assert f"needs {fusion}" in layer[Fusion.Q_NORM_QUANT].reason
     else:
         assert fused(layer) == ALL - {fusion}
-
-
-def test_sglang_keeps_its_indexer(monkeypatch):
-    monkeypatch.setattr("mlafuse.plan.sglang.UNPROVEN", ())
-    layer = verdicts(sparse(), host="sglang", kv_cache_dtype="fp8_e4m3")[1]
-    assert Fusion.ROPE_STORE in fused(layer) and Fusion.INDEXER not in fused(layer)

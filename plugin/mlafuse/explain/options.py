@@ -4,8 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-def _flag(default: object, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
+def _flag(default: object, help: str, host: str | None = None) -> Any:
+    """`host` names the only host that has this setting."""
+    return field(default=default, metadata={"help": help, "host": host})
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,22 @@ class Options:
     enable_lora: bool = _flag(False, "serve LoRA adapters")
     batch_invariant: bool = _flag(False, "batch-invariant (deterministic) mode")
     cpu_offload_gb: int = _flag(0, "GiB of weights kept on the CPU")
-    speculative_config: str = _flag("", "vLLM's speculative decoding settings, as JSON")
-    kv_transfer_config: str = _flag("", "vLLM's KV connector settings, as JSON")
+    speculative_config: str = _flag("", "vLLM's speculative decoding settings, as JSON", "vllm")
+    kv_transfer_config: str = _flag("", "vLLM's KV connector settings, as JSON", "vllm")
     pipeline_parallel_size: int = _flag(1, "pipeline stages")
     prefill_context_parallel_size: int = _flag(1, "prefill context-parallel ranks")
     enable_hisparse: bool = _flag(False, "keep a sparse model's cache on the CPU")
+    attn_dp_size: int = _flag(1, "SGLang's DP attention groups among the TP ranks", "sglang")
+    moe_a2a_backend: str = _flag("none", "SGLang's all-to-all back end, such as deepep", "sglang")
+    speculative_algorithm: str = _flag("", "SGLang's speculation, such as eagle", "sglang")
+    speculative_eagle_topk: int = _flag(1, "SGLang's draft tokens for each step", "sglang")
+
+    @property
+    def attention_ranks(self) -> int:
+        """How many ranks share one layer's heads."""
+        # SGLang takes its prefill context-parallel ranks from among the tensor-parallel ones.
+        context = self.prefill_context_parallel_size if self.host == "sglang" else 1
+        return self.tensor_parallel_size // (self.attn_dp_size * context)
 
 
 def flag_of(name: str) -> str:

@@ -28,6 +28,7 @@ from mlafuse.plan.moe import Experts, choose_moe
 from mlafuse.settings import Backend, Settings
 
 _HOSTS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
+_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ def explain(
     _check(options, gpu)
     files = read_files(name)
     model, method = read_model(files.config), read_method(files, options.host)
-    ranks = options.tensor_parallel_size
+    ranks = options.attention_ranks
     if model.num_heads % ranks:
         cause = f"{model.num_heads} heads cannot be split by --tensor-parallel-size {ranks}"
         raise model.config["num_attention_heads"].error(cause)
@@ -89,11 +90,21 @@ def _check(options: Options, gpu: Gpu) -> None:
         flag, value = flag_of(each.name), getattr(options, each.name)
         if type(each.default) is int and value < each.default:
             raise InputError(f"{flag}: expected at least {each.default}, got {value}")
+        if (owner := each.metadata["host"]) not in (None, options.host) and value != each.default:
+            raise InputError(
+                f"{flag} is {_TITLES[owner]}'s; {_TITLES[options.host]} has no such flag"
+            )
         if each.name.endswith("_config") and value:
             try:
                 json.loads(value)
             except (ValueError, RecursionError) as error:
                 raise InputError(f"{flag}: not valid JSON: {error}") from error
+    ranks = options.attention_ranks
+    if not ranks or options.tensor_parallel_size % (ranks * options.attn_dp_size):
+        raise InputError(
+            f"--tensor-parallel-size {options.tensor_parallel_size} must be a multiple of "
+            "--attn-dp-size times --prefill-context-parallel-size"
+        )
 
 
 def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention | None) -> Layer:
@@ -102,7 +113,7 @@ def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention
 
     inputs, mla = tuple(map(projection, modules.inputs)), None
     if model.mla and attention and inputs:
-        shape = replace(model.mla, num_heads=model.num_heads // host.options.tensor_parallel_size)
+        shape = replace(model.mla, num_heads=model.num_heads // host.options.attention_ranks)
         q_b_proj = projection(modules.q_b_proj) if modules.q_b_proj else None
         indexer, width = None, index_head_dim(model.config)
         if modules.wq_b:

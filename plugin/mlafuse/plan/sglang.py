@@ -1,6 +1,7 @@
 """Rules of SGLang that the adapter and the prediction from files must agree on."""
 
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from enum import StrEnum
 
 from mlafuse.formats import CacheLayout, MlaShape, Quant
@@ -9,56 +10,61 @@ from mlafuse.hardware.gpus import E4M3FN
 from mlafuse.plan.facts import Cache, Launch, Layer, Obstacle
 from mlafuse.settings import Fusion
 
+EVERYTHING = frozenset(Fusion)
+NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
+# These stand between the host's steps, and read or write the pool by the batch's own slots.
+BY_SLOT = AROUND_ATTENTION | {Fusion.INDEXER, Fusion.GATHER_KV}
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
-ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}
+ALL_BUT_STORE = EVERYTHING - {Fusion.STORE_KV}
+# The others only copy, cast and quantise. These sum, in an order of their own.
+_SUMMING = NORMS | AROUND_ATTENTION | {Fusion.INDEXER}
 
 DEEP_GEMM = "the deep_gemm block GEMM"
 CUTLASS = "the CUTLASS FP8 GEMM"
 TORCH_GEMM = "the torch FP8 GEMM"
-_VERIFIED_GEMMS = {(DEEP_GEMM, Quant.FP8_GROUP128), (CUTLASS, Quant.FP8_TOKEN)}
-_VERIFIED_BACKENDS = ("fa3", "flashinfer", "flashmla", "dsa")
-# To be removed once hosts/sglang/test_engine.py has passed. Tests and benchmarks empty it.
-UNPROVEN: tuple[Obstacle, ...] = (
-    Obstacle("its answers are not verified in an SGLang engine on a GPU", ALL_BUT_STORE),
-)
+_GATHERING = ("fa3", "flashinfer", "flashmla")
+_BACKENDS = (*_GATHERING, "aiter", "dsa", "triton", "trtllm_mla")
 
 
 class Feature(StrEnum):
-    """A way to launch SGLang under which the prologue has not been verified."""
+    """A way to launch SGLang that some fusions cannot follow. Its value is the reason."""
 
-    DP_ATTENTION = "DP attention"
-    CONTEXT_PARALLEL = "context parallelism"
-    SCATTERED_INPUT = "sequence-parallel norms or scattered attention input"
-    SPECULATION = "speculative decoding"
-    DIFFUSION = "diffusion decoding"
-    HOST_CACHE = "HiCache, HiSparse or an external KV cache"
-    DISAGGREGATION = "disaggregated prefill"
-    POOL_MODE = "a unified, sharded, disabled or late-sized KV pool"
-    MICRO_BATCHES = "two-batch overlap"
-    LORA = "LoRA"
-    OFFLOAD = "weight offloading"
-    MEMORY_SAVER = "the memory saver"
-    GRAPH_MODE = "full prefill graphs or breakable decode graphs"
-    COMPILE = "torch.compile or a megakernel"
-    DETERMINISTIC = "deterministic mode"
+    DECODE_CONTEXT = "under decode context parallelism, ranks exchange queries and keys here"
+    PREFILL_CONTEXT = "under prefill context parallelism, ranks exchange keys here"
+    TREE_DRAFTS = "with --speculative-eagle-topk above 1, attention reads a second page table"
+    FLASHINFER_DRAFTS = "under speculation, FlashInfer's graphs do not say how many rows are live"
+    DIFFUSION = "not verified with diffusion decoding"
+    HISPARSE = "HiSparse keeps the cache on the CPU, under slots of its own"
+    POOL_MODE = "the KV pool is unified, sharded, disabled, guarded or sized after graph capture"
+    LORA = "LoRA adapters read 16-bit input and correct the absorbed query"
+    GRAPH_MODE = "not verified with full prefill graphs or breakable decode graphs"
+    COMPILE = "torch.compile or a megakernel runs the layer"
+    DETERMINISTIC = "deterministic mode needs SGLang's own order of summation"
 
 
-_REPLACE_THE_WRITER = {Feature.COMPILE, Feature.DETERMINISTIC, Feature.POOL_MODE}
+_RULED_OUT = {
+    Feature.DECODE_CONTEXT: BY_SLOT,
+    Feature.PREFILL_CONTEXT: BY_SLOT,
+    Feature.TREE_DRAFTS: frozenset({Fusion.GATHER_KV}),
+    Feature.FLASHINFER_DRAFTS: frozenset({Fusion.GATHER_KV}),
+    Feature.DIFFUSION: BY_SLOT,
+    Feature.HISPARSE: BY_SLOT | {Fusion.STORE_KV},
+    Feature.POOL_MODE: BY_SLOT | {Fusion.STORE_KV},
+    Feature.LORA: _SUMMING,
+    Feature.GRAPH_MODE: BY_SLOT,
+    Feature.COMPILE: EVERYTHING,
+    Feature.DETERMINISTIC: _SUMMING,
+}
 
 
-def launch(gpu: Gpu, features: Iterable[Feature]) -> Launch:
-    """SGLang on `gpu`, with what stands down under `features`."""
-    obstacles = [
-        Obstacle(
-            f"not verified with {feature}",
-            frozenset(Fusion) if feature in _REPLACE_THE_WRITER else ALL_BUT_STORE,
-        )
-        for feature in sorted(features)
-    ]
-    if gpu.known and gpu.architecture != "sm90":
-        obstacles.append(Obstacle(f"not verified in SGLang on {gpu.architecture}", ALL_BUT_STORE))
-    return Launch("sglang", obstacles=(*obstacles, *UNPROVEN), pooled=True)
+def launch(features: Iterable[Feature], aiter: bool, aiter_input_norm: bool) -> Launch:
+    """SGLang with `features`. AITER always fuses the two latent norms, and may the input norm."""
+    obstacles = tuple(Obstacle(each.value, _RULED_OUT[each]) for each in features)
+    left = {Fusion.Q_NORM_QUANT: aiter, Fusion.ROPE_STORE: aiter}
+    left[Fusion.INPUT_NORM_QUANT] = aiter and aiter_input_norm
+    left_to_aiter = frozenset(filter(left.get, left))
+    return Launch("sglang", obstacles=obstacles, pooled=True, left_to_aiter=left_to_aiter)
 
 
 def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) -> Cache:
@@ -73,43 +79,55 @@ def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) 
     return Cache(dtype, f"the pool's rows hold {row} values of {dtype}")
 
 
-LLAMA_4_SCALING = Obstacle("not verified with llama_4_scaling", AROUND_ATTENTION)
+def only(fusion: Fusion, reason: str) -> Obstacle:
+    """An obstacle to one fusion."""
+    return Obstacle(reason, frozenset({fusion}))
 
 
-def fp8_w_uk(sparse: bool) -> Obstacle:
-    """For a layer whose W_UK stays FP8. A sparse one has `rope_store` only with the query."""
-    fusions = AROUND_ATTENTION if sparse else frozenset({Fusion.DECODE_QUERY})
-    return Obstacle("SGLang multiplies by this layer's W_UK in FP8", fusions)
+QUANTISED_W_UK = only(Fusion.DECODE_QUERY, "SGLang keeps this layer's W_UK quantised")
+GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks exchange the input norm's output in 16 bits")
+HOSTS_INDEXER = only(Fusion.INDEXER, "SGLang fuses an indexer with interleaved RoPE itself")
 
 
-def layer_obstacles(layer: Layer, backend: str, sparse: bool) -> Iterator[Obstacle]:
-    """What stands down in `layer` on the attention back end of this name."""
+def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool, scaled: bool) -> Layer:
+    """`layer` on the attention back end of this name. `scaled` says that `k_scale` may not be 1."""
+    obstacles = (*layer.obstacles, *_obstacles(layer, backend, gpu, scaled))
+    if not aiter:
+        return replace(layer, obstacles=obstacles)
+    # SGLang then hands the q norm's weight to AITER, and only our own path calls the module.
+    needed, apart = frozenset({Fusion.ROPE_STORE}), EVERYTHING - {Fusion.Q_NORM_QUANT}
+    return replace(layer, obstacles=obstacles, bundle=needed, apart=apart)
+
+
+def _obstacles(layer: Layer, backend: str, gpu: Gpu, scaled: bool) -> Iterator[Obstacle]:
     mla = layer.mla
     if mla is None:
         return
-    if backend not in _VERIFIED_BACKENDS or sparse != (backend == "dsa"):
-        yield Obstacle(f"not verified with the {backend} attention back end", ALL_BUT_STORE)
-    if sparse:
-        yield Obstacle("SGLang's own indexer stays in place", frozenset({Fusion.INDEXER}))
-    if backend == "dsa":
-        yield Obstacle("not verified with sparse attention", frozenset({Fusion.CONCAT_K}))
-        if mla.cache.layout != CacheLayout.DS_MLA:
-            reason = f"not verified with sparse attention and the {mla.cache.layout} cache layout"
-            yield Obstacle(reason, ALL_BUT_STORE)
+    layout = mla.cache.layout
     if layer.dtype != "bfloat16":
         yield Obstacle(f"not verified in SGLang with a {layer.dtype} model", ALL_BUT_STORE)
-    if mla.cache.layout == CacheLayout.PLAIN:
-        yield Obstacle("SGLang's own 16-bit writer is faster", frozenset({Fusion.STORE_KV}))
+    if backend not in _BACKENDS:
+        reason = f"not verified with the {backend} attention back end"
+        yield Obstacle(reason, BY_SLOT | {Fusion.CONCAT_K})
+    if backend not in _GATHERING and layout == CacheLayout.FP8:
+        yield only(Fusion.GATHER_KV, f"the {backend} back end decodes from the FP8 cache itself")
+    if backend in ("triton", "aiter") and scaled:
+        yield Obstacle(f"the {backend} back end may divide keys by k_scale", AROUND_ATTENTION)
+    if layout == CacheLayout.PLAIN:
+        yield only(Fusion.STORE_KV, "SGLang's own 16-bit writer is faster")
     if not mla.shape.qk_rope_head_dim:
         yield Obstacle("not verified without RoPE", AROUND_ATTENTION)
-    if backend == "fa3" and mla.cache.layout != CacheLayout.PLAIN:
+    if backend == "fa3" and layout != CacheLayout.PLAIN:
         reason = "FA3 takes FP8 keys here, which SGLang joins and casts in one kernel"
-        yield Obstacle(reason, frozenset({Fusion.CONCAT_K}))
+        yield only(Fusion.CONCAT_K, reason)
+    if mla.indexer and gpu.is_rocm:
+        yield only(Fusion.INDEXER, "on ROCm, AITER lays out and writes the indexer's cache")
+    if mla.indexer and not isinstance(layout, CacheLayout):
+        yield only(Fusion.INDEXER, f"mlafuse does not write the {layout} cache")
     readers = {Fusion.INPUT_NORM_QUANT: layer.inputs[0], Fusion.Q_NORM_QUANT: mla.q_b_proj}
     for fusion, each in readers.items():
-        if each and each.accepts and (each.gemm, each.quant) not in _VERIFIED_GEMMS:
-            reason = f"not verified with {each.quant} input to {each.gemm}"
-            yield Obstacle(reason, frozenset({fusion}))
+        if each and each.accepts and each.quant == Quant.FP8_STATIC:
+            yield only(fusion, f"not verified with {each.quant} input to {each.gemm}")
 
 
 def advice(layer: Layer, gpu: Gpu, launch: Launch, backend: str, scaled: bool) -> str | None:
@@ -124,8 +142,7 @@ def advice(layer: Layer, gpu: Gpu, launch: Launch, backend: str, scaled: bool) -
             "Use --attention-backend fa3"
         )
     fits = (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim) == (512, 64)
-    ordinary = launch.obstacles == UNPROVEN
-    safe = fits and gpu.architecture == "sm90" and not scaled and ordinary
+    safe = fits and gpu.architecture == "sm90" and not scaled and not launch.obstacles
     if backend in ("fa3", "flashinfer") and safe:
         return (
             f"{backend} reads a 16-bit copy of the FP8 cache; --attention-backend flashmla decodes "

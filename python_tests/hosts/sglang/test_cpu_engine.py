@@ -1,21 +1,24 @@
 """Real engines on the CPU, with SGLang's FA3 back end and an FP8 pool, over the reference ops."""
 
 import contextlib
+import json
 import re
 
 import pytest
 
 import sglang_on_cpu
-from mlafuse.hardware import CPU
+from mlafuse.hardware import GPUS
 from mlafuse.settings import Backend
+from models import WEIGHTS, write_checkpoint
 from posing import ISOLATION
+from sglang_engines import PLUGIN, SglangEngine
 from sglang_forcing import distances, fused_layers, log_probabilities, predicted_layers
 
 pytestmark = pytest.mark.sglang
 
 LAYERS, PAGE = 2, 4
 SMALL = {"hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 128, "moe_layer_freq": 1}
-SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 ARGUMENTS = {
     "device": "cpu",
     "attention_backend": "fa3",
@@ -27,51 +30,73 @@ ARGUMENTS = {
     "cuda_graph_bs_prefill": None,
     "disable_overlap_schedule": True,
 }
-CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 32, 17), "chunks": (1, 0, 150)}
+CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 33, 17), "chunks": (1, 0, 150)}
+REFERENCE = PLUGIN | {"MLAFUSE_BACKEND": "reference"}
+FUSED = {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query", "store_kv", "gather_kv"}
+RANKS = {
+    "tensor": {"tp_size": 2},
+    "pipeline": {"pp_size": 2},
+    # With one request, a rank has no tokens.
+    "DP attention": {"tp_size": 2, "attn_dp_size": 2},
+}
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from models import write_checkpoint
+    # Off CUDA, SGLang would keep a quantised W_UK.
+    ignore = [f"model.layers.{index}.self_attn.kv_b_proj" for index in range(LAYERS)]
+    quantisation = WEIGHTS["block"] | {"ignore": ignore, "ignored_layers": ignore}
+    given = tmp_path_factory.mktemp("model"), "deepseek", "block", LAYERS
+    return write_checkpoint(*given, **SMALL, quantization_config=quantisation)
 
-    return write_checkpoint(tmp_path_factory.mktemp("model"), "deepseek", "bf16", LAYERS, **SMALL)
+
+def start(folder, name, environment, **arguments):
+    environment = environment | ISOLATION | {"TRITON_INTERPRET": "1"}
+    environment["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
+    given = folder, folder / name, environment, sglang_on_cpu.install
+    return contextlib.closing(SglangEngine(*given, **ARGUMENTS | arguments))
 
 
 @pytest.fixture(scope="module")
 def runs(folder):
     """Each variant's log-probabilities and log."""
-    from sglang_engines import PLUGIN, SglangEngine
-
-    variants = {
-        "stock": ({}, ARGUMENTS),
-        "16-bit cache": ({}, ARGUMENTS | {"kv_cache_dtype": "auto"}),
-        "mlafuse": (PLUGIN | {"MLAFUSE_BACKEND": "reference"}, ARGUMENTS),
-    }
+    saving = {"MLAFUSE_PLAN_FILE": str(folder / "plan")}
     with contextlib.ExitStack() as stack:
-        engines = {}
-        for name, (environment, arguments) in variants.items():
-            environment |= ISOLATION | {"TRITON_INTERPRET": "1"}
-            given = folder, folder / name, environment, sglang_on_cpu.install
-            engines[name] = stack.enter_context(
-                contextlib.closing(SglangEngine(*given, **arguments))
-            )
+        engines = {
+            "stock": stack.enter_context(start(folder, "stock", {})),
+            "16-bit": stack.enter_context(start(folder, "16-bit", {}, kv_cache_dtype="auto")),
+            "mlafuse": stack.enter_context(start(folder, "mlafuse", REFERENCE | saving)),
+        }
         return {
             name: (engine.call(log_probabilities, CASES), (folder / name).read_text())
             for name, engine in engines.items()
         }
 
 
-def test_the_plugin_moves_the_answers_less_than_the_fp8_cache_does(runs):
-    noise = distances(runs["stock"][0], runs["16-bit cache"][0])
-    found = distances(runs["stock"][0], runs["mlafuse"][0])
-    print(noise, found)
+def assert_nearer_than_a_16_bit_cache(answers, runs):
+    noise = distances(runs["stock"][0], runs["16-bit"][0])
+    found = distances(runs["stock"][0], answers)
+    print(*(f"{found[key]:.3f}/{noise[key]:.3f}" for key in noise))
     assert all(found[key] < noise[key] for key in noise)
+
+
+def test_the_plugin_moves_the_answers_less_than_the_fp8_cache_does(runs):
+    assert_nearer_than_a_16_bit_cache(runs["mlafuse"][0], runs)
 
 
 def test_the_adapter_decides_what_explain_predicts(runs, folder):
     fused = fused_layers(runs["mlafuse"][1])
-    assert fused == dict.fromkeys(["rope_store", "decode_query", "store_kv", "gather_kv"], LAYERS)
-    assert fused == predicted_layers(folder, CPU, ARGUMENTS, backend=Backend.REFERENCE)
+    assert fused == dict.fromkeys(FUSED, LAYERS)
+    saved = json.loads((folder / "plan").read_text())["layers"][0]["fusions"]
+    assert {name for name in saved if saved[name]["enabled"]} == FUSED
+    assert fused == predicted_layers(folder, GPUS["sm90"], ARGUMENTS, backend=Backend.REFERENCE)
+
+
+@pytest.mark.parametrize("name", RANKS)
+def test_two_ranks_stay_fused_and_agree_with_one(runs, folder, name):
+    with start(folder, name, REFERENCE, **RANKS[name]) as engine:
+        assert_nearer_than_a_16_bit_cache(engine.call(log_probabilities, CASES), runs)
+    assert fused_layers((folder / name).read_text()) == dict.fromkeys(FUSED, LAYERS)
 
 
 def test_pool_and_staging_buffer_together_fill_the_hosts_budget(runs):

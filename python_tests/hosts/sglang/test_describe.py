@@ -1,30 +1,55 @@
 """What the adapter makes of SGLang's own settings and of the layers that it builds."""
 
+import contextlib
 import tempfile
+from unittest.mock import patch
 
 import pytest
+import torch
 
 from checkpoint.configs import explained, fp8, model, write
-from mlafuse.plan.sglang import UNPROVEN, Feature
+from mlafuse.formats import CacheLayout
+from mlafuse.hardware import GPUS
+from mlafuse.plan import Cache, Kernels, decide
+from mlafuse.plan.sglang import Feature, launch
+from mlafuse.settings import Settings
 from posing import run_in_subprocess
 
 pytestmark = pytest.mark.sglang
 
 FLAGS = {
-    Feature.DP_ATTENTION: {"tp_size": 2, "attn_dp_size": 2},
-    Feature.CONTEXT_PARALLEL: {"tp_size": 2, "dcp_size": 2},
-    Feature.SCATTERED_INPUT: {"enable_attn_tp_input_scattered": True},
-    Feature.SPECULATION: {"speculative_algorithm": "EAGLE"},
+    Feature.DECODE_CONTEXT: {"tp_size": 2, "dcp_size": 2},
+    Feature.PREFILL_CONTEXT: {"enable_prefill_cp": True},
+    Feature.TREE_DRAFTS: {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 4},
+    Feature.FLASHINFER_DRAFTS: {
+        "speculative_algorithm": "EAGLE",
+        "attention_backend": "flashinfer",
+    },
     Feature.DIFFUSION: {"dllm_algorithm": "LowConfidence"},
-    Feature.HOST_CACHE: {"enable_hierarchical_cache": True},
-    Feature.DISAGGREGATION: {"disaggregation_mode": "decode"},
+    Feature.HISPARSE: {"enable_hisparse": True},
     Feature.POOL_MODE: {"enable_unified_memory": True},
-    Feature.MICRO_BATCHES: {"enable_two_batch_overlap": True},
     Feature.LORA: {"enable_lora": True},
-    Feature.OFFLOAD: {"cpu_offload_gb": 4},
-    Feature.MEMORY_SAVER: {"enable_memory_saver": True},
     Feature.COMPILE: {"enable_nvidia_megakernel": True},
     Feature.DETERMINISTIC: {"enable_deterministic_inference": True},
+}
+HARMLESS = {
+    "DP attention": {"tp_size": 2, "attn_dp_size": 2, "enable_two_batch_overlap": True},
+    "EAGLE3": {"speculative_algorithm": "EAGLE3", "speculative_eagle_topk": 1},
+    "caches": {"enable_hierarchical_cache": True, "disaggregation_mode": "decode"},
+    "memory": {"cpu_offload_gb": 4, "enable_memory_saver": True},
+    "default": {},
+}
+ATTENTION = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
+# What another plugin has done, and the fusions that must then stand down.
+RIVALS = {
+    "nothing": set(),
+    "replaced the input norm": {"input_norm_quant"},
+    "hooked the q norm": {"q_norm_quant"},
+    "hooked the RoPE": {"rope_store", "decode_query"},
+    "replaced the keys' join": {"concat_k"},
+    "registered a hook": {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query"},
+    "subclassed the layer": {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query"}
+    | {"concat_k", "gather_kv"},
 }
 SMALL = {
     "num_hidden_layers": 1,
@@ -44,9 +69,6 @@ MODELS = {
 
 def describe_everything(folders):
     """The reasons under each flag, and what each model's projections accept on Hopper."""
-    from unittest.mock import patch
-
-    import torch
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.distributed import init_distributed_environment, initialize_model_parallel
@@ -55,17 +77,15 @@ def describe_everything(folders):
     from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
     from sglang.srt.server_args import ServerArgs
 
-    from mlafuse.hardware import GPUS
     from mlafuse.hosts.sglang import describe
-    from mlafuse.plan import Cache
 
     found = {}
-    for name, flags in (FLAGS | {"default": {}}).items():
+    for name, flags in (FLAGS | HARMLESS).items():
         reset_context()
         arguments = ServerArgs(model_path="dummy", device="cpu", **flags)
         publish(arguments, role="scheduler", ranks=SpawnRanks(0))
-        obstacles = describe.describe_launch(GPUS["sm90"], sized_late=False).obstacles
-        found[name] = [each.reason for each in obstacles if each not in UNPROVEN]
+        obstacles = describe.describe_launch(torch.nn.Module(), sized_late=False).obstacles
+        found[name] = [each.reason for each in obstacles]
 
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
     initialize_model_parallel("gloo")
@@ -80,14 +100,60 @@ def describe_everything(folders):
             mapping = DeepseekV3ForCausalLM.packed_modules_mapping
             quantisation = config.quantization and get_quant_config(config, LoadConfig(), mapping)
             built = DeepseekV3ForCausalLM(config.hf_config, quantisation)
-        ((index, decoder),) = describe.decoder_layers(built)
-        layer = describe.describe_layer(decoder, index, config, "fa3", lambda _: Cache("fp8", ""))
+        ((_, decoder),) = describe.decoders(built)
+        decoder.self_attn.attn_mqa.k_scale = None  # on this device it has no value
+        layer = described(decoder, config)
         found[name] = repr((layer.inputs, layer.mla.q_b_proj, layer.mla.shape))
         found[f"{name} norms"] = [each.reason for each in layer.obstacles if "norm" in each.reason]
+        if name == "block":
+            decoder.self_attn.w_kc = torch.empty(0)
+            rivalled = decoder, config
+    return found | beside_rivals(*rivalled)
 
-    decoder.self_attn.__class__ = type("Other", (type(decoder.self_attn),), {})
-    layer = describe.describe_layer(decoder, index, config, "fa3", lambda _: Cache("fp8", ""))
-    found["subclass"] = layer.obstacles[0].reason
+
+def described(decoder, config):
+    from mlafuse.hosts.sglang.describe import describe_layer
+
+    cache = Cache(CacheLayout.FP8, "")
+    return describe_layer(decoder, 0, config, "flashmla", GPUS["sm90"], lambda _: cache)
+
+
+def beside_rivals(decoder, config):
+    """The fusions that are off, and why, after each of RIVALS."""
+    from sglang.srt.layers.rotary_embedding import RotaryEmbedding
+    from sglang.srt.plugins.hook_registry import HookRegistry
+
+    attention = decoder.self_attn
+    attention.rotary_emb = RotaryEmbedding.__new__(RotaryEmbedding)
+    torch.nn.Module.__init__(attention.rotary_emb)
+
+    @contextlib.contextmanager
+    def registered():
+        with patch(f"{ATTENTION}.prepare_mla_qkv", type(attention).prepare_mla_qkv):
+            HookRegistry.register(f"{ATTENTION}.prepare_mla_qkv", lambda *_: None)
+            HookRegistry.apply_hooks()
+            yield
+
+    @contextlib.contextmanager
+    def subclassed():
+        attention.__class__ = type("Other", (type(attention),), {})
+        yield
+
+    deeds = (
+        contextlib.nullcontext,
+        lambda: patch.object(decoder.input_layernorm, "forward", lambda x: x),
+        lambda: attention.q_a_layernorm.register_forward_hook(print),
+        lambda: attention.rotary_emb.register_forward_pre_hook(print),
+        lambda: patch.object(attention, "_concat_and_cast_mha_k", lambda *_: None),
+        registered,
+        subclassed,
+    )
+    found = {}
+    for name, deed in zip(RIVALS, deeds, strict=True):
+        with deed():
+            given = GPUS["sm90"], launch([], False, False), Settings(), Kernels()
+            verdicts = decide([described(decoder, config)], *given).layers[0].fusions
+        found[name] = {key: it.reason for key, it in verdicts.items() if not it.enabled}
     return found
 
 
@@ -98,13 +164,14 @@ def found(tmp_path_factory):
     return run_in_subprocess(describe_everything, folders)
 
 
-def test_no_feature_is_found_by_default(found):
-    assert found["default"] == []
+@pytest.mark.parametrize("name", HARMLESS)
+def test_nothing_stands_down(found, name):
+    assert found[name] == []
 
 
-@pytest.mark.parametrize("feature", FLAGS)
-def test_an_unverified_feature_is_named(found, feature):
-    assert found[feature] == [f"not verified with {feature}"]
+@pytest.mark.parametrize("feature", FLAGS, ids=lambda each: each.name)
+def test_a_feature_is_named(found, feature):
+    assert found[feature] == [feature]
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -114,5 +181,8 @@ def test_built_projections_are_the_predicted_ones(found, name):
     assert found[f"{name} norms"] == []
 
 
-def test_an_unknown_subclass_is_named(found):
-    assert found["subclass"] == "Other is not a class that mlafuse hooks"
+@pytest.mark.parametrize("deed", RIVALS)
+def test_another_plugin_keeps_what_it_owns(found, deed):
+    assert found[deed].keys() - {"input_norm", "indexer"} == RIVALS[deed]
+    said = "Other is not a class" if deed == "subclassed the layer" else "another plugin"
+    assert all(said in found[deed][each] for each in RIVALS[deed] - {"decode_query"})

@@ -2,122 +2,206 @@
 distance between two stock variants on the same back end. Run with -s to see the figures."""
 
 import contextlib
+import os
 import re
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import NamedTuple
 
 import pytest
 
+import sglang_forcing as forcing
 from mlafuse.hardware import GPUS
-from sglang_forcing import (
-    break_a_scale,
-    break_rope,
-    distances,
-    fused_layers,
-    log_probabilities,
-    predicted_layers,
-)
+from models import MOE, MTP, WEIGHTS, write_checkpoint
+from sglang_engines import MTP as SPECULATING
+from sglang_engines import PLUGIN, SglangEngine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
 LAYERS = 4
 FP8 = {"kv_cache_dtype": "fp8_e4m3"}
+FA3, FLASHINFER, FLASHMLA, TRITON = (
+    {"attention_backend": name} for name in ("fa3", "flashinfer", "flashmla", "triton")
+)
 NORMS = {"input_norm_quant", "q_norm_quant"}
 ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv"}
-# Name: checkpoint, engine arguments, and the fusions that must be on in every layer.
+SPARSE = ALL - {"gather_kv"} | {"indexer"}
+EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
+
+
+def ignoring(*names):
+    """Per-token FP8 but for these projections of layer 1. Elsewhere W_UK stays FP8."""
+    ignore = ["lm_head", *(f"model.layers.1.self_attn.{each}" for each in names)]
+    return {"weights": "token", "quantization_config": WEIGHTS["token"] | {"ignore": ignore}}
+
+
+CHECKPOINTS = {
+    "block": {},
+    "retrained": {"seed": 1},
+    "experts": EXPERTS,
+    "sparse": {"shape": "sparse"} | EXPERTS,
+    # As GLM-5 has it: SGLang fuses the indexer, and some layers reuse a selection.
+    "sharing": {"shape": "sparse", "indexer_rope_interleave": True}
+    | {"indexer_types": ["full", "shared"] * 2},
+    "token": ignoring("kv_b_proj"),
+    "q_proj": ignoring("kv_b_proj", "kv_a_proj_with_mqa")
+    | {"q_lora_rank": None, "hidden_size": 2048, "rope_scaling": None},
+    "scaling": {"llama_4_scaling": {"original_max_position_embeddings": 16, "beta": 0.2}},
+}
+
+
+@dataclass(frozen=True)
+class Launch:
+    checkpoint: str
+    arguments: dict
+    fused: set  # in every layer
+    like: str | None = None  # a launch whose stock engines must give the same answers
+    script: object = forcing.log_probabilities
+    starts_from: str | None = None  # a checkpoint that the script replaces
+    in_scheduler: object = None
+
+
 LAUNCHES = {
-    "fa3": ("block", FP8 | {"attention_backend": "fa3"}, ALL - {"concat_k"}),
-    "flashinfer": ("block", FP8 | {"attention_backend": "flashinfer"}, ALL),
-    "flashmla": ("block", FP8 | {"attention_backend": "flashmla"}, ALL),
-    "sparse": ("sparse", FP8, ALL - {"concat_k", "gather_kv"}),
-    "fa3-pages": (
-        "token",
-        FP8 | {"attention_backend": "fa3", "page_size": 16},
-        ALL - {"concat_k", "decode_query"},
+    "fa3": Launch("block", FP8 | FA3, ALL - {"concat_k"}),
+    "sparse": Launch("sparse", FP8, SPARSE),
+    "flashmla": Launch("block", FP8 | FLASHMLA, ALL),
+    "flashinfer": Launch("block", FP8 | FLASHINFER, ALL),
+}
+
+
+def variation(like, arguments=(), **changes):
+    launch = LAUNCHES[like]
+    return replace(launch, like=like, arguments=launch.arguments | dict(arguments), **changes)
+
+
+def speculating(checkpoint, arguments, fused):
+    return Launch(checkpoint, arguments | SPECULATING, fused, in_scheduler=forcing.steer_drafts)
+
+
+HICACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 8, "max_total_tokens": 10240}
+EVICTING = partial(forcing.log_probabilities, evict=12288)
+LAUNCHES |= {
+    "mtp-fa3": speculating("experts", FP8 | FA3, ALL - {"concat_k"}),
+    "mtp-sparse": speculating("sparse", FP8, SPARSE),
+    "reload": variation("fa3", script=forcing.after_a_reload, starts_from="retrained"),
+    "sleep": variation(
+        "fa3", {"enable_memory_saver": True}, script=forcing.after_a_sleep, starts_from="retrained"
     ),
-    "flashmla-bf16": (
-        "q_proj",
-        {"attention_backend": "flashmla"},
-        ALL - {"q_norm_quant", "decode_query", "gather_kv", "store_kv"},
+    "hicache": variation("fa3", HICACHE, script=EVICTING),
+    "hicache-sparse": variation("sparse", HICACHE, script=EVICTING),
+    "offload": variation("fa3", {"cpu_offload_gb": 1}),
+    "mtp-flashmla": speculating("experts", FP8 | FLASHMLA, ALL),
+    "mtp-flashinfer": speculating("experts", FP8 | FLASHINFER, ALL - {"gather_kv"}),
+    "sparse-sharing": Launch("sharing", {}, SPARSE - {"indexer", "store_kv"}),
+    "fa3-pages": Launch("token", FP8 | FA3 | {"page_size": 16}, ALL - {"concat_k", "decode_query"}),
+    "flashmla-bf16": Launch(
+        "q_proj", FLASHMLA, ALL - {"q_norm_quant", "decode_query", "gather_kv", "store_kv"}
+    ),
+    # What SM120 and, without AITER, ROCm default to.
+    "triton": Launch(
+        "scaling", FP8 | TRITON | {"fp8_gemm_runner_backend": "triton"}, ALL - {"gather_kv"}
     ),
 }
-FAULTS = {"rope": break_rope, "scale": break_a_scale}
-# The second stock variant has no graphs, and multiplies with Triton.
-OTHER = {
+FAULTS = {
+    "wrong-rope": variation("fa3", in_scheduler=forcing.break_rope),
+    "wrong-scale": variation("fa3", in_scheduler=forcing.break_a_scale),
+    "wrong-indexer": variation("sparse", in_scheduler=forcing.break_the_indexer),
+}
+DETERMINISTIC = Launch(
+    "block", FP8 | FA3 | {"enable_deterministic_inference": True}, {"store_kv", "gather_kv"}
+)
+EVERY = LAUNCHES | FAULTS | {"deterministic": DETERMINISTIC}
+NO_GRAPHS = {
     "cuda_graph_bs_decode": None,
     "cuda_graph_bs_prefill": None,
     "disable_decode_cuda_graph": True,
     "disable_prefill_cuda_graph": True,
-    "fp8_gemm_runner_backend": "triton",
 }
 
 
+class Run(NamedTuple):
+    answers: dict
+    log: str
+    drafts: dict | None
+
+
 def checkpoint(folder, name):
-    from models import WEIGHTS, write_checkpoint
-
-    changes = {"moe_layer_freq": 1}
-    if name in ("token", "q_proj"):
-        # W_UK is FP8 but in layer 1, where the two input projections of q_proj models also differ.
-        plain = ["kv_b_proj", *["kv_a_proj_with_mqa"] * (name == "q_proj")]
-        ignore = ["lm_head", *(f"model.layers.1.self_attn.{each}" for each in plain)]
-        changes |= {"quantization_config": WEIGHTS["token"] | {"ignore": ignore}}
-    if name == "q_proj":
-        changes |= {"q_lora_rank": None, "hidden_size": 2048, "rope_scaling": None}
-    weights = "token" if "quantization_config" in changes else "block"
-    shape = "sparse" if name == "sparse" else "deepseek"
-    return write_checkpoint(folder / name, shape, weights, LAYERS, **changes)
+    given = {"shape": "deepseek", "weights": "block", "moe_layer_freq": 1} | CHECKPOINTS[name]
+    return write_checkpoint(folder / name, layers=LAYERS, **given)
 
 
-def run_engine(model, name, variant):
-    from sglang_engines import PLUGIN, SglangEngine
-
-    arguments, folder = {"max_total_tokens": 131072} | LAUNCHES[name][1], model.result()
-    environment = {"stock": {}, "other": {"USE_TRITON_W8A8_FP8_KERNEL": "1"}}.get(variant, PLUGIN)
-    if variant == "other":
-        arguments |= OTHER
-    log = folder / f"{name}-{variant}.log"
-    engine = SglangEngine(folder, log, environment, FAULTS.get(variant), **arguments)
+def run_engine(models, name, variant):
+    launch = EVERY[name]
+    arguments, folder = {"max_total_tokens": 32768} | launch.arguments, models[launch.checkpoint]
+    log, drafts = (folder.result() / f"{name}-{variant}.{kind}" for kind in ("log", "drafts"))
+    environment = {"DRAFTS": str(drafts)} | (PLUGIN if variant == "mlafuse" else {})
+    if variant == "other":  # It has no graphs, and multiplies with other kernels.
+        gemm = "auto" if "fp8_gemm_runner_backend" in arguments else "triton"
+        arguments |= NO_GRAPHS | {"fp8_gemm_runner_backend": gemm}
+        environment["USE_TRITON_W8A8_FP8_KERNEL"] = "1"
+    first = models[launch.starts_from or launch.checkpoint].result()
+    engine = SglangEngine(first, log, environment, launch.in_scheduler, **arguments)
     with contextlib.closing(engine):
-        return engine.call(log_probabilities), log.read_text(), folder
+        answers = engine.call(launch.script, *[folder.result()] * bool(launch.starts_from))
+    return Run(answers, log.read_text(), forcing.read_drafts(drafts) if drafts.exists() else None)
+
+
+def engines_of(name):
+    stock = EVERY[name].like or name
+    return [(name, "mlafuse"), (stock, "stock"), (stock, "other")][: 3 - (name == "deterministic")]
 
 
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
-    """Every engine that a selected test needs, started side by side."""
-    given = [
-        item.callspec.params for item in request.session.items if item.module is request.module
-    ]
-    wanted = dict.fromkeys(
-        (each["name"], variant) for each in given for variant in ("stock", "other", each["ours"])
-    )
+    """A launch's folder and runs. The engines of all selected tests start side by side."""
+    items = [item for item in request.session.items if item.module is request.module]
+    names = [item.callspec.params["name"] for item in items]
+    wanted = dict.fromkeys(key for name in names for key in engines_of(name))
+    kinds = [it for name in names for it in (EVERY[name].checkpoint, EVERY[name].starts_from) if it]
     folder = tmp_path_factory.mktemp("models")
-    with ThreadPoolExecutor(2 * len(wanted)) as pool:
-        kinds = {LAUNCHES[name][0] for name, _ in wanted}
-        models = {kind: pool.submit(checkpoint, folder, kind) for kind in kinds}
-        yield {key: pool.submit(run_engine, models[LAUNCHES[key[0]][0]], *key) for key in wanted}
+    with ThreadPoolExecutor() as writers, ThreadPoolExecutor(os.cpu_count()) as starters:
+        models = {kind: writers.submit(checkpoint, folder, kind) for kind in dict.fromkeys(kinds)}
+        started = {key: starters.submit(run_engine, models, *key) for key in wanted}
+        yield lambda name: (
+            models[EVERY[name].checkpoint].result(),
+            *(started[key].result() for key in engines_of(name)),
+        )
 
 
-def ratios(runs, name, ours):
-    got, want, other = (runs[name, each].result()[0] for each in (ours, "stock", "other"))
-    noise, found = distances(want, other), {}
-    for key, distance in distances(got, want).items():
-        found[key] = distance / noise[key]
-        print(f"\n{name}, {ours}, {key}: noise {noise[key]:.4f}, ratio {found[key]:.2f}", end="")
-    return found
+def ratios(name, ours, stock, other):
+    noise = forcing.distances(stock.answers, other.answers)
+    found = forcing.distances(ours.answers, stock.answers)
+    if stock.drafts:
+        noise |= dict(enumerate(forcing.disagreement(stock.drafts, other.drafts)))
+        found |= dict(enumerate(forcing.disagreement(stock.drafts, ours.drafts)))
+    print(f"\n{name}:", *(f"{found[key]:.3f}/{noise[key]:.3f}" for key in found))
+    return [found[key] / noise[key] for key in found]
 
 
-@pytest.mark.parametrize("ours", ["mlafuse"])
+def assert_planned(name, folder, log):
+    launch, fused = EVERY[name], forcing.fused_layers(log)
+    layers = LAYERS + ("speculative_algorithm" in launch.arguments)
+    assert {each for each in fused if fused[each] == layers} == launch.fused
+    assert fused == forcing.predicted_layers(folder, GPUS["sm90"], launch.arguments)
+
+
 @pytest.mark.parametrize("name", LAUNCHES)
-def test_same_answers(runs, name, ours):
-    found, (_, log, folder) = ratios(runs, name, ours), runs[name, ours].result()
-    (_, arguments, expected), fused = LAUNCHES[name], fused_layers(log)
-    assert {each for each in fused if fused[each] == LAYERS} == expected
-    assert fused == predicted_layers(folder, GPUS["sm90"], arguments)
-    assert "mlafuse 0" not in runs[name, "stock"].result()[1]
-    assert set(re.findall(r"Prefill batch.*cuda graph: (\w+)", log)) == {"True", "False"}
-    assert all(ratio <= 2 for ratio in found.values())
+def test_same_answers(runs, name):
+    folder, ours, stock, other = runs(name)
+    assert all(ratio <= 2 for ratio in ratios(name, ours, stock, other))
+    assert_planned(name, folder, ours.log)
+    assert "mlafuse 0" not in stock.log
+    assert set(re.findall(r"Prefill batch.*cuda graph: (\w+)", ours.log)) == {"True", "False"}
 
 
-@pytest.mark.parametrize("ours", FAULTS)
-@pytest.mark.parametrize("name", ["fa3"])
-def test_a_planted_fault_is_caught(runs, name, ours):
-    assert max(ratios(runs, name, ours).values()) > 2
+@pytest.mark.parametrize("name", FAULTS)
+def test_a_planted_fault_is_caught(runs, name):
+    assert max(ratios(name, *runs(name)[1:])) > 2
+
+
+@pytest.mark.parametrize("name", ["deterministic"])
+def test_deterministic_mode_gives_the_same_bits(runs, name):
+    folder, ours, stock = runs(name)
+    assert set(forcing.distances(ours.answers, stock.answers).values()) == {0}
+    assert_planned(name, folder, ours.log)

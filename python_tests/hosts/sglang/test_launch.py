@@ -20,6 +20,7 @@ SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 MODULE = [sys.executable, "-m", "sglang.launch_server"]
 ENGINE = [sys.executable, "-c", "import sglang; sglang.Engine(model_path='dummy')"]
 ADAPTER = "mlafuse.hosts.sglang.adapter"
+ARGUMENTS = "sglang.srt.server_args.ServerArgs"
 
 
 @pytest.fixture(scope="module")
@@ -92,12 +93,16 @@ def switch_on_in_steps():
     from unittest.mock import patch
 
     from sglang.srt.plugins import load_plugins
+    from sglang.srt.plugins.hook_registry import HookRegistry
     from sglang.srt.server_args import prepare_server_args
 
+    # Another plugin's faulty hook, for which the registry drops ours of the same target too.
+    HookRegistry._hooks[f"{ARGUMENTS}.from_cli_args"].append((None, print, None))
     load_plugins()
     with patch.dict(os.environ, MLAFUSE_BACKEND="ignored while off"):
         prepare_server_args(["--model-path", "dummy"])
     seen = {"off": [ADAPTER in sys.modules, os.environ.get("MLAFUSE_ENABLE")]}
+    seen["registry"] = sorted(HookRegistry._patched)
 
     from sglang.srt.model_executor.model_runner import ModelRunner
 
@@ -139,6 +144,11 @@ def seen():
 
 def test_switched_off_the_adapter_is_not_imported(seen):
     assert seen["off"] == [False, None]
+
+
+def test_a_hook_that_the_registry_drops_goes_in_directly(seen):
+    assert seen["registry"] == [f"{ARGUMENTS}.add_cli_args"]
+    assert seen["real"]["hooks"] == [True]  # so the flag was read
 
 
 def test_every_hook_fits_the_real_host(seen):

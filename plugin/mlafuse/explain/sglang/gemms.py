@@ -35,16 +35,18 @@ def block(
     aligned = shape[0] % 64 == 0 and shape[1] % 128 == 0
     deep = backend in ("deep_gemm", "flashinfer_deepgemm")
     if scheme.inputs != Quant.FP8_GROUP128 or (deep and not aligned):
-        backend, deep = "triton", False
-    layout, ue8m0 = ScaleLayout.COLUMN, False
+        grouped = scheme.inputs == Quant.FP8_GROUP128
+        return "DeepGEMM's Triton fallback" if grouped else "the triton block GEMM", None
+    layout, ue8m0 = ScaleLayout.ROW, False
     if deep:
         packed = where in (*_SM10X, *_SM12X)
         layout, ue8m0 = ScaleLayout.PACKED if packed else ScaleLayout.TMA, packed or scheme.ue8m0
-    elif backend == "triton" or (backend == "aiter" and where == "gfx942"):
-        layout = ScaleLayout.ROW
-    # Given a quantised input, these GEMMs always write bfloat16.
+    elif backend == "aiter" and where == "gfx950":
+        layout = ScaleLayout.COLUMN
+    # Given a quantised input, these GEMMs always write bfloat16. The others pad or shuffle it.
+    takes = backend in ("deep_gemm", "triton", "aiter") and scheme.block == (128, 128)
     rule = None if gpu.is_rocm else Rule.FAST_GROUP
-    form = Activation(scheme.inputs, layout, ue8m0, rule) if dtype == "bfloat16" else None
+    form = Activation(scheme.inputs, layout, ue8m0, rule) if takes and dtype == "bfloat16" else None
     return f"the {backend} block GEMM", form
 
 
@@ -52,9 +54,23 @@ def unblocked(gpu: Gpu, quant: Quant, method: str, aiter: bool) -> tuple[str, Ac
     """The GEMM for per-tensor or per-channel weights, and the form that it accepts."""
     by_token = quant == Quant.FP8_TOKEN
     name = "CUTLASS" if not gpu.is_rocm else "AITER" if aiter and by_token else "torch"
-    takes_tuples = method in ("fp8", "compressed-tensors") or (
-        method == "quark" and by_token and aiter and gpu.architecture == "gfx950"
-    )
-    rule = Rule.FAST_TOKEN if by_token and gpu.architecture == "sm90" else None
+    takes_tuples = {
+        "fp8": True,
+        "compressed-tensors": name != "AITER",
+        "quark": name == "AITER" and gpu.architecture == "gfx950",
+    }.get(method)
+    rule = Rule.FAST_TOKEN if by_token and not gpu.is_rocm else None
     form = Activation(quant, rule=rule) if takes_tuples and quant != Quant.FP8_TENSOR else None
     return f"the {name} FP8 GEMM", form
+
+
+def microscaled(gpu: Gpu, scheme: Scheme, backend: str) -> Activation | None:
+    """The form that the GEMM for FP4 or MXFP8 weights accepts."""
+    quant = scheme.inputs
+    if not (quant.block_size and gpu.multiplies(quant)):
+        return None
+    if gpu.is_rocm:
+        return Activation(quant)
+    if quant == Quant.MXFP4 or (quant == Quant.MXFP8 and backend == "deep_gemm"):
+        return None
+    return Activation(quant, ScaleLayout.SWIZZLED)

@@ -7,7 +7,8 @@ from typing import Any
 
 from mlafuse import __version__
 from mlafuse.errors import StartupError
-from mlafuse.hosts.patching import Function, Patch, install
+from mlafuse.hosts.patching import Function, Patch
+from mlafuse.hosts.sglang.registry import hook
 from mlafuse.settings import Settings
 
 logger = logging.getLogger("mlafuse")
@@ -15,13 +16,9 @@ logger = logging.getLogger("mlafuse")
 
 @functools.cache
 def enable(settings: Settings) -> None:
-    """Hook this process. SGLang stays as it was if that fails, unless the settings are strict.
-
-    SGLang's HookRegistry applies hooks one at a time, logs those that fail, and has already run
-    when the flag is parsed, so the hooks go in through `patching`.
-    """
+    """Hook this process. SGLang stays as it was if that fails, unless the settings are strict."""
     try:
-        install(_patches(settings))
+        hook(_patches(settings))
     except (ImportError, StartupError) as error:
         _failed(settings, "is off, its MoE guard included", error)
 
@@ -65,7 +62,7 @@ def _patches(settings: Settings) -> list[Patch]:
     def fusing_after(original: Function) -> Function:
         def init_attention_backends(self: Any) -> None:
             original(self)
-            if not self.is_draft_worker and (prologue := _prologue(settings)):
+            if prologue := _prologue(settings):
                 prologue.fuse(self, settings)
 
         return init_attention_backends

@@ -3,76 +3,99 @@
 A prefill graph captures `rope_store` for a padded batch. SGLang sends padding to slot 0.
 """
 
+import functools
 from typing import Any
 
 import torch
 from sglang.srt.layers.layer_boundary import get_attn_tp_context
 from sglang.srt.model_executor.forward_context import get_attn_backend, get_token_to_kv_pool
-from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla
+from sglang.srt.model_executor.runner import get_is_capture_mode
+from sglang.srt.models.deepseek_common.attention_forward_methods import (
+    forward_mla,
+    forward_mla_rocm,
+)
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+from sglang.srt.runtime_context import get_platform
+from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts.sglang.pool import store_options
+from mlafuse.hosts.sglang.streams import side_stream
 
 _PREPARE = ("positions", "hidden_states", "forward_batch", "zero_allocator")
+_ABSORB = (*_PREPARE, "llama_4_scaling", "prev_topk_indices")
+_CORE = ("q_pe", "k_pe", "q_nope_out", "k_nope", "forward_batch", "zero_allocator", "positions")
+_PREPARING = {
+    "forward_normal_prepare": _PREPARE,
+    "forward_normal_rocm_prepare": _PREPARE,
+    "forward_absorb_prepare": _ABSORB,
+    "forward_absorb_rocm_prepare": _ABSORB,
+    "forward_absorb_core": (*_CORE, "topk_indices", "llama_4_scaling"),
+    "forward_absorb_rocm_core": (*_CORE, "topk_indices", "llama_4_scaling"),
+}
+JOINING = {
+    "_concat_and_cast_mha_k": ("k_nope", "k_pe", "forward_batch"),
+    "_concat_and_cast_mha_k_rocm": ("k_nope", "k_pe"),
+}
 SEAMS = {
     DeepseekV2AttentionMLA: {
-        "forward_normal_prepare": _PREPARE,
-        "forward_absorb_prepare": (*_PREPARE, "llama_4_scaling", "prev_topk_indices"),
-        "forward_absorb_core": (
-            *("q_pe", "k_pe", "q_nope_out", "k_nope", "forward_batch", "zero_allocator"),
-            *("positions", "topk_indices", "llama_4_scaling"),
-        ),
+        **_PREPARING,
+        **JOINING,
         "q_b_proj_forward": ("q_lora",),
         "project_mla_values": ("attn_output", "zero_allocator"),
-        "_concat_and_cast_mha_k": ("k_nope", "k_pe", "forward_batch"),
-    }
+        "should_run_indexer": ("prev_topk_indices",),
+        "run_mla_indexer": ("hidden_states", "q_lora", "positions", "forward_batch"),
+        "_fuse_rope_for_trtllm_mla": ("forward_batch",),
+        "_skip_rope_for_aiter_fused_mla": ("self",),
+        "_skip_rope_for_dsa_tilelang_fused": ("self",),
+    },
+    forward_mla_rocm: {"rocm_absorb_q_bmm": ("attn", "q_nope", "is_capture_mode")},
 }
-
-
-def rope_store(
-    layer: Any, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
-) -> None:
-    """The op, for a layer's query and its latent and RoPE `keys`, into the pool in use."""
-    pool, norm = get_token_to_kv_pool(), layer.kv_a_layernorm
-    latent, rope = keys.tensor_split([layer.kv_lora_rank], -1)
-    ops.rope_store(
-        query,
-        latent,
-        rope,
-        norm.weight,
-        norm.variance_epsilon,
-        positions=positions,
-        cos_sin=layer.rotary_emb.cos_sin_cache,
-        neox=layer.rotary_emb.is_neox_style,
-        cache=pool.get_key_buffer(layer.layer_id),
-        slots=batch.out_cache_loc,
-        **store_options(pool, layer.mlafuse_layout),
-        **outputs,
-    )
+REPLACED = (*_PREPARING, "prepare_mla_qkv", "_split_latent_cache", "_set_mla_kv_buffer")
+_FP8 = torch.float8_e4m3fn
 
 
 class FusedAttention(DeepseekV2AttentionMLA):
-    """The host's layer, with the kv norm, both RoPEs and the store in one op."""
+    """The host's layer, with the kv norm, both RoPEs and the store in one op.
 
-    save_kv_cache = False  # `rope_store` has done it
+    The host's core then runs on keys that are stored and a query that is rotated, so every switch
+    by which it would do either is off.
+    """
+
+    save_kv_cache = False
     mlafuse_layout: CacheLayout
+    mlafuse_absorbs: bool  # whether the op also multiplies by W_UK
+    mlafuse_one: Tensor
+
+    def _fuse_rope_for_trtllm_mla(self, forward_batch: Any) -> bool:
+        return False
+
+    def _skip_rope_for_aiter_fused_mla(self) -> bool:
+        return False
+
+    def _skip_rope_for_dsa_tilelang_fused(self) -> bool:
+        return False
 
     def forward_normal_prepare(
         self, positions: Tensor, hidden_states: Any, forward_batch: Any, zero_allocator: Any
     ) -> Any:
+        rocm = get_platform().is_hip
         # With a prefix in the same pass, every key is read back from the cache.
-        if forward_batch.mha_one_shot and any(forward_batch.extend_prefix_lens_cpu):
-            return super().forward_normal_prepare(
-                positions, hidden_states, forward_batch, zero_allocator
-            )
-        query, latent, rope = self._rotated(positions, hidden_states, forward_batch)
-        heads = self.kv_b_proj(latent)[0].unflatten(1, (self.num_local_heads, -1))
+        if self.use_dsa or (
+            forward_batch.mha_one_shot and any(forward_batch.extend_prefix_lens_cpu)
+        ):
+            host = super().forward_normal_rocm_prepare if rocm else super().forward_normal_prepare
+            return host(positions, hidden_states, forward_batch, zero_allocator)
+        source, keys = self._latents(hidden_states)
+        query = self._query(source)
+        latent, rope = self._rope_store(query, keys, positions, forward_batch)
+        heads = self.kv_b_proj(latent[:, 0])[0].unflatten(1, (self.num_local_heads, -1))
         nope, values = heads.tensor_split([self.qk_nope_head_dim], -1)
-        keys = self._concat_and_cast_mha_k(nope, rope[:, None], forward_batch)
-        return query, keys, values, forward_batch
+        if rocm:
+            return query, self._concat_and_cast_mha_k_rocm(nope, rope), values, forward_batch
+        return query, self._concat_and_cast_mha_k(nope, rope, forward_batch), values, forward_batch
 
     def forward_absorb_prepare(
         self,
@@ -83,73 +106,133 @@ class FusedAttention(DeepseekV2AttentionMLA):
         llama_4_scaling: Tensor | None = None,
         prev_topk_indices: Tensor | None = None,
     ) -> Any:
-        query, latent, rope = self._rotated(positions, hidden_states, forward_batch)
-        nope, rotated = query.tensor_split([self.qk_nope_head_dim], -1)
-        absorbed = self._times_w_uk(nope.transpose(0, 1)).transpose(0, 1)
-        tensors = rotated, rope[:, None], absorbed, latent[:, None]
-        return *tensors, forward_batch, zero_allocator, positions, None, llama_4_scaling
+        source, keys = self._latents(hidden_states)
+        overlaps = self.use_dsa and forward_batch.forward_mode.is_decode()
+        with side_stream(self.alt_stream if overlaps else None) as beside:
+            selection = None
+            if self.use_dsa and self.should_run_indexer(prev_topk_indices):
+                selection = self.run_mla_indexer(hidden_states, source, positions, forward_batch)
+            elif self.use_dsa:
+                selection = maybe_capture_indexer_topk(self.layer_id, prev_topk_indices)
+            with beside:
+                query = self._query(source)
+                tensors = self._absorbed(query, keys, positions, forward_batch, llama_4_scaling)
+        return *tensors, forward_batch, zero_allocator, positions, selection, llama_4_scaling
+
+    forward_normal_rocm_prepare = forward_normal_prepare
+    forward_absorb_rocm_prepare = forward_absorb_prepare
+
+    def forward_absorb_core(self, q_pe: Tensor | None, *state: Any) -> Any:
+        if q_pe is not None or self.current_attention_backend != "flashmla":
+            return super().forward_absorb_core(q_pe, *state)
+        # The host would join the two parts of a query that is whole already, and of the keys.
+        _, query, _, forward_batch, zero_allocator, *_ = state
+        attended = self.attn_mqa(query, None, None, forward_batch, save_kv_cache=False)
+        attended = attended.view(-1, self.num_local_heads, self.kv_lora_rank)
+        return self.o_proj(self.project_mla_values(attended, zero_allocator))[0]
+
+    def _latents(self, hidden_states: Any) -> tuple[Any, Tensor]:
+        """What the query is projected from, and the keys before their norm and RoPE."""
+        if self.q_lora_rank is None:
+            return hidden_states, self.kv_a_proj_with_mqa(hidden_states)[0]
+        latents = get_attn_tp_context().fetch_qkv_latent()
+        q_latent, keys = latents.tensor_split([self.q_lora_rank], -1)
+        return self.q_a_layernorm(q_latent), keys
+
+    def _query(self, source: Any) -> Tensor:
+        if self.q_lora_rank is None:
+            return self.q_proj(source)[0].unflatten(1, (self.num_local_heads, -1))
+        return self.q_b_proj_forward(source)
+
+    def _absorbed(
+        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, scaling: Tensor | None
+    ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
+        """The RoPE parts of query and keys, then the others. A whole query is among the others."""
+        width, direct = self.kv_lora_rank, self.mlafuse_absorbs and scaling is None
+        # Here a back end would rotate, scale and cast the query in one step, which we now do.
+        casts = super()._fuse_rope_for_trtllm_mla(batch)
+        whole = casts or (direct and self.current_attention_backend == "flashmla")
+        if self.mlafuse_absorbs:
+            scale = self._fp8_query_scale(batch, casts) if direct and whole else None
+            size = len(query), self.num_local_heads, keys.shape[1]
+            joined = query.new_empty(size, dtype=query.dtype if scale is None else _FP8)
+            outputs = {"w_uk": self.w_kc, "decode_query": joined, "query_scale": scale}
+            latent, rope = self._rope_store(query, keys, positions, batch, **outputs)
+            absorbed, rotated = joined.tensor_split([width], -1)
+        else:
+            latent, rope = self._rope_store(query, keys, positions, batch)
+            nope, rotated = query.tensor_split([self.qk_nope_head_dim], -1)
+            absorbed = self._times_w_uk(nope).transpose(0, 1)
+        if not whole:
+            return rotated, rope, absorbed, latent
+        if not direct:
+            joined = torch.cat([absorbed, rotated], -1)
+            joined = (joined if scaling is None else joined * scaling).to(_FP8)
+        # Nothing reads these keys, but they must have the query's dtype.
+        return None, joined[:, :1, width:], joined, joined[:, :1, :width]
+
+    def _fp8_query_scale(self, batch: Any, casts: bool) -> Tensor | None:
+        if casts:
+            return self.mlafuse_one
+        backend = get_attn_backend().resolve(batch.forward_mode)
+        ask = getattr(backend, "fp8_query_scale", None)
+        return ask(self.attn_mqa, batch.forward_mode) if ask else None
 
     def _times_w_uk(self, nope: Tensor) -> Tensor:
+        """By the host's kernels, as [heads, tokens, latent]."""
+        if get_platform().is_hip:
+            capturing = get_is_capture_mode()
+            return forward_mla_rocm.rocm_absorb_q_bmm(self, nope, is_capture_mode=capturing)
+        nope = nope.transpose(0, 1)
         if self.w_kc.dtype == nope.dtype:
             return nope @ self.w_kc
         largest = nope.new_zeros(1, dtype=torch.float32)
         values, scale = forward_mla.per_tensor_quant_mla_fp8(nope, largest)
         return forward_mla.bmm_fp8(values, self.w_kc, scale, self.w_scale, nope.dtype)
 
-    def _rotated(
-        self, positions: Tensor, hidden_states: Any, batch: Any
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """The query, the normed latent and the RoPE key, with the last two stored."""
-        query, keys = self._projected(hidden_states)
-        latent = keys.new_empty(len(keys), self.kv_lora_rank)
-        rope = keys.new_empty(len(keys), self.qk_rope_head_dim)
-        rope_store(self, query, keys, positions, batch, latent_out=latent, rope_out=rope)
-        return query, latent, rope
-
-    def _projected(self, hidden_states: Any) -> tuple[Tensor, Tensor]:
-        if self.q_lora_rank is None:
-            query = self.q_proj(hidden_states)[0].unflatten(1, (self.num_local_heads, -1))
-            return query, self.kv_a_proj_with_mqa(hidden_states)[0]
-        latents = get_attn_tp_context().fetch_qkv_latent()
-        q_latent, keys = latents.tensor_split([self.q_lora_rank], -1)
-        return self.q_b_proj_forward(self.q_a_layernorm(q_latent)), keys
-
-
-class AbsorbingAttention(FusedAttention):
-    """As FusedAttention, and the same op writes the query that absorbed attention reads."""
-
-    def forward_absorb_prepare(
-        self,
-        positions: Tensor,
-        hidden_states: Any,
-        forward_batch: Any,
-        zero_allocator: Any,
-        *_: Any,
-    ) -> Any:
-        query, keys = self._projected(hidden_states)
-        backend, scale = get_attn_backend(), None
-        if hasattr(backend, "fp8_query_scale") and forward_batch.forward_mode.is_decode():
-            scale = backend.fp8_query_scale(self.attn_mqa)
-        absorbed = query.new_empty(
-            (len(query), self.num_local_heads, keys.shape[1]),
-            dtype=query.dtype if scale is None else torch.float8_e4m3fn,
+    def _rope_store(
+        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The op, into the pool in use. Returns the normed latent and the RoPE key, as one head."""
+        pool, norm = get_token_to_kv_pool(), self.kv_a_layernorm
+        parts = keys.tensor_split([self.kv_lora_rank], -1)
+        latent, rope = (keys.new_empty(each.shape) for each in parts)
+        if not batch.forward_mode.is_idle():  # An idle rank's tokens are padding, without slots.
+            # Fetching the buffer waits for the pages that HiCache is still loading.
+            outputs |= {"cache": pool.get_key_buffer(self.layer_id), "slots": batch.out_cache_loc}
+        ops.rope_store(
+            *(query, parts[0], parts[1], norm.weight, norm.variance_epsilon),
+            positions=positions,
+            cos_sin=_table(self.rotary_emb, keys.device),
+            neox=self.rotary_emb.is_neox_style,
+            latent_out=latent,
+            rope_out=rope,
+            **store_options(pool, self.mlafuse_layout),
+            **outputs,
         )
-        outputs = {"w_uk": self.w_kc, "decode_query": absorbed, "query_scale": scale}
-        rope_store(self, query, keys, positions, forward_batch, **outputs)
-        return absorbed, forward_batch, zero_allocator
-
-    def forward_absorb_core(self, query: Tensor, forward_batch: Any, zero_allocator: Any) -> Tensor:
-        attended = self.attn_mqa(query, None, None, forward_batch, save_kv_cache=False)
-        attended = attended.view(-1, self.num_local_heads, self.kv_lora_rank)
-        return self.o_proj(self.project_mla_values(attended, zero_allocator))[0]
+        return latent[:, None], rope[:, None]
 
 
-def fuse_rope_store(layer: Any, layout: CacheLayout, decode_query: bool) -> None:
+def _table(rotary: Any, device: torch.device) -> Tensor:
+    table = getattr(rotary, "cos_sin_cache", None)
+    return _joined_table(rotary, device) if table is None else table
+
+
+@functools.cache
+def _joined_table(rotary: Any, device: torch.device) -> Tensor:
+    """AITER's RoPE keeps its cosines and sines apart. They follow from the config alone."""
+    return torch.cat([rotary.cos_cache, rotary.sin_cache], -1).flatten(1).to(device)
+
+
+def fuse_rope_store(layer: Any, layout: CacheLayout, absorbs: bool, device: torch.device) -> None:
     """Send a layer's prologue through our op."""
-    layer.mlafuse_layout = layout
-    layer.__class__ = AbsorbingAttention if decode_query else FusedAttention
+    _table(layer.rotary_emb, device)  # made now, and not in a graph
+    layer.mlafuse_layout, layer.mlafuse_absorbs = layout, absorbs
+    layer.mlafuse_one = torch.ones(1, dtype=torch.float32, device=device)
+    layer.__class__ = FusedAttention
 
 
 def fuse_concat_k(layer: Any) -> None:
     """Build a layer's prefill keys with our op."""
-    layer._concat_and_cast_mha_k = lambda nope, rope, _: ops.concat_k(nope, rope.flatten(1))
+    for name in JOINING:
+        setattr(layer, name, lambda nope, rope, *_: ops.concat_k(nope, rope.flatten(1)))

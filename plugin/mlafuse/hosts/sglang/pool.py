@@ -11,6 +11,7 @@ from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, MlaShape, Ownership
 from mlafuse.hardware import Gpu
+from mlafuse.hosts.sglang.rivals import replaced
 from mlafuse.plan import Cache
 from mlafuse.plan.sglang import cache_of
 
@@ -33,6 +34,8 @@ def describe_cache(pool: Any, shape: MlaShape, dtype: torch.dtype, gpu: Gpu) -> 
     """The pool of a model of `dtype`. Its subclasses write to other buffers, or by other slots."""
     if type(pool) not in (MLATokenToKVPool, DSATokenToKVPool):
         return Cache(type(pool).__name__, "the pool has a writer of its own")
+    if rival := replaced(pool, "set_kv_buffer", "set_mla_kv_buffer", "_write_mla_kv_buffer"):
+        return Cache(type(pool).__name__, rival)
     return cache_of(name_of(pool.dtype), pool.kv_cache_dim, shape, name_of(dtype), gpu)
 
 

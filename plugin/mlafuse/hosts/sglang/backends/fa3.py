@@ -3,12 +3,12 @@
 from sglang.srt.layers.attention.flashattention_backend import FlashAttentionBackend as Host
 from torch import Tensor
 
-from mlafuse.hosts.sglang.backends.staging import SEAMS, Staged
+from mlafuse.hosts.sglang.backends import staging
 
-__all__ = ["SEAMS", "Fused", "Host"]
+SEAMS = staging.SEAMS | {Host: {"__init__": ("self", "model_runner")}}
 
 
-class Fused(Host, Staged):
+class Fused(Host, staging.Staged):
     """The host's back end, reading an FP8 pool through the staging buffer."""
 
     def live_pages(self) -> tuple[Tensor, Tensor, int]:

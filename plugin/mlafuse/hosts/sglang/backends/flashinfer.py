@@ -4,12 +4,12 @@ from sglang.srt.layers.attention.flashinfer_mla_backend import DecodeMetadata, P
 from sglang.srt.layers.attention.flashinfer_mla_backend import FlashInferMLAAttnBackend as Host
 from torch import Tensor
 
-from mlafuse.hosts.sglang.backends.staging import SEAMS, Staged
+from mlafuse.hosts.sglang.backends import staging
 
-__all__ = ["SEAMS", "Fused", "Host"]
+SEAMS = staging.SEAMS | {Host: {"__init__": ("self", "model_runner")}}
 
 
-class Fused(Host, Staged):
+class Fused(Host, staging.Staged):
     """The host's back end, reading an FP8 pool through the staging buffer."""
 
     def live_pages(self) -> tuple[Tensor, Tensor, int] | None:
@@ -21,5 +21,6 @@ class Fused(Host, Staged):
         else:
             return None
         # A graph's replay refreshes the back end's running sum, but not the wrapper's.
+        starts = self.kv_indptr if wrapper._use_cuda_graph else wrapper._kv_indptr_buf
         requests = len(wrapper._kv_indptr_buf) - 1
-        return wrapper._kv_indices_buf[None], self.kv_indptr[: requests + 1 : requests], 1
+        return wrapper._kv_indices_buf[None], starts[: requests + 1 : requests], 1

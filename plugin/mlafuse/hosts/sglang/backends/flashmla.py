@@ -12,6 +12,7 @@ from mlafuse.hosts.sglang.backends import flashinfer
 
 SEAMS = flashinfer.SEAMS | {
     Host: {
+        "__init__": ("self", "model_runner"),
         "forward_decode": ("q", "k", "v", "layer", "forward_batch", "save_kv_cache"),
         "_call_get_mla_metadata": ("self",),
         "_call_flash_mla_with_kvcache": ("self",),
@@ -22,14 +23,18 @@ SEAMS = flashinfer.SEAMS | {
 class Fused(Host, flashinfer.Fused):
     """The host's back end, without the small kernels that it launches in every layer."""
 
-    def allocate(self, staging_dtype: torch.dtype | None) -> None:
-        super().allocate(staging_dtype)
+    def allocate(self, staging: Tensor | None) -> None:
+        super().allocate(staging)
         self._lengths = torch.ones_like(self.kv_indptr)
         self._one = torch.ones(1, dtype=torch.float32, device=self._lengths.device)
 
-    def fp8_query_scale(self, layer: Any) -> Tensor | None:
-        """What the decode query is divided by, if the kernel takes it as FP8."""
-        if self.data_type != torch.float8_e4m3fn:
+    def _decodes_alone(self, mode: Any) -> bool:
+        """Draft and verify steps keep the host's own lengths and quantiser."""
+        return mode.is_decode() and not self.is_draft_runner
+
+    def fp8_query_scale(self, layer: Any, mode: Any) -> Tensor | None:
+        """What the query is divided by, if this step's kernel takes it as FP8."""
+        if self.data_type != torch.float8_e4m3fn or not self._decodes_alone(mode):
             return None
         return self._one if layer.k_scale is None else layer.k_scale.view(1)
 
@@ -41,10 +46,10 @@ class Fused(Host, flashinfer.Fused):
     def forward_decode(
         self, q: Tensor, k: Any, v: Any, layer: Any, forward_batch: Any, save_kv_cache: bool = True
     ) -> Tensor:
-        if k is not None:
+        if k is not None or not self._decodes_alone(forward_batch.forward_mode):
             return super().forward_decode(q, k, v, layer, forward_batch, save_kv_cache)
         metadata, requests = self.forward_metadata, forward_batch.batch_size
-        scale = self.fp8_query_scale(layer)
+        scale = self.fp8_query_scale(layer, forward_batch.forward_mode)
         attended, _ = self._call_flash_mla_with_kvcache(
             q=q[:, None],
             k_cache=paged_view(self.kv_layers.read(layer.layer_id).key(), PAGE_SIZE),

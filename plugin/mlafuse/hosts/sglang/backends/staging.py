@@ -7,6 +7,7 @@ which the host refreshes before each replay of a graph.
 
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
@@ -16,6 +17,21 @@ from torch import Tensor
 from mlafuse import ops
 
 SEAMS = {KVLayerRouter: {"read": ("layer_id",)}, KVLayer: {"key": ("self",)}}
+_BUFFERS: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
+
+
+def buffer_for(pool: Any, dtype: torch.dtype) -> Tensor:
+    """One buffer for all pools of a size, a draft model's included.
+
+    Its rows are filled and read within one call of a back end, and all calls share a stream.
+    """
+    keys = pool.get_key_buffer(pool.start_layer)
+    kind = keys.shape, keys.device, dtype
+    if (buffer := _BUFFERS.get(kind)) is None:
+        # Zeros, since kernels load dead rows beside live ones and multiply them by 0. So it also
+        # stays out of the memory saver's regions, which come back with other contents.
+        buffer = _BUFFERS[kind] = torch.zeros_like(keys, dtype=dtype)
+    return buffer
 
 
 @dataclass(slots=True)
@@ -40,13 +56,9 @@ class Staged(AttentionBackend):
 
     staging: Tensor | None = None
 
-    def allocate(self, staging_dtype: torch.dtype | None) -> None:
+    def allocate(self, staging: Tensor | None) -> None:
         """Stand in for `__init__`, in an object that the host has built."""
-        if staging_dtype:
-            pool = self.token_to_kv_pool
-            # Zeros, since kernels load dead rows beside live ones and multiply them by 0.
-            keys = pool.get_key_buffer(pool.start_layer)
-            self.staging = torch.zeros_like(keys, dtype=staging_dtype)
+        self.staging = staging
 
     @property
     def kv_layers(self) -> Any:
