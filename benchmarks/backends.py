@@ -1,6 +1,6 @@
 """Time every op on the native and the Triton back end.
 
-    python benchmarks/backends.py [OP ...]
+    python benchmarks/backends.py [--vllm] [OP ...]
 
 GPU time is from a CUDA graph of calls. Launch time is what one call costs the CPU outside a graph.
 """
@@ -140,16 +140,27 @@ def _both(measure: Callable[[], float]) -> str:
     return f"{times[0]:.2f} / {times[1]:.2f} ({times[1] / times[0]:.2f})"
 
 
+def _cell(calls: list[_Call], with_vllm: bool) -> str:
+    text = _both(partial(microseconds, calls))
+    if with_vllm:
+        from vllm_steps import instead_of
+
+        if steps := list(filter(None, map(instead_of, calls))):
+            text += f", {microseconds(steps):.2f}"
+    return text
+
+
 def main() -> None:
     """Print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("ops", nargs="*", default=[""], metavar="OP", help="rows that start so")
-    wanted = tuple(parser.parse_args().ops)
-    print(f"{torch.cuda.get_device_name()}: µs, native / Triton (ratio)\n")
+    parser.add_argument("--vllm", action="store_true", help="also time vLLM's unfused kernels")
+    options = parser.parse_args()
+    print(f"{torch.cuda.get_device_name()}: µs, native / Triton (ratio), vLLM\n")
     print("| Op |", " | ".join(map(str, _TOKENS)), "| Launch |\n" + "|---" * 5 + "|")
     for name, make in cases():
-        if name.startswith(wanted):
-            cells = [_both(partial(microseconds, calls_of(make, each))) for each in _TOKENS]
+        if name.startswith(tuple(options.ops)):
+            cells = [_cell(calls_of(make, each), options.vllm) for each in _TOKENS]
             cells.append(_both(partial(_launch_time, calls_of(make, 1)[0])))
             print(f"| {name} |", " | ".join(cells), "|", flush=True)
 

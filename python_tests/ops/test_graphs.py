@@ -58,6 +58,20 @@ def test_one_compiled_graph_serves_every_batch_size(device):
             assert_as_eager(compiled(*given), given, device, tokens, tokens)
 
 
+def test_swizzled_scales_grow_with_the_batch():
+    def quantise(x, weight, scale):
+        values, scales = ops.norm_quant(x, weight, 1e-6, "nvfp4:swizzled", scale=scale)
+        return values, scales.view(-1)
+
+    torch.compiler.reset()
+    compiled = torch.compile(quantise, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in (5, 128, 131):
+        given = torch.randn(tokens, 96).bfloat16(), torch.randn(96).bfloat16(), torch.tensor(7.0)
+        with torch.compiler.set_stance("default" if tokens == 5 else "fail_on_recompile"):
+            for pair in zip(compiled(*given), quantise(*given), strict=True):
+                assert_same_bytes(*pair)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("native", [True, False])
 def test_cuda_graph_replays_on_new_values(by_reference, native, request):

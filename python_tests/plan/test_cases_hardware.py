@@ -1,7 +1,5 @@
 """Fusions that a GPU, or the host's build for it, cannot take."""
 
-from dataclasses import replace
-
 import pytest
 
 from checkpoint.configs import compressed, explained, first, fp8, model, modelopt, quark, write
@@ -80,16 +78,27 @@ def test_auto_means_native_and_then_triton(asked, kernels, backend):
 
 @pytest.mark.parametrize(("gpu", "allowed"), [("gfx942", False), ("gfx950", True)])
 def test_mxfp4_has_its_own_gate(gpu, allowed):
-    layer, verdict = first(model(quark("mxfp4")), gpu, aiter=True)
-    assert layer.inputs[0].quant == Quant.MXFP4
-    assert not verdict.enabled
-    assert ("takes no ready" if allowed else "no GEMM for mxfp4") in verdict.reason
-    # With a kernel that emits FP4 and a GEMM that takes it, the GPU alone decides.
-    reader = replace(layer.inputs[0], accepts=Activation(Quant.MXFP4))
-    kernels = Kernels(quants=frozenset({Quant.MXFP4}))
-    layers = [replace(layer, inputs=(reader,))]
-    plan = decide(layers, by_name(gpu), Launch("vllm", compiled=True), Settings(), kernels)
-    assert plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT].enabled == allowed
+    plan = explained(model(quark("mxfp4")), gpu).plan
+    verdict = plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT]
+    assert verdict.emits == (Activation(Quant.MXFP4) if allowed else None)
+    assert plan.patterns[Pattern.MXFP4].enabled == allowed
+    assert allowed or "no GEMM for mxfp4" in verdict.reason
+
+
+@pytest.mark.parametrize("quant", ["nvfp4", "mxfp8"])
+@pytest.mark.parametrize(
+    ("gpu", "backend", "reason"),
+    [
+        ("B200", "auto", "which takes {}:swizzled"),
+        ("sm120", "auto", "which takes {}:swizzled"),
+        ("B200", "flashinfer_trtllm", "takes no ready {} input"),
+        ("H100", "auto", "sm90 has no GEMM for {} input"),
+    ],
+)
+def test_blackwells_formats(quant, gpu, backend, reason):
+    _, verdict = first(model(modelopt(quant.upper())), gpu, linear_backend=backend)
+    assert verdict.reason.endswith(reason.format(quant))
+    assert verdict.enabled == reason.startswith("which")
 
 
 def test_an_unknown_gpu_gets_no_native_kernel(tmp_path):

@@ -29,11 +29,15 @@ def dequantise(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
     return (groups * scales[..., None]).flatten(1)
 
 
+def fp4_values(pairs: Tensor) -> Tensor:
+    """Rows of FP4, two values to a byte, in float32."""
+    table = torch.tensor([*_FP4, *(-each for each in _FP4)], device=pairs.device)
+    return table[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).long()]
+
+
 def _from_blocks(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
-    if form.quant.is_fp4:
-        table = torch.tensor([*_FP4, *(-each for each in _FP4)], device=values.device)
-        values = table[torch.stack([values & 15, values >> 4], -1).flatten(1).long()]
-    blocks = values.float().unflatten(1, (-1, form.quant.block_size))
+    values = fp4_values(values) if form.quant.is_fp4 else values.float()
+    blocks = values.unflatten(1, (-1, form.quant.block_size))
     factors = scales.float() if form.quant == Quant.NVFP4 else torch.exp2(scales.float() - 127)
     if form.layout == ScaleLayout.SWIZZLED:
         tiles = factors.view(-1, factors.shape[1] // 4, 32, 4, 4).transpose(1, 3)

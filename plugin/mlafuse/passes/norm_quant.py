@@ -111,7 +111,7 @@ def _fits(norm: Norm, quantiser: Quantiser) -> bool:
         isinstance(width, int)
         and sum(not isinstance(size, int) for size in x.shape) <= 1
         and value(quantiser.x).shape[-1] == width
-        and not norm_refusal("x", width, quantiser.form.quant.group_size)
+        and not norm_refusal("x", width, quantiser.form.quant.span)
         and x.dtype in (torch.bfloat16, torch.float16)
         and _kind(addend) == _kind(x)
         # A computed weight would cost a launch that Inductor does not need.

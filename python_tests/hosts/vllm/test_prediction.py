@@ -54,6 +54,7 @@ OWN = {
     "modelopt": (model(modelopt("FP8", ["model.layers.1.self_attn*"])), {}),
     "modelopt-block": (model(modelopt("FP8_PB_WO")), {}),
     "modelopt-nvfp4": (model(modelopt("NVFP4")), {}),
+    "modelopt-mxfp8": (model(modelopt("MXFP8")), {}),
     "modelopt-mixed": (
         model(modelopt("MIXED_PRECISION", layers=dict.fromkeys(LAYER_1, "FP8"))),
         {},

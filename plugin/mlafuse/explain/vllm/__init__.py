@@ -54,6 +54,7 @@ class Vllm(Host):
         quantisers = frozenset(Pattern)
         if self.gpu.is_rocm:
             quantisers -= {Pattern.PACKED} if self._site.aiter else {Pattern.GROUP, Pattern.PACKED}
+            quantisers -= {Pattern.MXFP8}
         all_reduce = self.gpu.architecture in ("sm90", "sm100", "sm103") or self._site.aiter
         if all_reduce and self._compiled and self.options.tensor_parallel_size > 1:
             self.notes.append("in small batches, vLLM's all-reduce fusion keeps the input norm")
@@ -135,10 +136,12 @@ class Vllm(Host):
     def projection(self, module: Module, scheme: Scheme) -> Projection:
         if scheme.weights == Weights.PLAIN:
             return Projection(module.name)
-        if not scheme.is_fp8:
-            kind = "weight-only" if scheme.inputs == Quant.NONE else scheme.inputs
-            return Projection(module.name, scheme.inputs, f"vLLM's {kind} GEMM")
         backend, where = self.options.linear_backend, self.gpu.architecture
+        if not scheme.is_fp8:
+            kind, form = "weight-only" if scheme.inputs == Quant.NONE else scheme.inputs, None
+            if scheme.inputs.block_size:
+                form = gemms.microscaled_form(self.gpu, scheme.inputs, module.shape, backend)
+            return Projection(module.name, scheme.inputs, f"vLLM's {kind} GEMM", form)
         gemm = gemms.choose(self._site, scheme, module.shape, backend)
         if gemm is None and backend != "auto":
             raise InputError(

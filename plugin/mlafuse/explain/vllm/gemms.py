@@ -1,4 +1,4 @@
-"""The FP8 GEMM that vLLM picks for a linear layer, in a default installation."""
+"""The GEMM that vLLM picks for a linear layer, in a default installation."""
 
 from dataclasses import dataclass
 
@@ -15,6 +15,13 @@ _DEEP_GEMM = ("sm90", "sm100", "sm103", "sm120", "sm121")
 _CUTLASS_BLOCK = (*_DEEP_GEMM, "sm110")
 _SM12X = ("sm120", "sm121")
 AITER_GPUS = ("gfx942", "gfx950")
+# The back ends whose GEMM for a format wants 16-bit input, or scales in a layout of its own.
+_OWN_WAY = ("b12x", "emulation", "flashinfer_trtllm", "humming", "marlin")
+_QUANTISE_INSIDE = {
+    Quant.MXFP8: _OWN_WAY,
+    Quant.NVFP4: (*_OWN_WAY, "fbgemm"),
+    Quant.MXFP4: ("emulation",),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +57,20 @@ def choose(site: Site, scheme: Scheme, shape: tuple[int, int], backend: str) -> 
         kernels = [_HUMMING, _MARLIN]
     kernels = [each for each in kernels if each.backend == backend] or kernels
     return next((each for each in kernels if each.fits), None)
+
+
+def microscaled_form(
+    gpu: Gpu, quant: Quant, shape: tuple[int, int], backend: str
+) -> Activation | None:
+    """What the GEMM for a microscaling format takes ready made. On ROCm, AITER is installed."""
+    if not gpu.multiplies(quant) or backend in _QUANTISE_INSIDE.get(quant, ()):
+        return None
+    if gpu.is_rocm or quant == Quant.MXFP4:
+        return Activation(quant) if gpu.is_rocm and quant == Quant.MXFP4 else None
+    odd_rows = gpu.architecture in _SM12X and shape[0] % 32
+    if quant == Quant.MXFP8 and backend != "torch" and (min(shape) < 128 or odd_rows):
+        return None  # FlashInfer declines, which leaves a weight-only GEMM
+    return Activation(quant, ScaleLayout.SWIZZLED)
 
 
 def _weight_only(gpu: Gpu) -> list[Gemm]:

@@ -25,6 +25,19 @@ _OPEN_KERNELS = {
     "ChannelWiseTorchFP8ScaledMMLinearKernel",
     "BlockWiseTorchFP8ScaledMMLinearKernel",
 }
+AITER_FP4_KERNEL = "AiterMxfp4LinearKernel"
+# These take their microscaling format ready made, with swizzled scales.
+_SWIZZLED_KERNELS = {
+    "CutlassNvFp4LinearKernel",
+    "FlashInferB12xNvFp4LinearKernel",
+    "FlashInferCudnnNvFp4LinearKernel",
+    "FlashInferCuteDslNvFp4LinearKernel",
+    "FlashInferCutlassNvFp4LinearKernel",
+    "TorchNvFp4LinearKernel",
+    "FlashInferCutedslMxfp8LinearKernel",
+    "FlashInferCutlassMxfp8LinearKernel",
+    "TorchMxFp8LinearKernel",
+}
 # The attributes in which quantisation methods and schemes keep their kernel.
 _KERNEL_ATTRIBUTES = ("fp8_linear", "kernel", "ocp_mx_linear", "linear_kernel")
 _MICROSCALING = {"nvfp4": Quant.NVFP4, "mxfp4": Quant.MXFP4, "mxfp8": Quant.MXFP8}
@@ -52,7 +65,8 @@ def describe_projection(name: str, linear: Any) -> Projection:
         return Projection(name)
     gemm = type(kernel or method).__name__
     quant = _quant_of(method, kernel)
-    wrapped = getattr(linear, "requires_unquantized_input", False)
+    rotated = hasattr(linear, "input_hadamard_fused")
+    wrapped = rotated or getattr(linear, "requires_unquantized_input", False)
     return Projection(name, quant, gemm, None if wrapped else _form_of(quant, kernel, linear))
 
 
@@ -102,6 +116,10 @@ def _form_of(quant: Quant, kernel: Any, linear: Any) -> Activation | None:
     name = type(kernel).__name__
     if name == SWAP_AB_KERNEL:
         return swap_ab_form(kernel.fallback.use_deep_gemm_e8m0)
+    if name in _SWIZZLED_KERNELS and quant.block_size:
+        return Activation(quant, ScaleLayout.SWIZZLED)
+    if name == AITER_FP4_KERNEL:
+        return None if kernel.use_asm_gemm else Activation(Quant.MXFP4)
     if name not in _OPEN_KERNELS or getattr(linear, "input_scale_ub", None) is not None:
         return None
     quantiser = kernel.quant_fp8

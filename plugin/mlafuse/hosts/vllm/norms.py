@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
 from mlafuse.hosts.vllm.block_gemm import block_gemm
-from mlafuse.hosts.vllm.linears import SWAP_AB_KERNEL, kernel_of
+from mlafuse.hosts.vllm.linears import AITER_FP4_KERNEL, SWAP_AB_KERNEL, kernel_of
+
+# The attributes in which a linear layer keeps the scale that its quantiser is given.
+_GIVEN_SCALES = {Quant.FP8_STATIC: "input_scale", Quant.NVFP4: "input_global_scale_inv"}
 
 
 @dataclass
@@ -33,7 +38,8 @@ class Normed(QuantizedActivation):
     @property
     def device(self) -> torch.device:
         """As `dtype`."""
-        return self.data.device
+        data: Any = self.data
+        return data.device
 
     def release(self) -> None:
         """Free the tensors after their last reader: the decoder layer holds on to this object."""
@@ -44,8 +50,9 @@ def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequen
     """Make `norm` emit `form` for the linear layers `takers`, and 16 bits for `others`."""
     if "forward" in vars(norm):
         return
-    name, lead, static = str(form), takers[0], form.quant == Quant.FP8_STATIC
-    key = kernel_of(lead).config.activation_quant_key
+    name, lead, given = str(form), takers[0], _GIVEN_SCALES.get(form.quant)
+    kernel, flat = kernel_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again
+    key = kernel.input_quant_key() or kernel.config.activation_quant_key
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         values, scales, *copy = ops.norm_quant(
@@ -54,10 +61,10 @@ def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequen
             norm.variance_epsilon,
             name,
             residual,
-            scale=lead.input_scale if static else None,
+            scale=getattr(lead, given) if given else None,
             keep_normed=bool(others),
         )
-        normed = Normed(values, scales, x.dtype, x.shape, key, *copy)
+        normed = Normed(values, scales.view(-1) if flat else scales, x.dtype, x.shape, key, *copy)
         return normed if residual is None else (normed, residual)
 
     for linear in takers:
@@ -83,3 +90,14 @@ def _open(kernel: Any, key: Any, form: Activation) -> None:
             return block_gemm(A, As, B, Bs, form.ue8m0) if ready else original(A, B, As, Bs)
 
         kernel.apply_block_scaled_mm = multiply
+    elif type(kernel).__name__ == AITER_FP4_KERNEL:
+        kernel.apply_weights = partial(_aiter_fp4_gemm, kernel)
+
+
+def _aiter_fp4_gemm(kernel: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Any:
+    if not isinstance(x, Normed):
+        return type(kernel).apply_weights(kernel, layer, x, bias)
+    product = rocm_aiter_ops.mxfp4_gemm_dynamic_quant(
+        x.data, layer.weight, layer.weight_scale, out_dtype=kernel.out_dtype, x_scales=x.scale
+    )
+    return product if bias is None else product + bias

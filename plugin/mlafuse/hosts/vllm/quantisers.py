@@ -1,4 +1,4 @@
-"""Finds vLLM's FP8 quantisers in a graph, as custom ops or as inline PyTorch."""
+"""Finds vLLM's quantisers in a graph: as custom ops, inside a GEMM's op, or as inline PyTorch."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 from torch._higher_order_ops.auto_functionalize import auto_functionalized
+from vllm.platforms import current_platform
 
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.formats.activation import GROUP_QUANTS
@@ -17,19 +18,25 @@ from mlafuse.passes.norm_quant import Quantiser
 from mlafuse.plan.facts import Pattern
 
 _OPS = {
-    Pattern.STATIC: "static_scaled_fp8_quant",
-    Pattern.TOKEN: "dynamic_per_token_scaled_fp8_quant",
-    Pattern.GROUP: "per_token_group_fp8_quant",
-    Pattern.PACKED: "per_token_group_fp8_quant_packed",
+    Pattern.STATIC: "_C::static_scaled_fp8_quant",
+    Pattern.TOKEN: "_C::dynamic_per_token_scaled_fp8_quant",
+    Pattern.GROUP: "_C::per_token_group_fp8_quant",
+    Pattern.PACKED: "_C::per_token_group_fp8_quant_packed",
+    Pattern.MXFP8: "vllm::mxfp8_quantize",
+    Pattern.MXFP4: "vllm::rocm_aiter_mxfp4_gemm_dynamic_quant",
+    Pattern.NVFP4: "_C::scaled_fp4_quant",
 }
-_PATTERNS = {f"_C::{name}": pattern for pattern, name in _OPS.items()}
+_PATTERNS = {name: pattern for pattern, name in _OPS.items()}
 _SWAP_AB_OP = "vllm::dynamic_flashinfer_deepgemm_blockscale_gemm"
 _cast = torch.ops.prims.convert_element_type.default
 
 
 def available() -> frozenset[Pattern]:
     """The patterns whose op this build of vLLM has."""
-    return frozenset(pattern for pattern, name in _OPS.items() if hasattr(torch.ops._C, name))
+    names = {pattern: name.split("::") for pattern, name in _OPS.items()}
+    found = {each for each, (space, op) in names.items() if hasattr(getattr(torch.ops, space), op)}
+    # On ROCm, some MXFP8 GEMMs quantise inside an op that takes nothing ready made.
+    return frozenset(found - {Pattern.MXFP8} if current_platform.is_rocm() else found)
 
 
 def find(graph: fx.Graph) -> Iterator[Quantiser]:
@@ -42,12 +49,23 @@ def find(graph: fx.Graph) -> Iterator[Quantiser]:
             found = _inline(node)
         elif _name(node.target) == _SWAP_AB_OP:
             found = _inside_gemm(node)
+        elif _name(node.target) == _OPS[Pattern.MXFP8]:
+            found = _mxfp8(node)
+        elif _name(node.target) == _OPS[Pattern.MXFP4]:
+            found = _inside_aiter_gemm(node)
         if found:
             yield found
 
 
 def _name(target: Any) -> str | None:
-    return target.name() if isinstance(target, torch._ops.OpOverload) else None
+    return target._schema.name if isinstance(target, torch._ops.OpOverload) else None
+
+
+def _arguments(node: fx.Node) -> dict[str, Any]:
+    """An op's arguments by name, defaults included."""
+    target: Any = node.target
+    defaults = {each.name: each.default_value for each in target._schema.arguments}
+    return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
 def _replacing(
@@ -62,11 +80,14 @@ def _replacing(
         substitute(scales, new_scales)
 
     source = static_scale and before_reshapes(static_scale)
-    return Quantiser(x, form, value(values).dtype, source, rewire)
+    dtype = torch.float8_e4m3fn if form.quant.is_fp4 else value(values).dtype
+    return Quantiser(x, form, dtype, source, rewire)
 
 
 def _custom_op(node: fx.Node) -> Quantiser | None:
     pattern, values = _PATTERNS.get(_name(node.args[0]) or ""), output(node, 1)
+    if pattern == Pattern.NVFP4:
+        return _nvfp4(node)
     if pattern is None or values is None or value(values).dtype not in FP8_DTYPES:
         return None
     given: dict[str, Any] = dict(node.kwargs)
@@ -88,6 +109,43 @@ def _custom_op(node: fx.Node) -> Quantiser | None:
         layout = column if given["dummy_is_scale_transposed"] else ScaleLayout.ROW
         form = Activation(quant, layout, given["scale_ue8m0"])
     return _replacing(x, form, values, output(node, 2))
+
+
+def _nvfp4(node: fx.Node) -> Quantiser | None:
+    given: dict[str, Any] = dict(node.kwargs)
+    x, values, words = given["input"], output(node, 1), output(node, 2)
+    if not (values and words and given["is_sf_swizzled_layout"]) or len(words.users) != 1:
+        return None
+    # The op writes four scales to a word, and its caller views them as FP8 again.
+    (scales,) = words.users
+    padded = 2 * value(values).shape[1] != value(x).shape[1]
+    if padded or not match(scales, (aten.view.dtype, "words", torch.float8_e4m3fn), {}):
+        return None
+    form = Activation(Quant.NVFP4, ScaleLayout.SWIZZLED)
+    return _replacing(x, form, values, scales, given["input_scale"])
+
+
+def _mxfp8(node: fx.Node) -> Quantiser | None:
+    given, values = _arguments(node), output(node, 0)
+    if values is None or value(given["x"]).dim() != 2 or given["alignment"] not in (0, 32):
+        return None
+    layout = ScaleLayout.SWIZZLED if given["is_sf_swizzled_layout"] else ScaleLayout.ROW
+    return _replacing(given["x"], Activation(Quant.MXFP8, layout), values, output(node, 1))
+
+
+def _inside_aiter_gemm(node: fx.Node) -> Quantiser | None:
+    """The op skips its quantiser if it is given scales. Its assembly GEMM has another quantiser."""
+    given = _arguments(node)
+    own_way = given["rocm_use_aiter_fp4_asm_gemm"] or given["hadamard_rotate"]
+    if own_way or given["x_scales"] is not None or value(given["x"]).dim() != 2:
+        return None
+
+    def rewire(values: fx.Node, scales: fx.Node) -> None:
+        arguments = given | {"x": values, "x_scales": scales}
+        with node.graph.inserting_before(node):
+            node.replace_all_uses_with(call(node.graph, node.target, *arguments.values()))
+
+    return Quantiser(given["x"], Activation(Quant.MXFP4), torch.float8_e4m3fn, None, rewire)
 
 
 def _inside_gemm(node: fx.Node) -> Quantiser | None:

@@ -25,7 +25,7 @@ from mlafuse.ops.triton.memory import (
     row,
     vectors,
 )
-from mlafuse.ops.triton.quantise import Quantiser, bits_of, float_of, rounded
+from mlafuse.ops.triton.quantise import Quantiser, bits_of, float_of, rounded, widen
 from mlafuse.ops.triton.rotary import Rotary, angles, halves, rotate
 
 _WIDTH, _ROPE = tl.constexpr(WIDTH), tl.constexpr(ROPE_WIDTH)
@@ -47,7 +47,7 @@ def _affine(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor)
 
 
 @triton.jit
-def _hadamard(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
+def _hadamard(x: tl.tensor, T: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
     """The transform's five butterflies within a matrix, and its factor."""
     for bit in tl.static_range(5):
         pairs = tl.reshape(x, (_HEADS, 16 >> bit, 2, 1 << bit))
@@ -55,7 +55,7 @@ def _hadamard(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
         other = float_of(tl.sum(bits_of(pairs), 2, keep_dims=True) - bits_of(pairs))
         is_high = tl.arange(0, 2)[None, None, :, None] == 1
         x = tl.reshape(tl.where(is_high, other - pairs, other + pairs), x.shape)
-    return rounded(x * _NORMALISER, T)
+    return rounded(x * _NORMALISER, T, SM)
 
 
 # fmt: off
@@ -97,8 +97,8 @@ def indexer_kernel(
     narrow = tl.load(pointer(weights.data, T) + place, weighs & (float_weights == 0))
     cos, sin = angles(positions, table, rotary, owner, pair, T, _ROPE)
 
-    a, b = first.to(tl.float32), second.to(tl.float32)
-    c, d = third.to(tl.float32), fourth.to(tl.float32)
+    a, b = widen(first, SM), widen(second, SM)
+    c, d = widen(third, SM), widen(fourth, SM)
     if is_key:
         mean = _mean(a + b + c + d)
         a, b, c, d = a - mean, b - mean, c - mean, d - mean
@@ -108,13 +108,13 @@ def indexer_kernel(
         c = _affine(c * inverse_deviation, norm_weight, norm_bias, left + _ROPE)
         d = _affine(d * inverse_deviation, norm_weight, norm_bias, right + _ROPE)
         if HADAMARD:
-            a, b, c, d = rounded(a, T), rounded(b, T), rounded(c, T), rounded(d, T)
+            a, b, c, d = rounded(a, T, SM), rounded(b, T, SM), rounded(c, T, SM), rounded(d, T, SM)
     a, b = rotate(rotary, a, b, cos, sin)
     if HADAMARD:  # one butterfly for each bit of the column, in any order
-        a, b = rounded(a, T), rounded(b, T)
+        a, b = rounded(a, T, SM), rounded(b, T, SM)
         a, b, c, d = a + b, a - b, c + d, c - d
-        a, c = _hadamard(a + c, T), _hadamard(a - c, T)
-        b, d = _hadamard(b + d, T), _hadamard(b - d, T)
+        a, c = _hadamard(a + c, T, SM), _hadamard(a - c, T, SM)
+        b, d = _hadamard(b + d, T, SM), _hadamard(b - d, T, SM)
     largest = tl.maximum(tl.maximum(tl.abs(a), tl.abs(b)), tl.maximum(tl.abs(c), tl.abs(d)))
     if HADAMARD:  # then the keys' scales are never powers of two
         q = Quantiser(q[0], q[1], q[2], q[3], q[4], tl.where(is_key, 0, q.power_of_two))

@@ -28,7 +28,7 @@ from mlafuse.ops.triton.memory import (
     row,
     vectors,
 )
-from mlafuse.ops.triton.quantise import Quantiser, bits_of, reciprocal, rounded
+from mlafuse.ops.triton.quantise import Quantiser, bits_of, narrow, reciprocal, widen
 
 _PACKED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.PACKED])
 _SWIZZLED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.SWIZZLED])
@@ -44,11 +44,11 @@ def _sum_and_max(a: tl.tensor, a_max: tl.tensor, b: tl.tensor, b_max: tl.tensor)
 
 
 @triton.jit
-def _read(start: tl.tensor, columns: tl.tensor, masks: tl.tensor) -> tl.tensor:
+def _read(start: tl.tensor, columns: tl.tensor, masks: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """Every part of a row, in float32."""
     parts = ()
     for part in tl.static_range(len(columns)):
-        parts += (tl.load(start + columns[part], masks[part], 0.0).to(tl.float32),)
+        parts += (widen(tl.load(start + columns[part], masks[part], 0.0), SM),)
     return parts
 
 
@@ -108,16 +108,16 @@ def norm_quant_kernel(
         addends += (tl.load(row(residual, T, token) + column, inside & (residual.data != 0), 0.0),)
     given = read_scale(scales.data if QUANT == "fp8-static" else global_scale)
     if float_weight:
-        gains = _read(vectors(weight, 0, tl.float32), columns, masks)
+        gains = _read(vectors(weight, 0, tl.float32), columns, masks, SM)
     else:
-        gains = _read(vectors(weight, 0, T), columns, masks)
+        gains = _read(vectors(weight, 0, T), columns, masks, SM)
 
     # The norm is (x * weight) * inverse_rms. Rounding keeps order, so the largest magnitude can be
     # found before the second factor is known, and one barrier serves both reductions.
     squares, magnitudes, weighted = 0.0, 0.0, ()
     sign = tl.where(residual.data != 0, 1.0, -1.0)  # only -0 can be added to -0 without a trace
     for part in tl.static_range(PARTS):
-        added = tl.fma(addends[part].to(tl.float32), sign, values[part].to(tl.float32))
+        added = tl.fma(widen(addends[part], SM), sign, widen(values[part], SM))
         tl.store(row(total, T, token) + columns[part], added.to(T), masks[part] & (total.data != 0))
         weighted += (added * gains[part],)
         squares = added * added if part == 0 else tl.fma(added, added, squares)
@@ -129,7 +129,7 @@ def norm_quant_kernel(
     else:
         largest, squares = tl.max(magnitudes, 1, keep_dims=True), tl.sum(squares)
     inverse_rms = tl.rsqrt(tl.fma(squares, 1 / WIDTH, epsilon))
-    largest = rounded(largest * inverse_rms, T)
+    largest = (largest * inverse_rms).to(T).to(tl.float32)
 
     if ARITHMETIC >= 0:
         q = Quantiser(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
@@ -144,9 +144,9 @@ def norm_quant_kernel(
     release_next_kernel(SM)
 
     for part in tl.static_range(PARTS):
-        column, inside, norm = columns[part], masks[part], (weighted[part] * inverse_rms).to(T)
+        column, inside, norm = columns[part], masks[part], narrow(weighted[part] * inverse_rms, T, SM)
         tl.store(row(normed, T, token) + column, norm, inside & (normed.data != 0))
-        norm, target = norm.to(tl.float32), row(quantised, tl.uint8, token) + column
+        norm, target = widen(norm, SM), row(quantised, tl.uint8, token) + column
         if FP4:
             pair = (group * SPAN + part * STEP) // 2 + tl.arange(0, STEP // 2)[None, :]
             start = aligned(quantised.data, offset_of(quantised, tl.uint8, token), tl.uint8, 2)

@@ -38,9 +38,29 @@ def float_of(bits: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def rounded(x: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    """The float32 that `x` is once it has been a T."""
-    return x.to(T).to(tl.float32)
+def narrow(x: tl.tensor, T: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """A matrix as T. Left to itself, the compiler may convert one value at a time, far slower."""
+    if SM and T.is_bf16():
+        CODE: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;"
+        return tl.inline_asm_elementwise(CODE, "=r,f,f", [x], tl.bfloat16, is_pure=True, pack=2)
+    else:
+        return x.to(T)
+
+
+@triton.jit
+def widen(x: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+    """A matrix in float32, at one instruction a value."""
+    if SM and x.dtype.is_bf16():
+        CODE: tl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xffff0000;"
+        return tl.inline_asm_elementwise(CODE, "=&r,=r,r", [x], tl.float32, is_pure=True, pack=2)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def rounded(x: tl.tensor, T: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
+    """The float32 matrix that `x` is once it has been a T."""
+    return widen(narrow(x, T, SM), SM)
 
 
 @triton.jit
