@@ -34,7 +34,6 @@ _PACKED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.PACKED])
 _SWIZZLED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.SWIZZLED])
 _TILE_ROWS = tl.constexpr(SWIZZLE_ROWS)
 _PARTS = 2  # vectors a thread
-_FIXED = True
 _SWAP_AB = Arithmetic.RECIPROCAL.value, Arithmetic.MULTIPLIER.value  # between which a batch picks
 
 
@@ -131,8 +130,7 @@ def norm_quant_kernel(
     inverse_rms = tl.rsqrt(tl.fma(squares, 1 / WIDTH, epsilon))
     largest = (largest * inverse_rms).to(T).to(tl.float32)
 
-    if ARITHMETIC >= 0:
-        q = Quantiser(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
+    q = Quantiser(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
     if QUANT == "nvfp4":
         code, inverse = quantise.nvfp4_scale(tl.maximum(largest, 0.0), given, SM)
     elif MICROSCALED:  # the maximum passes over NaN
@@ -144,7 +142,8 @@ def norm_quant_kernel(
     release_next_kernel(SM)
 
     for part in tl.static_range(PARTS):
-        column, inside, norm = columns[part], masks[part], narrow(weighted[part] * inverse_rms, T, SM)
+        column, inside = columns[part], masks[part]
+        norm = narrow(weighted[part] * inverse_rms, T, SM)
         tl.store(row(normed, T, token) + column, norm, inside & (normed.data != 0))
         norm, target = widen(norm, SM), row(quantised, tl.uint8, token) + column
         if FP4:
@@ -174,11 +173,10 @@ def _choose(p: Any, gpu: Gpu) -> Choice:
     groups = max(block // span, 4) if quant.span else 1  # a whole word of scales at least
     parts = min(_PARTS, span // 8)
     fnuz = bool(p.q.fnuz) and quant != Quant.NONE
-    arithmetic = p.q.arithmetic if _FIXED else -1
     fixed = element(p.fp16), quant.value, fnuz, p.width, groups, span, parts
     teams = min(max(block // (_PARTS * 256), 1), 32)
-    others = _SWAP_AB if quant.group_size and arithmetic in _SWAP_AB else ()
-    variant, *siblings = (Variant((*fixed, each), teams) for each in (arithmetic, *others))
+    others = _SWAP_AB if quant.group_size and p.q.arithmetic in _SWAP_AB else ()
+    variant, *siblings = (Variant((*fixed, each), teams) for each in (p.q.arithmetic, *others))
     rows = p.tokens + (-p.tokens % SWIZZLE_ROWS if p.layout == _SWIZZLED.value else 0)
     return Choice(rows, variant, tuple(siblings))
 
