@@ -93,7 +93,7 @@ def _fused_model(gpu, quantization, backend, eager):
     settings = Settings.from_environment(
         {"MLAFUSE_BACKEND": "reference", "MLAFUSE_OVER_AITER": "1"}
     )
-    adapter.install(settings)
+    adapter.install()
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"), patch.object(torch.Tensor, "cuda", lambda self: self):
         built = initialize_model(config)

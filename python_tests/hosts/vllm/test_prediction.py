@@ -80,8 +80,9 @@ PUBLISHED = [
 ]
 
 
-# Humming's kernels for 4-bit weights ask the driver about the GPU.
-NO_DRIVER = {"VLLM_DISABLED_KERNELS": "HummingNvFp4LinearKernel,HummingMxFp4LinearKernel"}
+# Humming's kernels for microscaled weights ask the driver about the GPU.
+_HUMMING = (f"Humming{each}LinearKernel" for each in ("NvFp4", "MxFp4", "Mxfp8"))
+NO_DRIVER = {"VLLM_DISABLED_KERNELS": ",".join(_HUMMING)}
 
 REFUSALS = "No valid attention|not supported (by|for) the|(find|requires) a kernel that"
 # Without FP8, vLLM swaps these schemes for a weight-only one, which forgets the checkpoint's input.
