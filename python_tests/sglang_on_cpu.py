@@ -22,12 +22,17 @@ def _attend(query, keys, values, scale):
 
 
 def _split(rows, starts):
-    return rows.tensor_split(starts[1:-1].tolist())
+    return rows.tensor_split(starts[1:].tolist())[:-1]  # without the padding
+
+
+def _join(outputs, tokens):
+    rows = torch.cat(outputs)
+    return torch.cat([rows, rows.new_zeros(tokens - len(rows), *rows.shape[1:])])
 
 
 def _ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
     parts = _split(q, cu_seqlens_q), _split(k, cu_seqlens_k), _split(v, cu_seqlens_k)
-    return torch.cat([_attend(*each, softmax_scale) for each in zip(*parts, strict=True)])
+    return _join([_attend(*each, softmax_scale) for each in zip(*parts, strict=True)], len(q))
 
 
 def _paged(q, qv, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, **_):
@@ -35,7 +40,7 @@ def _paged(q, qv, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, sof
     for query, pages, length in zip(queries, page_table, cache_seqlens, strict=True):
         latent, rope = (each[pages].flatten(0, 1)[:length] for each in (v_cache, k_cache))
         outputs.append(_attend(query, torch.cat([latent, rope], -1), latent, softmax_scale))
-    return torch.cat(outputs)
+    return _join(outputs, len(q))
 
 
 def _quantise(x, size, **_):

@@ -8,6 +8,7 @@ import pytest
 
 import sglang_on_cpu
 from mlafuse.hardware import GPUS
+from mlafuse.plan.sglang import GATHERED_INPUT
 from mlafuse.settings import Backend
 from models import WEIGHTS, write_checkpoint
 from posing import ISOLATION
@@ -38,6 +39,8 @@ RANKS = {
     "pipeline": {"pp_size": 2},
     # With one request, a rank has no tokens.
     "DP attention": {"tp_size": 2, "attn_dp_size": 2},
+    # Each rank feeds forward a slice of the tokens, so an all-gather follows the next input norm.
+    "sliced": {"tp_size": 2, "moe_dense_tp_size": 1},
 }
 
 
@@ -96,7 +99,10 @@ def test_the_adapter_decides_what_explain_predicts(runs, folder):
 def test_two_ranks_stay_fused_and_agree_with_one(runs, folder, name):
     with start(folder, name, REFERENCE, **RANKS[name]) as engine:
         assert_nearer_than_a_16_bit_cache(engine.call(log_probabilities, CASES), runs)
-    assert fused_layers((folder / name).read_text()) == dict.fromkeys(FUSED, LAYERS)
+    log = (folder / name).read_text()
+    gathers = name == "sliced"
+    assert fused_layers(log) == dict.fromkeys(FUSED, LAYERS) | {"input_norm_quant": 2 - gathers}
+    assert (GATHERED_INPUT.reason in log) == gathers
 
 
 def test_pool_and_staging_buffer_together_fill_the_hosts_budget(runs):
