@@ -201,7 +201,11 @@ class FusedAttention(DeepseekV2AttentionMLA):
             # Fetching the buffer waits for the pages that HiCache is still loading.
             outputs |= {"cache": pool.get_key_buffer(self.layer_id), "slots": batch.out_cache_loc}
         ops.rope_store(
-            *(query, parts[0], parts[1], norm.weight, norm.variance_epsilon),
+            query,
+            parts[0],
+            parts[1],
+            norm.weight,
+            norm.variance_epsilon,
             positions=positions,
             cos_sin=_table(self.rotary_emb, keys.device),
             neox=self.rotary_emb.is_neox_style,
