@@ -48,7 +48,7 @@ def _start(folder: Path, logs: Path, name: str, weights: str, variant: str) -> E
     if speculates:
         arguments["speculative_config"] = workloads.SPECULATION
     graphs = {
-        "decode_cudagraph_capture_request_sizes": [1, 8, 64],
+        "decode_cudagraph_capture_request_sizes": [1, 8, 16, 64],
         "prefill_cudagraph_capture_token_sizes": [64],
     }
     if not arguments.get("enforce_eager"):

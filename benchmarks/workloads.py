@@ -8,7 +8,8 @@ import torch
 from models import VOCABULARY
 
 # Name: requests, prompt tokens. One token is generated for the last; the others decode.
-CASES = {"decode 1": (1, 256), "decode 64": (64, 256), "prefill 4096": (1, 4096)}
+CASES = {f"decode {requests}": (requests, 256) for requests in (1, 8, 16, 64)}
+CASES["prefill 4096"] = (1, 4096)
 # With a draft model instead. Its three tokens are all rejected, so a step yields one as before.
 VERIFY_CASES = {f"verify {4 * requests}": (requests, 256) for requests in (1, 8, 64)}
 SPECULATION = {

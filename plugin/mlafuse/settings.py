@@ -34,6 +34,7 @@ class Fusion(StrEnum):
     DECODE_QUERY = "decode_query"
     CONCAT_K = "concat_k"
     INDEXER = "indexer"
+    PROJECTIONS = "projections"
     # Only where the host has a pool: see Launch.
     STORE_KV = "store_kv"
     GATHER_KV = "gather_kv"

@@ -12,6 +12,7 @@ from mlafuse import ops
 from mlafuse.check.formats import dequantise, empty_cache, index_keys, read_cache, relative_error
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Ownership, Quant, ScaleLayout
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.formats.projections import BLOCK, MAX_TOKENS
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.ops import backends, library
 from mlafuse.plan import Plan
@@ -21,6 +22,7 @@ from mlafuse.settings import Backend, Fusion
 # Sums in another order move a few FP8 values by one step, which stays far below this. Another
 # rounding of the scales would exceed it, since it moves most values.
 _TOLERANCE = 0.01
+_CHAINED_TOLERANCE = 0.04  # a value that a GEMM's rounding moves is quantised again, twice over
 _FP4_TOLERANCE = 0.03  # its steps are four times as large
 # Kernels and quantisers change at 32 and 64 tokens.
 _BATCHES = (3, 67)
@@ -31,6 +33,7 @@ _FORMS = (
     *("fp8-group128", "fp8-group128:tma:ue8m0:swap_ab", "fp8-group128:packed:ue8m0:fast_group"),
     *("mxfp8", "mxfp8:swizzled", "mxfp4", "nvfp4:swizzled"),
 )
+_PLAIN = Activation(Quant.NONE)
 _PATTERN_FORMS = {
     Pattern.STATIC: Activation(Quant.FP8_STATIC),
     Pattern.TOKEN: Activation(Quant.FP8_TOKEN),
@@ -53,10 +56,11 @@ class Bench:
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
 
-    def random(self, *size: int) -> Tensor:
+    def random(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
         count = math.prod(size)
         draws = min(count, _PERIOD)
         values = torch.randn(draws, generator=self._generator, dtype=self.dtype, device="cpu")
+        values = values.to(dtype or self.dtype)
         return values.repeat(count // _PERIOD + 1)[:count].view(size).to(self.device)
 
     def tensor(self, values: Sequence[float]) -> Tensor:
@@ -83,6 +87,8 @@ class Trial(NamedTuple):
         """The relative error that a right kernel stays within."""
         if self.run in (_every_fp8, _every_fp4, _concat_k, _gather_kv):
             return 0.0
+        if self.run is _decode_prologue:
+            return _CHAINED_TOLERANCE
         coarse = any(isinstance(each, Activation) and each.quant.is_fp4 for each in self.shapes)
         return _FP4_TOLERANCE if coarse else _TOLERANCE
 
@@ -172,6 +178,10 @@ def of_plan(plan: Plan) -> Iterator[Trial]:
                     layer.mla.cache.layout,
                 ),
             )
+        if fusions[Fusion.PROJECTIONS].enabled and layer.mla.q_b_proj:
+            pair = (each.accepts or _PLAIN for each in (layer.inputs[0], layer.mla.q_b_proj))
+            facts = layer.hidden_size, layer.mla.shape, layer.mla.cache.layout, *pair
+            yield Trial(layer.dtype, _decode_prologue, facts)
         if fusions[Fusion.CONCAT_K].enabled:
             yield Trial(layer.dtype, _concat_k, (layer.mla.shape,))
         if layer.mla.indexer and fusions[Fusion.INDEXER].enabled:
@@ -248,6 +258,45 @@ def _rope_store(bench: Bench, shape: MlaShape, layout: CacheLayout) -> list[Tens
         results += read_cache(cache.cpu(), layout, width)
         results += [each.cpu() for each in (query, *outputs)]
         results += decode_query.cpu().split([width, rope], -1)
+    return results
+
+
+def _decode_prologue(
+    bench: Bench, hidden: int, shape: MlaShape, layout: CacheLayout, *forms: Activation
+) -> list[Tensor]:
+    heads, nope, width = shape.num_heads, shape.qk_nope_head_dim, shape.kv_lora_rank
+    rank, rope = shape.q_lora_rank or 0, shape.qk_rope_head_dim
+
+    def projection(rows: int, columns: int, form: Activation) -> tuple[Tensor, Any, Activation]:
+        if form.quant == Quant.NONE:
+            return bench.random(rows, columns), None, form
+        size = (-(-rows // BLOCK), columns // BLOCK) if form.quant.group_size else (rows,)
+        scales = bench.tensor([0.5 + i % 7 / 8 for i in range(math.prod(size))]).view(size)
+        return bench.random(rows, columns, dtype=bench.fp8), scales, form
+
+    a_proj = projection(rank + width + rope, hidden, forms[0])
+    q_b_proj = projection(heads * (nope + rope), rank, forms[1])
+    norms = [(bench.random(each), 1e-6) for each in (hidden, rank, width)]
+    w_uk, results = bench.random(heads, nope, width), []
+    # The kernels differ with the number of tokens, and with who has the input norm.
+    for tokens, input_norm in (1, norms[0]), (MAX_TOKENS - 3, None):
+        x, residual = bench.random(tokens, hidden), bench.random(tokens, hidden)
+        cache = empty_cache(layout, 4, 4, width, rope, bench.dtype, bench.fp8).to(bench.device)
+        query, places = x.new_empty(tokens, heads, width + rope), bench.tensor(range(tokens))
+        ops.decode_prologue(
+            *(x, a_proj, norms[1], q_b_proj, norms[2]),
+            input_norm=input_norm,
+            residual=input_norm and residual,
+            positions=places,
+            cos_sin=bench.random(MAX_TOKENS, rope),
+            cache=cache,
+            slots=places,
+            layout=layout,
+            w_uk=w_uk,
+            decode_query=query,
+        )
+        results += [residual.cpu(), *read_cache(cache.cpu(), layout, width)]
+        results += query.cpu().split([width, rope], -1)
     return results
 
 

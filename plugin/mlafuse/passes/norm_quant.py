@@ -95,7 +95,7 @@ def _kind(tensor: object) -> object:
     return isinstance(tensor, torch.Tensor) and (tensor.dtype, tensor.shape)
 
 
-def _is_rows(tensor: torch.Tensor) -> bool:
+def is_rows(tensor: torch.Tensor) -> bool:
     """Whether the kernel can read this as aligned rows."""
     *outer, last = tensor.stride()
     if tensor.dim() != 2:
@@ -118,7 +118,7 @@ def _fits(norm: Norm, quantiser: Quantiser) -> bool:
         and norm.weight.op == "placeholder"
         and weight.dtype in (x.dtype, torch.float32)
         and weight.shape == (width,)
-        and all(map(_is_rows, (x, addend, weight)))
+        and all(map(is_rows, (x, addend, weight)))
         and (scale is None or (scale < norm.node and _is_scalar(value(scale))))
     )
 

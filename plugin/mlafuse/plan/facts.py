@@ -93,7 +93,7 @@ class Launch:
     `compiled` says that FX passes see the model, and `quantisers` which patterns' ops exist in
     this build of the host. `pooled` says that all layers read and write their cache through one
     pool, which is where `store_kv` and `gather_kv` go in. `left_to_aiter` holds the fusions whose
-    steps AITER fuses already.
+    steps AITER fuses already. `projects` says that the adapter can take over the projections.
     """
 
     host: str
@@ -102,6 +102,7 @@ class Launch:
     obstacles: tuple[Obstacle, ...] = ()
     pooled: bool = False
     left_to_aiter: frozenset[Fusion] = frozenset()
+    projects: bool = False
 
 
 @dataclass(frozen=True)

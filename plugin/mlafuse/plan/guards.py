@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout, indexer
+from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout, indexer, projections
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.hardware import CPU, Gpu
 from mlafuse.plan.decisions import Decision, LayerPlan, MoeChoice, Plan
@@ -109,6 +109,7 @@ class _Guards:
         if layer.mla:
             own[Fusion.INPUT_NORM] = self._plain_input_norm(layer)
             own |= self._attention(layer.mla)
+            own[Fusion.PROJECTIONS] = self._projections(layer, layer.mla)
             own |= _pool(layer.mla, own[Fusion.ROPE_STORE])
         fusions: dict[Fusion, Decision] = {}
         for fusion in (each for each in Fusion if self.launch.pooled or each not in _IN_A_POOL):
@@ -119,8 +120,9 @@ class _Guards:
                 against = against or self._common(fusion)
                 if layer.dtype not in _DTYPES:
                     against = against or f"the model is {layer.dtype}, not bfloat16 or float16"
-                if fusion == Fusion.DECODE_QUERY and not fusions[Fusion.ROPE_STORE].enabled:
-                    against = against or f"it is part of {Fusion.ROPE_STORE}, which is off"
+                for base in _rests_on(fusion, layer):
+                    if not fusions[base].enabled:
+                        against = against or f"it needs {base}, which is off"
             fusions[fusion] = Decision(False, against) if against else verdict
         needed = (each for each in own if each in layer.bundle)
         if missing := next((each for each in needed if not fusions[each].enabled), None):
@@ -230,6 +232,28 @@ class _Guards:
             heads = indexer.refusal(mla.indexer.head_dim, shape.qk_rope_head_dim)
             decisions[Fusion.INDEXER] = Decision(not heads, heads or "the layer selects tokens")
         return decisions
+
+    def _projections(self, layer: Layer, mla: Mla) -> Decision:
+        if not self.launch.projects:
+            return Decision(False, f"the projections are left to {self.launch.host}")
+        if not (mla.q_b_proj and layer.inputs):
+            return Decision(False, "the model has no query latent")
+        quants = layer.inputs[0].quant, mla.q_b_proj.quant
+        facts = self.gpu.architecture, layer.dtype, layer.hidden_size, mla.shape, quants
+        against = projections.refusal(*facts)
+        if backend_for(self.gpu, self.settings.backend, self.kernels) == Backend.TRITON:
+            against = against or "only the native kernels include the projections"
+        taken = f"decode batches of up to {projections.MAX_TOKENS} tokens"
+        return Decision(not against, against or taken)
+
+
+def _rests_on(fusion: Fusion, layer: Layer) -> list[Fusion]:
+    """The fusions without which `fusion` cannot be had."""
+    if fusion == Fusion.PROJECTIONS:
+        q_b_proj = layer.mla and layer.mla.q_b_proj
+        quantised = bool(q_b_proj and q_b_proj.quant != Quant.NONE)
+        return [Fusion.DECODE_QUERY, *[Fusion.Q_NORM_QUANT] * quantised]
+    return [Fusion.ROPE_STORE] if fusion == Fusion.DECODE_QUERY else []
 
 
 def _pool(mla: Mla, store: Decision) -> dict[Fusion, Decision]:

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from mlafuse.formats import CacheLayout
-from mlafuse.plan.facts import Cache, Obstacle
+from mlafuse.plan.facts import PLAIN_GEMM, Cache, Obstacle, Projection
 from mlafuse.settings import Fusion
 
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
@@ -13,6 +13,7 @@ LAYER_HOOKS = frozenset(Fusion) - NORMS
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 
 
+_PROJECTIONS = frozenset({Fusion.PROJECTIONS})
 # AITER has passes for norm + quant, and its back ends for the rest. None does RoPE with the store.
 LEFT_TO_AITER = NORMS | {Fusion.DECODE_QUERY, Fusion.CONCAT_K}
 
@@ -23,6 +24,7 @@ class Feature(StrEnum):
     PREFILL_CONTEXT_PARALLEL = "prefill context parallelism gathers the keys before it stores them"
     HISPARSE = "HiSparse stores the keys in buffers of its own"
     LORA = "LoRA reads 16-bit input, and adds to the absorbed query"
+    OFFLOAD = "offloaded weights may still be on their way when a kernel starts to read them"
     BATCH_INVARIANT = "batch-invariant mode needs vLLM's own order of summation"
 
 
@@ -30,6 +32,7 @@ _STANDS_DOWN = {
     Feature.PREFILL_CONTEXT_PARALLEL: AROUND_ATTENTION,
     Feature.HISPARSE: AROUND_ATTENTION,
     Feature.LORA: NORMS | {Fusion.DECODE_QUERY},
+    Feature.OFFLOAD: _PROJECTIONS,
     Feature.BATCH_INVARIANT: frozenset(Fusion) - {Fusion.CONCAT_K},  # which only copies
 }
 
@@ -56,6 +59,25 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
         "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
     }
     return [Obstacle(each, frozenset({Fusion.DECODE_QUERY})) for each in reasons if reasons[each]]
+
+
+# These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
+_READABLE_GEMMS = (
+    *(PLAIN_GEMM, "FlashInferFp8DeepGEMMDynamicBlockScaledKernel"),
+    *("DeepGemmFp8BlockScaledMMKernel", "CutlassFp8BlockScaledMMKernel"),
+    "CutlassFP8ScaledMMLinearKernel",
+)
+
+
+def projection_obstacles(pair: Iterable[Projection | None], scales_query: bool) -> list[Obstacle]:
+    """What keeps the A projection and `q_b_proj` with the host."""
+    reasons = [
+        f"mlafuse does not read the weights of {each.gemm}"
+        for each in filter(None, pair)
+        if each.gemm not in _READABLE_GEMMS or (each.gemm != PLAIN_GEMM and not each.accepts)
+    ]
+    reasons += ["llama_4_scaling comes between q_b_proj and RoPE"] * scales_query
+    return [Obstacle(reason, _PROJECTIONS) for reason in reasons]
 
 
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")

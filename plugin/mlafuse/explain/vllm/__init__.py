@@ -60,7 +60,9 @@ class Vllm(Host):
             self.notes.append("in small batches, vLLM's all-reduce fusion keeps the input norm")
         obstacles = rules.feature_obstacles(_features(self.options))
         left = rules.LEFT_TO_AITER if self._site.aiter else frozenset()
-        return Launch("vllm", self._compiled, quantisers, obstacles, left_to_aiter=left)
+        return Launch(
+            "vllm", self._compiled, quantisers, obstacles, left_to_aiter=left, projects=True
+        )
 
     def attention(self) -> Attention:
         model, options = self.model, self.options
@@ -109,17 +111,20 @@ class Vllm(Host):
         backend = attention and attention.backend
         if not (layer.mla and backend):
             return layer
+        pair, scaled = (layer.inputs[0], layer.mla.q_b_proj), self.model.config["llama_4_scaling"]
+        found = rules.projection_obstacles(pair, bool(scaled.value))
+        layer = replace(layer, obstacles=(*layer.obstacles, *found))
         if self.model.family not in SPARSE_FAMILIES:
             gathered = [rules.GATHERED_INPUT] if self._gathers_input(layer.index) else []
             return replace(layer, obstacles=(*layer.obstacles, *gathered))
-        found = vllm_sparse.obstacles(
+        own = vllm_sparse.obstacles(
             layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
         )
         reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
         return replace(
             layer,
             inputs=(*layer.inputs, *reader),
-            obstacles=(*layer.obstacles, *found),
+            obstacles=(*layer.obstacles, *own),
             bundle=vllm_sparse.BUNDLE,
             apart=vllm_sparse.APART,
         )
@@ -215,6 +220,7 @@ def _features(options: Options) -> list[Feature]:
         Feature.PREFILL_CONTEXT_PARALLEL: options.prefill_context_parallel_size > 1,
         Feature.HISPARSE: options.enable_hisparse,
         Feature.LORA: options.enable_lora,
+        Feature.OFFLOAD: options.cpu_offload_gb,
         Feature.BATCH_INVARIANT: options.batch_invariant,
     }
     return [feature for feature, on in features.items() if on]

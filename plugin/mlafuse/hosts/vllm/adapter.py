@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from mlafuse.check import startup
 from mlafuse.explain import Explanation
 from mlafuse.explain.saving import save
-from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.hosts import patching
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm import (
@@ -24,6 +24,7 @@ from mlafuse.hosts.vllm import (
     sparse,
     switch,
 )
+from mlafuse.hosts.vllm.projections import Projections, deferred
 from mlafuse.plan import Launch, LayerPlan, Plan, Projection
 from mlafuse.plan.guards import needs_hook, shares_input
 from mlafuse.plan.summary import summary
@@ -88,8 +89,8 @@ def _apply(
     # AITER does both latent norms in one kernel.
     norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or settings.over_aiter
     for decoder, layer in zip(layers, plan.layers, strict=True):
-        _hook_norms(decoder, layer, launch)
-        _hook_attention(decoder, layer, norms_latent)
+        projections = _hook_norms(decoder, layer, launch)
+        _hook_attention(decoder, layer, norms_latent, projections)
     configs = [config, *described.compiled_under]
     for each in configs:
         attention.split_graphs_at_our_op(each)
@@ -97,42 +98,56 @@ def _apply(
     return plan
 
 
-def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> None:
-    def hooked(fusion: Fusion) -> Activation | None:
-        form = plan.fusions[fusion].emits
-        return form if form and needs_hook(form, launch) else None
+def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> Projections | None:
+    """Hook the norms that no FX pattern fuses. Fused projections keep theirs, and are returned."""
+    layer, fusions, mla = plan.layer, plan.fusions, plan.layer.mla
+    if not mla:
+        return None
+    owner = describe.wrapper_of(decoder) or decoder.self_attn
+    sites = [(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, layer.inputs)]
+    linears = describe.input_linears(decoder)
+    if mla.q_b_proj:
+        readers = (mla.q_b_proj, mla.indexer.wq_b) if mla.indexer else (mla.q_b_proj,)
+        sites.append((owner.q_a_layernorm, Fusion.Q_NORM_QUANT, readers))
+        linears |= {"q_b_proj": owner.q_b_proj, "wq_b": mla.indexer and owner.indexer.wq_b}
+    if not fusions[Fusion.PROJECTIONS].enabled:
+        for norm, fusion, readers in sites:
+            if (form := fusions[fusion].emits) and needs_hook(form, launch):
+                norms.fuse_norm(norm, _emitter(form, readers, linears))
+        return None
+    if fusions[Fusion.INPUT_NORM_QUANT].enabled and not launch.compiled:
+        norms.fuse_norm(decoder.input_layernorm, deferred)
+    a, q_b = (readers[0].accepts or Activation(Quant.NONE) for _, _, readers in sites)
+    first, second = (_emitter(fusions[each].emits, readers, linears) for _, each, readers in sites)
+    return Projections(owner, (a, q_b), (first, second))
 
-    if form := hooked(Fusion.INPUT_NORM_QUANT):
-        linears = describe.input_linears(decoder)
-        _hook_norm(decoder.input_layernorm, form, plan.layer.inputs, linears)
-    mla = plan.layer.mla
-    if mla and mla.q_b_proj and (form := hooked(Fusion.Q_NORM_QUANT)):
-        owner = describe.wrapper_of(decoder) or decoder.self_attn
-        readers, linears = [mla.q_b_proj], {mla.q_b_proj.name: owner.q_b_proj}
-        if mla.indexer:
-            readers.append(mla.indexer.wq_b)
-            linears[mla.indexer.wq_b.name] = owner.indexer.wq_b
-        _hook_norm(owner.q_a_layernorm, form, readers, linears)
 
-
-def _hook_norm(
-    norm: Any, form: Activation, readers: Sequence[Projection], linears: Mapping[str, Any]
-) -> None:
+def _emitter(
+    form: Activation | None, readers: Sequence[Projection], linears: Mapping[str, Any]
+) -> norms.Emitter:
+    if form is None:
+        return norms.plain
     lead, *rest = readers
     takers = [lead, *(each for each in rest if shares_input(lead, each))]
     others = [linears[each.name] for each in rest if each not in takers]
-    norms.fuse_norm(norm, form, [linears[each.name] for each in takers], others)
+    return norms.emitter(form, [linears[each.name] for each in takers], others)
 
 
-def _hook_attention(decoder: Any, plan: LayerPlan, norms_latent: bool) -> None:
-    wrapper, mla = describe.wrapper_of(decoder), plan.layer.mla
+def _hook_attention(
+    decoder: Any, plan: LayerPlan, norms_latent: bool, projections: Projections | None
+) -> None:
+    wrapper, mla, fusions = describe.wrapper_of(decoder), plan.layer.mla, plan.fusions
     sparse_layer = describe_sparse.attention_of(decoder)
-    if mla and sparse_layer and plan.fusions[Fusion.ROPE_STORE].enabled:
-        quantises = plan.fusions[Fusion.Q_NORM_QUANT].enabled
-        sparse.fuse_forward(sparse_layer, CacheLayout(mla.cache.layout), quantises)
-    elif mla and plan.fusions[Fusion.ROPE_STORE].enabled:
-        decode_query = plan.fusions[Fusion.DECODE_QUERY].enabled
+    if mla and fusions[Fusion.ROPE_STORE].enabled:
         layout = CacheLayout(mla.cache.layout)
-        attention.fuse_rope_store(wrapper, layout, decode_query, norms_latent)
-    if plan.fusions[Fusion.CONCAT_K].enabled:
+        if sparse_layer:
+            quantises = fusions[Fusion.Q_NORM_QUANT].enabled
+            sparse.fuse_forward(sparse_layer, layout, quantises, projections)
+        else:
+            decode_query = fusions[Fusion.DECODE_QUERY].enabled
+            attention.fuse_rope_store(wrapper, layout, decode_query, norms_latent)
+    if wrapper and projections:
+        folds = fusions[Fusion.INPUT_NORM_QUANT].enabled or fusions[Fusion.INPUT_NORM].enabled
+        attention.fuse_projections(wrapper, projections, folds)
+    if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(sparse_layer or wrapper.mla_attn)

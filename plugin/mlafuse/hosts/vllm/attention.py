@@ -24,8 +24,10 @@ from vllm.utils.torch_utils import (
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
+from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts import patching
 from mlafuse.hosts.vllm.norms import Normed
+from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 from mlafuse.ops.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
@@ -50,55 +52,103 @@ class _Prologue:
     replicated_by: Any  # the projection, if it makes the heads of a whole context-parallel group
 
 
+def _store_options(layer: Any, positions: Tensor, cache: Any, slots: Any) -> dict[str, Any]:
+    """The arguments that `rope_store` and `decode_prologue` share."""
+    prologue: _Prologue = layer.mlafuse
+    # Memory profiling and graph warm-up run with no cache, slots or metadata.
+    if slots is None or not cache.numel():
+        cache = slots = None
+    elif prologue.layout == CacheLayout.FP8:
+        cache = cache.view(current_platform.fp8_dtype())
+    rotary, dtype = prologue.rotary, prologue.query_dtype
+    return {
+        "positions": positions,
+        "cos_sin": rotary and rotary.cos_sin_cache,
+        "neox": bool(rotary and rotary.is_neox_style),
+        "cache": cache,
+        "slots": slots,
+        "layout": prologue.layout,
+        "scale": layer._k_scale,
+        "query_scale": layer._q_scale if dtype and dtype.itemsize == 1 else None,
+    }
+
+
+def _ready_query(layer: Any, ready: Tensor, tokens: int) -> Tensor:
+    return ready.view(layer.mlafuse.query_dtype).view(-1, layer.num_heads, layer.head_size)[:tokens]
+
+
+def _project(
+    x: Tensor,
+    residual: Tensor | None,
+    weight: Tensor | None,
+    eps: float,
+    positions: Tensor,
+    layer_name: LayerNameType,
+    sizes: list[int],
+    folds: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The query and the latents; or, for a small batch, the bytes of its finished query.
+
+    `sizes` has those three's widths. `folds` tells the FX pass whether the norm may be ours.
+    """
+    metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
+    projections: Projections = layer.mlafuse_projections
+    given, owner = Input(x, residual, weight, eps), projections.owner
+    if is_small(metadata, x.shape[0]):
+        query, latents, ready = _unset(
+            x, residual, weight, eps, positions, layer_name, sizes, folds
+        )
+        options = _store_options(layer, positions, cache, slots)
+        decode_query = _ready_query(layer, ready, x.shape[0])
+        projections.fused(given, w_uk=layer.W_UK_T, decode_query=decode_query, **options)
+        return query, latents, ready
+    latents, _ = owner.fused_qkv_a_proj(projections.normed(given))
+    query, _ = owner.q_b_proj(projections.q_normed(latents[:, : owner.q_lora_rank]))
+    return query, latents, x.new_empty(sizes[2], dtype=torch.uint8)
+
+
+def _unset(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *widths, size = arguments[-2]
+    query, latents = (x.new_empty(x.shape[0], width) for width in widths)
+    return query, latents, x.new_empty(size, dtype=torch.uint8)
+
+
 @eager_break_during_capture
 def _attend(
     query: Tensor,
     latent: Tensor,
     rope: Tensor,
     weight: Tensor | None,
+    ready: Tensor | None,
     positions: Tensor,
     output: Tensor,
     layer_name: LayerNameType,
 ) -> None:
     metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     prologue: _Prologue = layer.mlafuse
-    (tokens, width), rotary = query.shape, prologue.rotary
+    tokens, width = query.shape
     query = query.view(tokens, width // layer.qk_head_dim, layer.qk_head_dim)
-    # Memory profiling and graph warm-up run with no cache, slots or metadata.
-    if slots is None or not cache.numel():
-        cache = slots = None
-    elif prologue.layout == CacheLayout.FP8:
-        cache = cache.view(current_platform.fp8_dtype())
-    decodes = min(metadata.num_decode_tokens, tokens) if metadata and prologue.query_dtype else 0
-    decode_query = None
-    if decodes:
-        size = decodes, layer.num_heads, layer.head_size
-        decode_query = query.new_empty(size, dtype=prologue.query_dtype)
-    latent_out, rope_out = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
-    ops.rope_store(
-        query,
-        latent,
-        rope,
-        weight,
-        prologue.eps,
-        positions=positions,
-        cos_sin=rotary and rotary.cos_sin_cache,
-        neox=bool(rotary and rotary.is_neox_style),
-        cache=cache,
-        slots=slots,
-        layout=prologue.layout,
-        scale=layer._k_scale,
-        latent_out=latent_out,
-        rope_out=rope_out,
-        w_uk=layer.W_UK_T if decodes else None,
-        decode_query=decode_query,
-        query_scale=None if prologue.query_dtype == query.dtype else layer._q_scale,
-    )
-    replicated = None
+    decode_query = replicated = None
+    if ready is not None and is_small(metadata, tokens):
+        decode_query = _ready_query(layer, ready, tokens)
+    else:
+        if metadata and prologue.query_dtype and metadata.num_decode_tokens:
+            size = min(metadata.num_decode_tokens, tokens), layer.num_heads, layer.head_size
+            decode_query = query.new_empty(size, dtype=prologue.query_dtype)
+        inputs = query, latent, rope, weight, prologue.eps
+        latent, rope = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
+        ops.rope_store(
+            *inputs,
+            latent_out=latent,
+            rope_out=rope,
+            w_uk=None if decode_query is None else layer.W_UK_T,
+            decode_query=decode_query,
+            **_store_options(layer, positions, cache, slots),
+        )
     if prologue.replicated_by is not None:
         replicated, query = query, prologue.replicated_by._local_view(query)
     mla_attention.unified_mla_attention_with_output(
-        *(query, latent_out, rope_out[:, None], output, layer_name),
+        *(query, latent, rope[:, None], output, layer_name),
         q_dcp_replicated=replicated,
         mqa_q_prepared=decode_query,
     )
@@ -113,12 +163,24 @@ direct_register_custom_op(
     fake_impl=lambda *_, **__: None,
 )
 shortcut("vllm_attention", _attend)
+for _name, _mutated in ("vllm_project", []), ("vllm_add_project", ["residual"]):
+    direct_register_custom_op(
+        _name,
+        _project,
+        mutates_args=_mutated,
+        target_lib=LIBRARY,
+        dispatch_key="CompositeExplicitAutograd",
+        fake_impl=_unset,
+    )
+    shortcut(_name, _project)
 
 
 class FusedAttention(MultiHeadLatentAttentionWrapper):
     """The host's wrapper, with everything between the projections and attention in one op."""
 
     mlafuse_norms_latent: bool
+    mlafuse_projects = False  # whether `vllm_project` does the projections
+    mlafuse_folds = False
 
     def forward(
         self,
@@ -132,8 +194,20 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
 
     def _attention(self, positions: Tensor, hidden_states: Any, scaling: Tensor | None) -> Tensor:
         """A method of its own, so that its tensors are freed before o_proj allocates."""
-        width = self.kv_lora_rank + self.qk_rope_head_dim
-        if self.q_lora_rank is None:
+        width, ready = self.kv_lora_rank + self.qk_rope_head_dim, None
+        name = _encode_layer_name(self.mla_attn.layer_name)
+        if self.mlafuse_projects:
+            given, ours = input_of(hidden_states), torch.ops.mlafuse
+            op = ours.vllm_project if given.residual is None else ours.vllm_add_project
+            heads = self.num_heads
+            sizes = [
+                heads * self.qk_head_dim,
+                self.q_lora_rank + width,
+                2 * MAX_TOKENS * heads * width,
+            ]
+            query, latents, ready = op.default(*given, positions, name, sizes, self.mlafuse_folds)
+            keys = latents[:, self.q_lora_rank :]
+        elif self.q_lora_rank is None:
             keys, _ = self.kv_a_proj_with_mqa(hidden_states)
             query, _ = self.q_proj(hidden_states)
         else:
@@ -150,9 +224,8 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
         if not self.mlafuse_norms_latent:
             latent, weight = self.kv_a_layernorm(latent), None
         output = query.new_empty(query.shape[0], self.num_heads * self.v_head_dim)
-        name = _encode_layer_name(self.mla_attn.layer_name)
         attend = torch.ops.mlafuse.vllm_attention.default
-        attend(query, latent, rope, weight, positions, output, name)
+        attend(query, latent, rope, weight, ready, positions, output, name)
         return output
 
 
@@ -169,6 +242,12 @@ def fuse_rope_store(
     facts = norm.variance_epsilon, wrapper.rotary_emb, layout, query_dtype, replicated_by
     layer.mlafuse, wrapper.mlafuse_norms_latent = _Prologue(*facts), norms_latent
     wrapper.__class__ = FusedAttention
+
+
+def fuse_projections(wrapper: Any, projections: Projections, folds: bool) -> None:
+    """After `fuse_rope_store`. With `folds`, the FX pass may move the input norm in too."""
+    wrapper.mla_attn.mlafuse_projections = projections
+    wrapper.mlafuse_projects, wrapper.mlafuse_folds = True, folds
 
 
 def split_graphs_at_our_op(config: Any) -> None:

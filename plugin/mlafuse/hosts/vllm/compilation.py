@@ -15,7 +15,7 @@ from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 import mlafuse
 from mlafuse.hosts.patching import Function, Patch
-from mlafuse.hosts.vllm import quantisers
+from mlafuse.hosts.vllm import projections, quantisers
 from mlafuse.passes import add_norm, norm_quant
 from mlafuse.passes.graphs import output, value
 from mlafuse.plan import Plan
@@ -60,9 +60,10 @@ class NormQuantPass(InductorPass):
         return self.digest
 
     def __call__(self, graph: fx.Graph) -> None:
+        count = projections.fold_norms(graph, _norms(graph))
         found = [each for each in quantisers.find(graph) if pattern_of(each.form) in self.patterns]
         norms = [norm for norm in _norms(graph) if self._fusion(norm) not in self.disabled]
-        count = norm_quant.fuse(graph, norms, found)
+        count += norm_quant.fuse(graph, norms, found)
         if self.plain_norms:
             small_batch_gemm = getattr(torch.ops.vllm, "min_latency_fused_qkv_a_proj", None)
             gemms = [small_batch_gemm.default] if small_batch_gemm else []

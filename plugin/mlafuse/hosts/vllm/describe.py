@@ -80,17 +80,21 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         and compilation.backend == "inductor"
         and compilation.ir_enable_torch_wrap
     )
+    offload = config.offload_config
     present = {
         Feature.PREFILL_CONTEXT_PARALLEL: config.parallel_config.prefill_context_parallel_size > 1,
         Feature.HISPARSE: config.attention_config.hisparse_config is not None,
         Feature.LORA: config.lora_config is not None,
+        Feature.OFFLOAD: offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         Feature.BATCH_INVARIANT: envs.VLLM_BATCH_INVARIANT,
     }
     obstacles = rules.feature_obstacles([each for each, on in present.items() if on])
     if traced and not compiled:
         obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
     left = rules.LEFT_TO_AITER if rocm_aiter_ops.is_enabled() else frozenset()
-    return Launch("vllm", compiled, quantisers.available(), obstacles, left_to_aiter=left)
+    return Launch(
+        "vllm", compiled, quantisers.available(), obstacles, left_to_aiter=left, projects=True
+    )
 
 
 def _layers(
@@ -150,7 +154,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, by_pass)]
     if any(getattr(each, "input_size", hidden_size) != hidden_size for each in linears.values()):
         # As in the first layer of an EAGLE3 draft.
-        both = _INPUT_NORM | {Fusion.INPUT_NORM}
+        both = _INPUT_NORM | {Fusion.INPUT_NORM, Fusion.PROJECTIONS}
         obstacles.append(Obstacle("the projection reads more than the input norm", both))
     sparse = describe_sparse.attention_of(decoder)
     if sparse:
@@ -169,6 +173,10 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
             obstacles += foreign.taken(_INPUT_NORM, decoder.self_attn)
     elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
         obstacles.append(_unknown_class(decoder.self_attn, by_pass))
+    if mla and mla.q_b_proj:
+        scales_query = bool(getattr(model_config.hf_text_config, "llama_4_scaling", None))
+        obstacles += rules.projection_obstacles((inputs[0], mla.q_b_proj), scales_query)
+        obstacles += _passed_by_projections(wrapper or sparse)
     return Layer(
         index=index,
         hidden_size=hidden_size,
@@ -179,6 +187,16 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         bundle=vllm_sparse.BUNDLE if sparse else frozenset(),
         apart=vllm_sparse.APART,
     )
+
+
+def _passed_by_projections(owner: Any) -> Iterator[Obstacle]:
+    fusion = frozenset({Fusion.PROJECTIONS})
+    linears = owner.fused_qkv_a_proj, owner.q_b_proj
+    for linear in linears:
+        yield from foreign.taken(fusion, linear)
+    if any(getattr(linear, "bias", None) is not None for linear in linears):
+        yield Obstacle("a projection has a bias", fusion)
+    yield from _norm_obstacles(owner.q_a_layernorm, Fusion.PROJECTIONS, False)
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -1,6 +1,6 @@
 """Norm + quant in uncompiled models: the norm hands its readers a quantised activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -46,31 +46,42 @@ class Normed(QuantizedActivation):
         self.data = self.scale = self.copy = None
 
 
-def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> None:
-    """Make `norm` emit `form` for the linear layers `takers`, and 16 bits for `others`."""
-    if "forward" in vars(norm):
-        return
+# A norm as a function of its input, weight and epsilon, and a residual that receives the sum.
+Emitter = Callable[[Tensor, Tensor, float, Tensor | None], Any]
+
+
+def plain(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:
+    """The Emitter of 16 bits."""
+    return ops.norm_quant(x, weight, eps, "none", residual)[0]
+
+
+def emitter(form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> Emitter:
+    """A norm that makes `form` for the linear layers `takers`, and 16 bits for `others`."""
     name, lead, given = str(form), takers[0], _GIVEN_SCALES.get(form.quant)
     kernel, flat = kernel_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again
     key = kernel.input_quant_key() or kernel.config.activation_quant_key
 
-    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
+    def emit(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
+        scale = getattr(lead, given) if given else None
         values, scales, *copy = ops.norm_quant(
-            x,
-            norm.weight,
-            norm.variance_epsilon,
-            name,
-            residual,
-            scale=getattr(lead, given) if given else None,
-            keep_normed=bool(others),
+            x, weight, eps, name, residual, scale=scale, keep_normed=bool(others)
         )
-        normed = Normed(values, scales.view(-1) if flat else scales, x.dtype, x.shape, key, *copy)
-        return normed if residual is None else (normed, residual)
+        return Normed(values, scales.view(-1) if flat else scales, x.dtype, x.shape, key, *copy)
 
     for linear in takers:
         _open(kernel_of(linear), key, form)
     for linear in others:
         linear.register_forward_pre_hook(_take_the_copy)
+    return emit
+
+
+def fuse_norm(norm: Any, emit: Emitter) -> None:
+    """Have a norm module do its work through `emit`."""
+
+    def forward(x: Tensor, residual: Tensor | None = None) -> Any:
+        normed = emit(x, norm.weight, norm.variance_epsilon, residual)
+        return normed if residual is None else (normed, residual)
+
     norm.forward = forward
 
 
@@ -81,6 +92,8 @@ def _take_the_copy(_: Any, arguments: tuple[Any, ...]) -> Any:
 
 def _open(kernel: Any, key: Any, form: Activation) -> None:
     """Have a kernel take our activation, even if it publishes no key."""
+    if "input_quant_key" in vars(kernel):
+        return
     kernel.input_quant_key = lambda: key
     if type(kernel).__name__ == SWAP_AB_KERNEL:
         original = kernel.apply_block_scaled_mm

@@ -20,6 +20,8 @@ from vllm.utils.torch_utils import aux_stream
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts import patching
+from mlafuse.hosts.vllm import norms
+from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 
 # Up to here the indexer leaves most of the GPU idle, and `rope_store` needs no cuBLAS workspace.
 _SIDE_BY_SIDE_TOKENS = 32
@@ -43,16 +45,77 @@ def check(layer: Any) -> None:
     patching.check_seams({type(layer): methods, scoring: functions})
 
 
-def fuse_forward(layer: Any, layout: CacheLayout, q_norm_quantises: bool) -> None:
+def fuse_forward(
+    layer: Any, layout: CacheLayout, q_norm_quantises: bool, projections: Projections | None
+) -> None:
     """Send a layer's forward pass through our ops."""
     norm = layer.q_a_layernorm
     q_norm = norm if q_norm_quantises else partial(_plain_norm, norm)
     layer.forward = partial(_forward, layer, layout, q_norm)
+    if projections:
+        layer.forward = partial(_choose, layer, layout, projections)
 
 
 def _plain_norm(norm: Any, x: Tensor) -> Tensor:
     """Rounds once, as the kernel that we replace does. The module's own forward pass may not."""
-    return ops.norm_quant(x, norm.weight, norm.variance_epsilon, "none")[0]
+    return norms.plain(x, norm.weight, norm.variance_epsilon, None)
+
+
+def _choose(
+    layer: Any, layout: CacheLayout, projections: Projections, positions: Tensor, hidden_states: Any
+) -> Tensor:
+    given, tokens = input_of(hidden_states), positions.shape[0]
+    metadata = get_attention_context(layer.layer_name)[0]
+    split = layer.sequence_parallel_moe or len(given.x) < tokens or _spans_ranks(layer, metadata)
+    if split or not is_small(metadata, tokens):
+        return _forward(layer, layout, projections.q_normed, positions, projections.normed(given))
+    return _forward_small(layer, layout, projections, positions, given)
+
+
+def _forward_small(
+    layer: Any, layout: CacheLayout, projections: Projections, positions: Tensor, given: Input
+) -> Tensor:
+    x, heads, selects = given.x, layer.num_heads, _selects(layer)
+    metadata, tokens = get_attention_context(layer.layer_name)[0], len(x)
+    absorbed = _absorbed_query(layer, metadata, x, tokens)
+    normed = torch.empty_like(x) if selects and given.weight is not None else None
+    q_latent = x.new_empty(tokens, layer.q_lora_rank) if selects else None
+    outputs = {"normed_out": normed, "q_latent_out": q_latent, "decode_query": absorbed[:, :heads]}
+    projections.fused(given, **outputs, **_store_options(layer, layout, positions))
+    if selects:
+        inputs = layer.indexer.wk_weights_proj(x if normed is None else normed)[0]
+        _select(layer, *_index(layer, positions, inputs, q_latent))
+    output = x.new_empty(tokens, heads * layer.v_head_dim)
+    layer.impl.record_logical_topk_ready()
+    _attend_absorbed(layer, absorbed, output)
+    return layer.o_proj(output)[0]
+
+
+def _selects(layer: Any) -> bool:
+    # The later steps of an MTP draft may reuse its first selection.
+    return layer.indexer is not None and not layer.skip_topk
+
+
+def _slots(layer: Any, name: str, tokens: int) -> Tensor | None:
+    """Where the cache of this name takes the batch. Memory profiling has no cache."""
+    slots = get_forward_context().slot_mapping.get(name)
+    stores = slots is not None and get_attention_context(layer.layer_name)[0] is not None
+    return slots[:tokens] if stores else None
+
+
+def _store_options(layer: Any, layout: CacheLayout, positions: Tensor) -> dict[str, Any]:
+    """The arguments that `rope_store` and `decode_prologue` share."""
+    slots = _slots(layer, layer.layer_name, positions.shape[0])
+    return {
+        "positions": positions,
+        "cos_sin": layer.rotary_emb.cos_sin_cache,
+        "neox": False,
+        "cache": None if slots is None else layer.kv_cache,
+        "slots": slots,
+        "layout": layout,
+        "w_uk": layer.W_UK_T,
+        "round_latent": False,
+    }
 
 
 def _forward(
@@ -65,30 +128,22 @@ def _forward(
     q_latent = q_norm(q_latent)
     query = layer.q_b_proj(q_latent)[0].view(tokens, heads, layer.qk_head_dim)
 
-    metadata, _, cache, slots = get_attention_context(layer.layer_name)
-    stores = metadata is not None and slots is not None  # memory profiling has no cache
+    metadata = get_attention_context(layer.layer_name)[0]
     keys = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
 
     def index() -> tuple[Tensor | None, Tensor | None]:
         if index_inputs is None:
             return None, None
-        return _index(layer, positions, index_inputs, q_latent, stores)
+        return _index(layer, positions, index_inputs, q_latent)
 
     def rope_store() -> Tensor:
-        absorbed, norm = _absorbed_query(layer, metadata, query), layer.kv_a_layernorm
+        absorbed, norm = _absorbed_query(layer, metadata, query, tokens), layer.kv_a_layernorm
         ops.rope_store(
             *(query, latent, rope, norm.weight, norm.variance_epsilon),
-            positions=positions,
-            cos_sin=layer.rotary_emb.cos_sin_cache,
-            neox=False,
-            cache=cache if stores else None,
-            slots=slots[:tokens] if stores else None,
-            layout=layout,
             latent_out=keys[0],
             rope_out=keys[1],
-            w_uk=layer.W_UK_T,
             decode_query=absorbed[:, :heads],
-            round_latent=False,
+            **_store_options(layer, layout, positions),
         )
         return absorbed
 
@@ -106,9 +161,7 @@ def _forward(
 def _project(layer: Any, hidden_states: Any, tokens: int) -> tuple[Tensor, Tensor | None]:
     """All tokens' latents and, if this pass selects, the indexer's keys and head weights."""
     parts = [layer.fused_qkv_a_proj(hidden_states)[0]]
-    # The later steps of an MTP draft may reuse its first selection.
-    selects = layer.indexer is not None and not layer.skip_topk
-    if selects:
+    if selects := _selects(layer):
         parts.append(layer.indexer.wk_weights_proj(hidden_states)[0])
     # Under sequence parallelism a rank has only its share of the tokens, up to here.
     if layer.sequence_parallel_moe or len(parts[0]) < tokens:
@@ -122,38 +175,36 @@ def _spans_ranks(layer: Any, metadata: Any) -> bool:
     return layer.dcp_manager is not None or getattr(metadata, "shardq", None) is not None
 
 
-def _absorbed_query(layer: Any, metadata: Any, query: Tensor) -> Tensor:
+def _absorbed_query(layer: Any, metadata: Any, like: Tensor, tokens: int) -> Tensor:
     """Memory for the query of the leading tokens, which may attend to the cache directly."""
-    tokens, heads, _ = query.shape
+    heads = layer.num_heads
     if not layer._should_prepare_mqa_query(metadata, get_forward_context().cudagraph_runtime_mode):
         decodes = 0 if _spans_ranks(layer, metadata) else metadata.num_decode_tokens
-        return query.new_empty(decodes, heads, layer.head_size)
+        return like.new_empty(decodes, heads, layer.head_size)
     # FlashMLA's FP8 kernel would copy a query of few heads into zeros, a chunk at a time.
     if getattr(metadata, "fp8_use_mixed_batch", False) and not _spans_ranks(layer, metadata):
         from vllm.v1.attention.backends.mla.flashmla_sparse import fp8_mixed_batch_chunk_tokens
 
         if tokens <= fp8_mixed_batch_chunk_tokens(heads):
             padded = layer.impl._compute_fp8_decode_padded_heads(heads)
-            return query.new_zeros(tokens, padded, layer.head_size)
-    return query.new_empty(tokens, heads, layer.head_size)
+            return like.new_zeros(tokens, padded, layer.head_size)
+    return like.new_empty(tokens, heads, layer.head_size)
 
 
-def _index(
-    layer: Any, positions: Tensor, inputs: Tensor, q_latent: Any, stores: bool
-) -> tuple[Tensor, Tensor]:
+def _index(layer: Any, positions: Tensor, inputs: Tensor, q_latent: Any) -> tuple[Tensor, Tensor]:
     indexer, tokens = layer.indexer, positions.shape[0]
     norm, widths = indexer.k_norm, (indexer.head_dim, indexer.n_head)
     key, weights = inputs.split_with_sizes(widths, 1)
     query = indexer.wq_b(q_latent)[0].view(tokens, indexer.n_head, indexer.head_dim)
-    slots = get_forward_context().slot_mapping
+    slots = _slots(layer, indexer.k_cache.prefix, tokens)
     return ops.indexer(
         *(query, key, weights, norm.weight, norm.bias, norm.eps),
         softmax_scale=indexer.softmax_scale,
         positions=positions,
         cos_sin=layer.indexer_rope_emb.cos_sin_cache,
         neox=layer.indexer_rope_emb.is_neox_style,
-        cache=indexer.k_cache.kv_cache if stores else None,
-        slots=slots[indexer.k_cache.prefix][:tokens] if stores else None,
+        cache=None if slots is None else indexer.k_cache.kv_cache,
+        slots=slots,
         selection=layer.topk_indices_buffer[:tokens],
     )
 
@@ -186,6 +237,14 @@ def _select(layer: Any, query: Tensor, weights: Tensor) -> None:
     )
 
 
+def _attend_absorbed(layer: Any, absorbed: Tensor, output: Tensor) -> None:
+    metadata, _, cache, _ = get_attention_context(layer.layer_name)
+    layer.impl.prepare_for_batch(metadata)
+    tokens = metadata.num_actual_tokens
+    attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
+    layer._v_up_proj(attended[:, : layer.num_heads], output[:tokens])
+
+
 @eager_break_during_capture
 def _attend(
     layer: Any,
@@ -214,14 +273,12 @@ def _attend(
     if metadata is None or not metadata.num_actual_tokens:
         output.zero_()
         return
-    layer.impl.prepare_for_batch(metadata)
-    heads, tokens = layer.num_heads, metadata.num_actual_tokens
     if not layer._use_sparse_mha(metadata):
-        attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
-        layer._v_up_proj(attended[:, :heads], output[:tokens])
+        _attend_absorbed(layer, absorbed, output)
         return
+    layer.impl.prepare_for_batch(metadata)
     # Prompts too short to need a selection attend head by head, with the query before absorption.
-    absorbed = absorbed[:, :heads]
+    absorbed = absorbed[:, : layer.num_heads]
     if len(absorbed) > metadata.num_decode_tokens:  # a graph rotated their query into `absorbed`
         query[..., layer.qk_nope_head_dim :] = absorbed[..., layer.kv_lora_rank :]
     layer.forward_impl(
