@@ -4,6 +4,10 @@ import torch
 from vllm import _cpu_ops
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+from mlafuse.formats import projections
+
+projections.ARCHITECTURE = "cpu"  # so that small batches take the reference of that op too
+
 _LIBRARY = torch.library.Library("_C", "FRAGMENT")
 _LIBRARY.define("init_cpu_memory_env(int[] nodes) -> ()")
 _LIBRARY.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")

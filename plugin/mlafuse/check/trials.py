@@ -93,10 +93,11 @@ class Trial(NamedTuple):
         return _FP4_TOLERANCE if coarse else _TOLERANCE
 
     def error(self, backend: Backend, device: torch.device) -> float:
-        """The largest relative error of a result, against the reference on the CPU."""
+        """The largest relative error of a result, against the reference."""
         types = getattr(torch, self.dtype), getattr(torch, library.gpu_of(device).fp8_dtype)
-        results = []
-        for each, where in (backend, device), (Backend.REFERENCE, torch.device("cpu")):
+        # Whole projections would take the CPU seconds.
+        results, home = [], device if self.run is _decode_prologue else torch.device("cpu")
+        for each, where in (backend, device), (Backend.REFERENCE, home):
             with backends.using(each, where):
                 results.append(self.run(Bench(where, *types), *self.shapes))
         errors = [relative_error(*pair) for pair in zip(*results, strict=True)]

@@ -23,15 +23,16 @@ ENVIRONMENT = {
     "VLLM_CPU_OMP_THREADS_BIND": "nobind",
     "GLOO_SOCKET_IFNAME": "lo",
 }
+# GLM-4.7-Flash's widths, which are the least that the fused projections take.
 MODEL = {
-    "hidden_size": 256,
+    "hidden_size": 2048,
     "intermediate_size": 128,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 4,
-    "q_lora_rank": 128,
+    "num_attention_heads": 10,
+    "num_key_value_heads": 10,
+    "q_lora_rank": 768,
+    "qk_nope_head_dim": 192,
     "vocab_size": 256,
     "max_position_embeddings": 4096,
-    "llama_4_scaling": {"original_max_position_embeddings": 16, "beta": 0.5},
 }
 ENGINE = ARGUMENTS | {
     "max_model_len": 128,
@@ -85,7 +86,8 @@ def _limit(results, phase):
 @pytest.mark.parametrize("phase", PHASES)
 @pytest.mark.parametrize("name", [name for name in LAUNCHES if "stock" not in name])
 def test_answers_agree_with_stock(results, name, phase):
-    assert re.search(r"rope_store: fused in (\d) of \1 layers", results[name]["log"])
+    for fusion in ("rope_store", "projections"):
+        assert re.search(rf"{fusion}: fused in (\d) of \1 layers", results[name]["log"])
     assert distance(results[name], results["stock"], phase) <= _limit(results, phase)
 
 

@@ -63,6 +63,14 @@ MODELS = {
     ),
 }
 
+# At these widths the projections are ours. Name: (launch, whether each layer's op has its norm).
+WIDE = {"hidden_size": 7168, "num_attention_heads": 8, "num_key_value_heads": 8}
+PROJECTING = {
+    "wide": (case("deepseek", "block", model=WIDE), ["norm", "add + norm"]),
+    "wide, bf16": (case("deepseek", "bf16", model=WIDE), ["norm", "add + norm"]),
+    "wide, norm off": (case("deepseek", "token", 90, "input_norm_quant", WIDE), ["normed"] * 2),
+}
+
 HALF_PLAIN = {
     "q_lora_rank": None,
     "quantization_config": WEIGHTS["token"] | {"ignore": ["lm_head", "re:.*kv_a_proj_with_mqa"]},
@@ -270,6 +278,14 @@ def _survey():
             }
             if name in ("token", "token, opt-in"):
                 results[name]["small"] = _near_misses(config)
+    for name, (launch, _) in PROJECTING.items():
+        with _engine(*launch) as (model, config, _):
+            graph, _ = _after_passes(config, _uncompiled(model), tokens.int(), tokens)
+            results[name] = [
+                "add + norm" if node.kwargs else "norm" if node.args[2] else "normed"
+                for node in graph.nodes
+                if "_project" in f"{node.target}{node.args[:1] if node.kwargs else ''}"
+            ]
     return results
 
 
@@ -301,6 +317,11 @@ def test_match_counts(survey, name):
 @pytest.mark.parametrize("name", EAGER)
 def test_hooks_where_nothing_is_compiled(survey, name):
     assert survey[name] == (EAGER[name][1] + ["host"] * 3) * 2
+
+
+@pytest.mark.parametrize("name", PROJECTING)
+def test_the_input_norm_moves_into_the_op_that_projects(survey, name):
+    assert survey[name] == PROJECTING[name][1]
 
 
 def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
