@@ -12,8 +12,9 @@ struct ConcatK {
 };
 
 constexpr int kConcatThreads = 128;
-constexpr int kConcatVectors = 4;
 
+// A thread moves several vectors where there are enough of them to keep the memory busy.
+template <int kConcatVectors>
 __global__ void __launch_bounds__(kConcatThreads) concat_k_kernel(const ConcatK p) {
   const int64_t token = blockIdx.x;
   const uint32_t width = p.nope_width + p.rope_width, total = p.heads * width;
@@ -38,8 +39,11 @@ __global__ void __launch_bounds__(kConcatThreads) concat_k_kernel(const ConcatK 
 inline const char* concat_k(const ConcatK& p, const Queue& queue) {
   const int64_t vectors = int64_t(p.heads) * (p.nope_width + p.rope_width) / kVector;
   if (p.tokens == 0 || vectors == 0) return nullptr;
-  const dim3 grid(p.tokens, ceil_div(vectors, kConcatThreads * kConcatVectors));
-  return launch(concat_k_kernel, grid, kConcatThreads, queue, p);
+  const auto run = [&](auto kernel, int each) {
+    const dim3 grid(p.tokens, ceil_div(vectors, kConcatThreads * each));
+    return launch(kernel, grid, kConcatThreads, queue, p);
+  };
+  return p.tokens * vectors < 1 << 18 ? run(concat_k_kernel<1>, 1) : run(concat_k_kernel<3>, 3);
 }
 
 }  // namespace mlafuse

@@ -1,10 +1,11 @@
 // Everything between the projections and attention in one launch. Blocks take one of three
-// independent roles. With no query and no table, this is the plain cache store.
+// independent roles. A call that only stores goes to a kernel of its own.
 #pragma once
 
 #include "entry.cuh"
 #include "keys.cuh"
 #include "queries.cuh"
+#include "store_kv.cuh"
 
 namespace mlafuse {
 
@@ -44,6 +45,10 @@ __global__ void __launch_bounds__(kRopeThreads) rope_store_kernel(const RopeStor
 template <class T>
 const char* launch_rope_store(const RopeStore& p, const Queue& queue) {
   const Queries& q = p.queries;
+  const Keys& k = p.keys;
+  if (!(q.heads.data || k.weight || p.rotary.table.data || k.latent_out.data || k.rope_out.data)) {
+    return launch_store_kv<T>({k.latent, k.rope, k.cache, k.width, p.rotary.width}, queue);
+  }
   auto kernel = rope_store_kernel<T, false>;
   int64_t absorb_threads = 0;
   if (q.absorbed.data) {
