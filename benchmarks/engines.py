@@ -20,6 +20,8 @@ VARIANTS: dict[str, dict[str, Any]] = {
         }
     },
     "mlafuse": _PLUGIN,
+    # As under tensor parallelism, where the all-reduce has the input norm of a small batch.
+    "mlafuse-normed": _PLUGIN | {"environment": {"MLAFUSE_DISABLE": "input_norm_quant,input_norm"}},
     "stock-eager": {"enforce_eager": True},
     "mlafuse-eager": _PLUGIN | {"enforce_eager": True},
 }
@@ -88,6 +90,7 @@ def _serve(pipe: Connection, model: Path, log: Path, arguments: dict[str, Any]) 
     with log.open("w") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)
+    os.environ.update(arguments.pop("environment", {}))
     try:
         from vllm import LLM
 

@@ -10,17 +10,19 @@ from typing import Any
 
 from timeline import spans, typical_layer
 
-_PROLOGUE = ("prologue", "without input norm")
-_SPANS = {"llama": ("norm + quant",)}
 # Ours, and the peers of which the better counts.
-_CONTESTS = {"mlafuse": ("stock", "opt-in"), "mlafuse-eager": ("stock-eager",)}
+_CONTESTS = {
+    "mlafuse": ("stock", "opt-in"),
+    "mlafuse-normed": ("stock",),
+    "mlafuse-eager": ("stock-eager",),
+}
 
 
-def _figures(run: dict[str, Any], shape: str) -> Iterator[tuple[tuple[str, str], float, str]]:
+def _figures(run: dict[str, Any], span: str) -> Iterator[tuple[tuple[str, str], float, str]]:
     for case in run["steps"][0]:
         if "traces" in run:
             times = spans(typical_layer(run["traces"][case]), not case.startswith("prefill"))
-            yield from (((name, case), times[name], "") for name in _SPANS.get(shape, _PROLOGUE))
+            yield (span, case), times[span], ""
         steps = [each[case] for each in run["steps"]]
         spread = (max(steps) - min(steps)) / 2 / statistics.median(steps)
         yield ("whole step", case), statistics.median(steps), f" ±{spread:.0%}"
@@ -32,7 +34,6 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
     """Markdown tables. Times are microseconds; a ratio above 1 favours mlafuse."""
     lines, machine = [], ""
     for weights, runs in results.items():
-        shape = weights.partition("/")[0]
         for ours, peers in _CONTESTS.items():
             names = [name for name in (*peers, ours) if name in runs]
             if ours not in runs or len(names) < 2:
@@ -43,7 +44,9 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
                 f"| {weights} | | {' | '.join(names)} | ratio |",
                 "|---" * (len(names) + 3) + "|",
             ]
-            columns = [sorted(_figures(runs[name], shape)) for name in names]
+            span = "after the norm" if ours == "mlafuse-normed" else "prologue"
+            span = "norm + quant" if weights.startswith("llama") else span
+            columns = [sorted(_figures(runs[name], span)) for name in names]
             for row in zip(*columns, strict=True):
                 *theirs, mine = (figure for _, figure, _ in row)
                 # Memory depends on how the graph is split, so it is held to the same settings.

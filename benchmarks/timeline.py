@@ -53,7 +53,7 @@ def _find(names: tuple[str, ...], kind: re.Pattern[str], start: int) -> int:
 
 
 def spans(layer: list[Kernel], with_waits: bool) -> dict[str, float]:
-    """Microseconds before the first projection, from it to attention, and for both.
+    """Microseconds up to attention, the same after the first kernel, and up to the first GEMM.
 
     Outside CUDA graphs the waits are the CPU's, so they are left out.
     """
@@ -62,9 +62,10 @@ def spans(layer: list[Kernel], with_waits: bool) -> dict[str, float]:
         waits = sum(each.wait for each in layer[begin + 1 : end + 1]) if with_waits else 0
         return waits + sum(each.length for each in layer[begin:end])
 
-    projection, attention = _find(tuple(each.name for each in layer), _GEMM, 0), len(layer) - 1
+    attention = len(layer) - 1
+    projection = next((i for i, each in enumerate(layer) if _GEMM.search(each.name)), attention)
     return {
         "prologue": span(0, attention),
-        "without input norm": span(projection, attention),
+        "after the norm": span(1, attention),
         "norm + quant": span(0, projection),
     }

@@ -45,37 +45,41 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
             use_tqdm=False,
         )
         assert restored.num_cached_tokens > longest * 3 // 4
-    forced = [tokens(6 + 2 * i) for i in range(requests)]
-    prompts = [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)]
-    decoded = llm.generate(
-        [{"prompt_token_ids": each} for each in prompts],
-        [
-            SamplingParams(
-                max_tokens=len(each),
-                trace_decode_token_ids=each,
-                logprobs=0,
-                ignore_eos=True,
-                detokenize=False,
-            )
-            for each in forced
-        ],
-        use_tqdm=False,
-    )
-    assert [list(output.outputs[0].token_ids) for output in decoded] == forced
-    decode = [
-        step[token].logprob
-        for output, each in zip(decoded, forced, strict=True)
-        for token, step in zip(each, output.outputs[0].logprobs, strict=True)
-    ]
-    cached = sum(output.num_cached_tokens for output in decoded)
-    return {"prefill": prefill, "decode": decode, "cached": cached}
+
+    def decode(requests):
+        forced = [tokens(6 + 2 * i) for i in range(requests)]
+        starts = [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)]
+        options = {"logprobs": 0, "ignore_eos": True, "detokenize": False}
+        decoded = llm.generate(
+            [{"prompt_token_ids": each} for each in starts],
+            [
+                SamplingParams(max_tokens=len(it), trace_decode_token_ids=it, **options)
+                for it in forced
+            ],
+            use_tqdm=False,
+        )
+        assert [list(output.outputs[0].token_ids) for output in decoded] == forced
+        scores = [
+            step[token].logprob
+            for output, each in zip(decoded, forced, strict=True)
+            for token, step in zip(each, output.outputs[0].logprobs, strict=True)
+        ]
+        return scores, sum(output.num_cached_tokens for output in decoded)
+
+    scores, cached = decode(requests)
+    # Batches that fused projections take would be outweighed among the others.
+    small = decode(16)[0] if requests > 16 else scores
+    return {"prefill": prefill, "decode": scores, "small": small, "cached": cached}
 
 
 def with_fault(llm, fault, *sizes):
     """The same with one op broken on purpose, in an engine that runs eagerly."""
     from mlafuse import ops
 
-    norm_quant, rope_store = ops.norm_quant, ops.rope_store
+    norm_quant, rope_store, decode_prologue = ops.norm_quant, ops.rope_store, ops.decode_prologue
+
+    def wrong_small_style(*args, neox, **options):
+        decode_prologue(*args, neox=not neox, **options)
 
     def wrong_style(*args, neox, **options):
         rope_store(*args, neox=not neox, **options)
@@ -89,6 +93,7 @@ def with_fault(llm, fault, *sizes):
 
     name, broken = {
         "rope": ("rope_store", wrong_style),
+        "projections": ("decode_prologue", wrong_small_style),
         "cache scale": ("rope_store", wrong_cache_scale),
         "activation scale": ("norm_quant", wrong_activation_scale),
     }[fault]

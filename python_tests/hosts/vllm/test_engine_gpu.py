@@ -12,8 +12,8 @@ from teacher_forcing import ARGUMENTS, distance, launches, log_probabilities, wi
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
-PHASES = ("prefill", "decode")
-FAULTS = ("rope", "cache scale", "activation scale")
+PHASES = ("prefill", "decode", "small")
+FAULTS = ("rope", "projections", "cache scale", "activation scale")
 FP8_CACHE = {"kv_cache_dtype": "fp8"}
 SCALED_CACHE = FP8_CACHE | {"worker_cls": "scaled_worker.Worker"}
 # Name: shape, weights, engine arguments, and the norms that are ours when compiled and when not.
@@ -21,7 +21,7 @@ MODELS = {
     "block": ("deepseek", "block", SCALED_CACHE, (9, 6)),
     "token": ("deepseek", "token", FP8_CACHE, (9, 6)),
     # Its attention back end decodes any chunk of up to 512 tokens.
-    "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (5, 0)),
+    "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (9, 3)),
     "q_proj": ("deepseek", "token", {"attention_backend": "TRITON_MLA"}, (6, 3)),
     "llama-block": ("llama", "block", {}, (6, 0)),
     "llama-token": ("llama", "token", {}, (6, 0)),
@@ -50,7 +50,7 @@ def checkpoint(folder, name):
 
 
 def run_engine(model, name, variant):
-    from engines import VARIANTS, Engine, variant_arguments
+    from engines import LAZY, VARIANTS, Engine, variant_arguments
 
     _, weights, arguments, _ = MODELS[name]
     if variant == "mlafuse-opt-in":
@@ -60,7 +60,9 @@ def run_engine(model, name, variant):
     sizes = {"max_model_len": 1024, "max_num_batched_tokens": 256, "max_num_seqs": 64}
     folder = model.result()
     log = folder / f"{variant}.log"
-    engine = Engine(folder, log, kv_cache_memory_bytes=1 << 27, **sizes | ARGUMENTS | arguments)
+    engine = Engine(
+        folder, log, kv_cache_memory_bytes=1 << 27, **LAZY | sizes | ARGUMENTS | arguments
+    )
     with contextlib.closing(engine):
         results = engine.call(log_probabilities)
         if (name, variant) == ("block", "mlafuse-eager"):
@@ -110,11 +112,6 @@ def test_same_answers(runs, name, ours, stock):
     got, want = runs[name, ours].result(), runs[name, stock].result()
     shape, _, _, norms = MODELS[name]
     around_attention = LAYERS * (shape == "deepseek")
-    assert got["launches"] == {
-        "norm_quant": norms[ours.endswith("eager")],
-        "rope_store": around_attention,
-        "concat_k": around_attention,
-    }
     assert "mlafuse 0" not in want["log"]
     assert got["cached"]
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
@@ -125,6 +122,11 @@ def test_same_answers(runs, name, ours, stock):
         *(f"{each:.2f}" for each in ratios),
     )
     assert all(0 < ratio <= 2 for ratio in ratios)
+    assert got["launches"] == {
+        "norm_quant": norms[ours.endswith("eager")],
+        "rope_store": around_attention,
+        "concat_k": around_attention,
+    }
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -139,4 +141,4 @@ def test_a_planted_fault_is_caught(runs, name, ours, fault):
 def test_vllm_serve_answers(runs):
     tokens, log = runs["serve"].result()
     assert len(tokens) == 6
-    assert log.count(f": fused in {LAYERS} of {LAYERS} layers") == 5
+    assert log.count(f": fused in {LAYERS} of {LAYERS} layers") == 6

@@ -18,18 +18,10 @@ from teacher_forcing import ARGUMENTS, distance, log_probabilities, sleep_and_wa
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
 LAYERS = 3
-PHASES = ("prefill", "decode")
+PHASES = ("prefill", "decode", "small")
 # Name: shape, weights, changes to the config, and the longest prompt.
 MODELS = {
-    "moe": (
-        "deepseek",
-        "block",
-        {
-            "n_shared_experts": 9,
-            "llama_4_scaling": {"original_max_position_embeddings": 64, "beta": 0.2},
-        },
-        700,
-    ),
+    "moe": ("deepseek", "block", {"n_shared_experts": 9}, 700),
     "glm": (
         "glm",
         "token",
@@ -53,7 +45,11 @@ LAUNCHES = {
     "prefetch offload": {"offload_group_size": 1, "offload_num_in_group": 1},
     "tensor parallel": TWO_RANKS,
     "context parallel": TWO_RANKS | {"decode_context_parallel_size": 2},
-    "no group pattern": {"worker_cls": "groupless_worker.Worker", "linear_backend": "triton"},
+    "no group pattern": {
+        "worker_cls": "groupless_worker.Worker",
+        "linear_backend": "triton",
+        "hf_overrides": {"llama_4_scaling": {"original_max_position_embeddings": 64, "beta": 0.2}},
+    },
     "mtp": speculation.MTP,
 }
 # These change stock's answers too, so they are held to stock engines launched the same way.
@@ -103,7 +99,8 @@ def run_engine(run, checkpoints):
     log = folder / f"{run.launch}-{run.variant}.log"
     with contextlib.closing(Engine(first, log, **engine_arguments(run, folder))) as engine:
         if run.launch in ("mtp", "eagle3"):
-            return engine.call(speculated, longest) | {"log": log.read_text()}
+            small = engine.call(speculated, longest, 2)["verify"]  # in batches of up to 16 tokens
+            return engine.call(speculated, longest) | {"small": small, "log": log.read_text()}
         found = engine.call(log_probabilities, longest)
         if (run.launch, run.variant) == ("default", "mlafuse"):
             found["restored"] = engine.call(log_probabilities, longest, 40, True)
@@ -186,6 +183,7 @@ def test_speculation(runs, model, launch):
     pairs = {
         "prefill": (distance(got, stock, "prefill"), distance(other, stock, "prefill")),
         "verify": (got["verify"], stock["verify"]),
+        "small": (got["small"], stock["small"]),
         "draft": (other_drafts(got, stock), other_drafts(other, stock)),
     }
     print(

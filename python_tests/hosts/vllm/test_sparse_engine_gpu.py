@@ -18,13 +18,13 @@ GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
 # Name: shape, weights, changes to the config, cache dtype, and how many fusions are on somewhere.
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
-    "deepseek": ("sparse", "block", {}, "fp8", 6),
-    "glm": ("glm", "token", GLM | SHARED, "fp8", 6),
-    "bf16": ("sparse", "bf16", SHARED, "auto", 4),
+    "deepseek": ("sparse", "block", {}, "fp8", 7),
+    "glm": ("glm", "token", GLM | SHARED, "fp8", 7),
+    "bf16": ("sparse", "bf16", SHARED, "auto", 5),
 }
 CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
 FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale")
-PHASES = ("prefill", "decode", "selection")
+PHASES = ("prefill", "decode", "small", "selection")
 # Whole chunks of a prompt run outside the graphs, and shorter ones inside.
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 8, 24, 64],
