@@ -243,7 +243,7 @@ class _Guards:
         against = projections.refusal(*facts)
         if backend_for(self.gpu, self.settings.backend, self.kernels) == Backend.TRITON:
             against = against or "only the native kernels include the projections"
-        taken = f"decode batches of up to {projections.MAX_TOKENS} tokens"
+        taken = f"decode batches of up to {projections.token_limit(mla.shape)} tokens"
         return Decision(not against, against or taken)
 
 
