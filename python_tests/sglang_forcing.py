@@ -141,20 +141,12 @@ def distances(left, right):
     }
 
 
-def break_rope():
-    """Rotate in the other style."""
+def break_rope(name):
+    """Have the op of this name rotate in the other style."""
     from mlafuse import ops
 
-    rope_store = ops.rope_store
-    ops.rope_store = lambda *args, neox, **kwargs: rope_store(*args, neox=not neox, **kwargs)
-
-
-def break_the_indexer():
-    """Rotate its queries and keys in the other style."""
-    from mlafuse import ops
-
-    indexer = ops.indexer
-    ops.indexer = lambda *args, neox, **kwargs: indexer(*args, neox=not neox, **kwargs)
+    op = getattr(ops, name)
+    setattr(ops, name, lambda *args, neox, **kwargs: op(*args, neox=not neox, **kwargs))
 
 
 def break_a_scale():

@@ -27,6 +27,11 @@ class Projection:
     gemm: str = PLAIN_GEMM  # the kernel that the host chose, for messages
     accepts: Activation | None = None  # the one quantised form which that kernel takes from us
 
+    @property
+    def form(self) -> Activation:
+        """The input that we can give it."""
+        return self.accepts or Activation(Quant.NONE)
+
 
 @dataclass(frozen=True)
 class Cache:
@@ -93,7 +98,7 @@ class Launch:
     `compiled` says that FX passes see the model, and `quantisers` which patterns' ops exist in
     this build of the host. `pooled` says that all layers read and write their cache through one
     pool, which is where `store_kv` and `gather_kv` go in. `left_to_aiter` holds the fusions whose
-    steps AITER fuses already. `projects` says that the adapter can take over the projections.
+    steps AITER fuses already. `readable_gemms` leave their weights as `decode_prologue` reads them.
     """
 
     host: str
@@ -102,7 +107,7 @@ class Launch:
     obstacles: tuple[Obstacle, ...] = ()
     pooled: bool = False
     left_to_aiter: frozenset[Fusion] = frozenset()
-    projects: bool = False
+    readable_gemms: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

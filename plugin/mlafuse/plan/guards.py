@@ -234,13 +234,15 @@ class _Guards:
         return decisions
 
     def _projections(self, layer: Layer, mla: Mla) -> Decision:
-        if not self.launch.projects:
-            return Decision(False, f"the projections are left to {self.launch.host}")
         if not (mla.q_b_proj and layer.inputs):
             return Decision(False, "the model has no query latent")
-        quants = layer.inputs[0].quant, mla.q_b_proj.quant
+        pair = layer.inputs[0], mla.q_b_proj
+        quants = pair[0].quant, pair[1].quant
         facts = self.gpu.architecture, layer.dtype, layer.hidden_size, mla.shape, quants
         against = projections.refusal(*facts)
+        for each in (it for it in pair if it.gemm != PLAIN_GEMM):
+            if each.gemm not in self.launch.readable_gemms or not each.accepts:
+                against = against or f"mlafuse does not read the weights of {each.gemm}"
         if backend_for(self.gpu, self.settings.backend, self.kernels) == Backend.TRITON:
             against = against or "only the native kernels include the projections"
         taken = f"decode batches of up to {projections.token_limit(mla.shape)} tokens"

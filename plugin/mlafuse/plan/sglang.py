@@ -23,6 +23,8 @@ _SUMMING = NORMS | AROUND_ATTENTION | {Fusion.INDEXER}
 DEEP_GEMM = "the deep_gemm block GEMM"
 CUTLASS = "the CUTLASS FP8 GEMM"
 TORCH_GEMM = "the torch FP8 GEMM"
+# On Hopper these leave weights and scales as the checkpoint has them.
+_READABLE_GEMMS = (DEEP_GEMM, "the triton block GEMM", CUTLASS)
 _GATHERING = ("fa3", "flashinfer", "flashmla")
 _BACKENDS = (*_GATHERING, "aiter", "dsa", "triton", "trtllm_mla")
 
@@ -40,6 +42,7 @@ class Feature(StrEnum):
     LORA = "LoRA adapters read 16-bit input and correct the absorbed query"
     GRAPH_MODE = "not verified with full prefill graphs or breakable decode graphs"
     COMPILE = "torch.compile or a megakernel runs the layer"
+    OFFLOAD = "offloaded weights may still be on their way when a kernel starts to read them"
     DETERMINISTIC = "deterministic mode needs SGLang's own order of summation"
 
 
@@ -54,6 +57,7 @@ _RULED_OUT = {
     Feature.LORA: _SUMMING,
     Feature.GRAPH_MODE: BY_SLOT,
     Feature.COMPILE: EVERYTHING,
+    Feature.OFFLOAD: frozenset({Fusion.PROJECTIONS}),
     Feature.DETERMINISTIC: _SUMMING,
 }
 
@@ -64,7 +68,13 @@ def launch(features: Iterable[Feature], aiter: bool, aiter_input_norm: bool) -> 
     left = {Fusion.Q_NORM_QUANT: aiter, Fusion.ROPE_STORE: aiter}
     left[Fusion.INPUT_NORM_QUANT] = aiter and aiter_input_norm
     left_to_aiter = frozenset(filter(left.get, left))
-    return Launch("sglang", obstacles=obstacles, pooled=True, left_to_aiter=left_to_aiter)
+    return Launch(
+        "sglang",
+        obstacles=obstacles,
+        pooled=True,
+        left_to_aiter=left_to_aiter,
+        readable_gemms=_READABLE_GEMMS,
+    )
 
 
 def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) -> Cache:
@@ -120,6 +130,8 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu, scaled: bool) -> Iterator[O
     if backend == "fa3" and layout != CacheLayout.PLAIN:
         reason = "FA3 takes FP8 keys here, which SGLang joins and casts in one kernel"
         yield only(Fusion.CONCAT_K, reason)
+    if mla.indexer:
+        yield only(Fusion.PROJECTIONS, "SGLang runs q_b_proj beside the indexer, at no cost")
     if mla.indexer and gpu.is_rocm:
         yield only(Fusion.INDEXER, "on ROCm, AITER lays out and writes the indexer's cache")
     if mla.indexer and not isinstance(layout, CacheLayout):

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from mlafuse.formats import CacheLayout
-from mlafuse.plan.facts import PLAIN_GEMM, Cache, Obstacle, Projection
+from mlafuse.plan.facts import Cache, Obstacle
 from mlafuse.settings import Fusion
 
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
@@ -62,24 +62,11 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
 
 
 # These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
-_READABLE_GEMMS = (
-    *(PLAIN_GEMM, "FlashInferFp8DeepGEMMDynamicBlockScaledKernel"),
-    *("DeepGemmFp8BlockScaledMMKernel", "CutlassFp8BlockScaledMMKernel"),
-    "CutlassFP8ScaledMMLinearKernel",
+READABLE_GEMMS = (
+    *("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "DeepGemmFp8BlockScaledMMKernel"),
+    *("CutlassFp8BlockScaledMMKernel", "CutlassFP8ScaledMMLinearKernel"),
 )
-
-
-def projection_obstacles(pair: Iterable[Projection | None], scales_query: bool) -> list[Obstacle]:
-    """What keeps the A projection and `q_b_proj` with the host."""
-    reasons = [
-        f"mlafuse does not read the weights of {each.gemm}"
-        for each in filter(None, pair)
-        if each.gemm not in _READABLE_GEMMS or (each.gemm != PLAIN_GEMM and not each.accepts)
-    ]
-    reasons += ["llama_4_scaling comes between q_b_proj and RoPE"] * scales_query
-    return [Obstacle(reason, _PROJECTIONS) for reason in reasons]
-
-
+SCALED_QUERY = Obstacle("llama_4_scaling comes between q_b_proj and RoPE", _PROJECTIONS)
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
 GATHERED_INPUT = Obstacle(
     "ranks gather the input norm's output in 16 bits", frozenset({Fusion.INPUT_NORM_QUANT})

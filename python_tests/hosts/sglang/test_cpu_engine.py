@@ -18,8 +18,9 @@ from sglang_forcing import distances, fused_layers, log_probabilities, predicted
 pytestmark = pytest.mark.sglang
 
 LAYERS, PAGE = 2, 4
-SMALL = {"hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 128, "moe_layer_freq": 1}
-SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4}
+# The smallest layer whose projections are fused: GLM-4.7-Flash's.
+SMALL = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "moe_layer_freq": 1}
+SMALL |= {"num_attention_heads": 12, "num_key_value_heads": 12, "intermediate_size": 256}
 ARGUMENTS = {
     "device": "cpu",
     "attention_backend": "fa3",
@@ -34,6 +35,7 @@ ARGUMENTS = {
 CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 33, 17), "chunks": (1, 0, 150)}
 REFERENCE = PLUGIN | {"MLAFUSE_BACKEND": "reference"}
 FUSED = {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query", "store_kv", "gather_kv"}
+FUSED |= {"projections"}
 RANKS = {
     "tensor": {"tp_size": 2},
     "pipeline": {"pp_size": 2},

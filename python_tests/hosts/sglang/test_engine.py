@@ -25,8 +25,9 @@ FA3, FLASHINFER, FLASHMLA, TRITON = (
     {"attention_backend": name} for name in ("fa3", "flashinfer", "flashmla", "triton")
 )
 NORMS = {"input_norm_quant", "q_norm_quant"}
-ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv"}
-SPARSE = ALL - {"gather_kv"} | {"indexer"}
+ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv", "projections"}
+UNABSORBED = {"decode_query", "projections"}
+SPARSE = ALL - {"gather_kv", "projections"} | {"indexer"}
 EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
 
 
@@ -90,13 +91,13 @@ LAUNCHES |= {
     ),
     "hicache": variation("fa3", HICACHE, script=EVICTING),
     "hicache-sparse": variation("sparse", HICACHE, script=EVICTING),
-    "offload": variation("fa3", {"cpu_offload_gb": 1}),
+    "offload": variation("fa3", {"cpu_offload_gb": 1}, fused=ALL - {"concat_k", "projections"}),
     "mtp-flashmla": speculating("experts", FP8 | FLASHMLA, ALL),
     "mtp-flashinfer": speculating("experts", FP8 | FLASHINFER, ALL - {"gather_kv"}),
     "sparse-sharing": Launch("sharing", {}, SPARSE - {"indexer", "store_kv"}),
-    "fa3-pages": Launch("token", FP8 | FA3 | {"page_size": 16}, ALL - {"concat_k", "decode_query"}),
+    "fa3-pages": Launch("token", FP8 | FA3 | {"page_size": 16}, ALL - UNABSORBED - {"concat_k"}),
     "flashmla-bf16": Launch(
-        "q_proj", FLASHMLA, ALL - {"q_norm_quant", "decode_query", "gather_kv", "store_kv"}
+        "q_proj", FLASHMLA, ALL - UNABSORBED - {"q_norm_quant", "gather_kv", "store_kv"}
     ),
     # What SM120 and, without AITER, ROCm default to.
     "triton": Launch(
@@ -104,9 +105,12 @@ LAUNCHES |= {
     ),
 }
 FAULTS = {
-    "wrong-rope": variation("fa3", in_scheduler=forcing.break_rope),
+    "wrong-rope": variation("fa3", in_scheduler=partial(forcing.break_rope, "rope_store")),
     "wrong-scale": variation("fa3", in_scheduler=forcing.break_a_scale),
-    "wrong-indexer": variation("sparse", in_scheduler=forcing.break_the_indexer),
+    "wrong-projections": variation(
+        "fa3", in_scheduler=partial(forcing.break_rope, "decode_prologue")
+    ),
+    "wrong-indexer": variation("sparse", in_scheduler=partial(forcing.break_rope, "indexer")),
 }
 DETERMINISTIC = Launch(
     "block", FP8 | FA3 | {"enable_deterministic_inference": True}, {"store_kv", "gather_kv"}

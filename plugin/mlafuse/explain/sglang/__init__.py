@@ -92,6 +92,7 @@ class Sglang(Host):
             and self.attention().backend == "flashinfer",
             Feature.HISPARSE: options.enable_hisparse,
             Feature.LORA: options.enable_lora,
+            Feature.OFFLOAD: options.cpu_offload_gb,
             Feature.DETERMINISTIC: options.batch_invariant,
         }
         aiter_input_norm = options.aiter and self._aiter_takes_the_input_norm()

@@ -61,7 +61,12 @@ class Vllm(Host):
         obstacles = rules.feature_obstacles(_features(self.options))
         left = rules.LEFT_TO_AITER if self._site.aiter else frozenset()
         return Launch(
-            "vllm", self._compiled, quantisers, obstacles, left_to_aiter=left, projects=True
+            "vllm",
+            self._compiled,
+            quantisers,
+            obstacles,
+            left_to_aiter=left,
+            readable_gemms=rules.READABLE_GEMMS,
         )
 
     def attention(self) -> Attention:
@@ -111,9 +116,8 @@ class Vllm(Host):
         backend = attention and attention.backend
         if not (layer.mla and backend):
             return layer
-        pair, scaled = (layer.inputs[0], layer.mla.q_b_proj), self.model.config["llama_4_scaling"]
-        found = rules.projection_obstacles(pair, bool(scaled.value))
-        layer = replace(layer, obstacles=(*layer.obstacles, *found))
+        if layer.mla.q_b_proj and self.model.config["llama_4_scaling"].value:
+            layer = replace(layer, obstacles=(*layer.obstacles, rules.SCALED_QUERY))
         if self.model.family not in SPARSE_FAMILIES:
             gathered = [rules.GATHERED_INPUT] if self._gathers_input(layer.index) else []
             return replace(layer, obstacles=(*layer.obstacles, *gathered))

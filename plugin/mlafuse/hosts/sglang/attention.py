@@ -1,9 +1,10 @@
-"""The hooks around attention: `rope_store` with the decode query, and `concat_k`.
+"""The hooks around attention: `rope_store`, `decode_prologue` and `concat_k`.
 
 A prefill graph captures `rope_store` for a padded batch. SGLang sends padding to slot 0.
 """
 
-import functools
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -20,7 +21,8 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.formats import CacheLayout
+from mlafuse.formats import Activation, CacheLayout
+from mlafuse.hosts.sglang.linears import weights_of
 from mlafuse.hosts.sglang.pool import store_options
 from mlafuse.hosts.sglang.streams import side_stream
 
@@ -43,6 +45,7 @@ SEAMS = {
     DeepseekV2AttentionMLA: {
         **_PREPARING,
         **JOINING,
+        "prepare_qkv_latent": ("hidden_states",),
         "q_b_proj_forward": ("q_lora",),
         "project_mla_values": ("attn_output", "zero_allocator"),
         "should_run_indexer": ("prev_topk_indices",),
@@ -54,7 +57,11 @@ SEAMS = {
     forward_mla_rocm: {"rocm_absorb_q_bmm": ("attn", "q_nope", "is_capture_mode")},
 }
 REPLACED = (*_PREPARING, "prepare_mla_qkv", "_split_latent_cache", "_set_mla_kv_buffer")
+PROJECTING = ("prepare_qkv_latent", "q_b_proj_forward")
 _FP8 = torch.float8_e4m3fn
+_Keys = tuple[Tensor, Tensor]  # the normed latent and the RoPE key, as one head
+# The RoPE parts of query and keys, then the others. A whole query is among the others.
+_Absorbed = tuple[Tensor | None, Tensor, Tensor, Tensor]
 
 
 class FusedAttention(DeepseekV2AttentionMLA):
@@ -68,6 +75,8 @@ class FusedAttention(DeepseekV2AttentionMLA):
     mlafuse_layout: CacheLayout
     mlafuse_absorbs: bool  # whether the op also multiplies by W_UK
     mlafuse_one: Tensor
+    mlafuse_limit = 0  # the largest batch for `decode_prologue`
+    mlafuse_forms: tuple[Activation, Activation]  # its two projections' inputs
 
     def _fuse_rope_for_trtllm_mla(self, forward_batch: Any) -> bool:
         return False
@@ -106,17 +115,21 @@ class FusedAttention(DeepseekV2AttentionMLA):
         llama_4_scaling: Tensor | None = None,
         prev_topk_indices: Tensor | None = None,
     ) -> Any:
-        source, keys = self._latents(hidden_states)
-        overlaps = self.use_dsa and forward_batch.forward_mode.is_decode()
-        with side_stream(self.alt_stream if overlaps else None) as beside:
-            selection = None
-            if self.use_dsa and self.should_run_indexer(prev_topk_indices):
-                selection = self.run_mla_indexer(hidden_states, source, positions, forward_batch)
-            elif self.use_dsa:
-                selection = maybe_capture_indexer_topk(self.layer_id, prev_topk_indices)
-            with beside:
-                query = self._query(source)
-                tensors = self._absorbed(query, keys, positions, forward_batch, llama_4_scaling)
+        state = positions, forward_batch, llama_4_scaling
+        if self._projects(hidden_states):
+            selection = self._selection(hidden_states, None, *state[:2], prev_topk_indices)
+            tensors = self._absorbed(partial(self._decode_prologue, hidden_states), *state)
+        else:
+            source, keys = self._latents(hidden_states)
+            overlaps = self.use_dsa and forward_batch.forward_mode.is_decode()
+            with side_stream(self.alt_stream if overlaps else None) as beside:
+                selection = self._selection(hidden_states, source, *state[:2], prev_topk_indices)
+                with beside:
+                    query = self._query(source)
+                    if self.mlafuse_absorbs:
+                        tensors = self._absorbed(partial(self._rope_store, query, keys), *state)
+                    else:
+                        tensors = self._absorbed_by_host(query, keys, *state)
         return *tensors, forward_batch, zero_allocator, positions, selection, llama_4_scaling
 
     forward_normal_rocm_prepare = forward_normal_prepare
@@ -144,32 +157,50 @@ class FusedAttention(DeepseekV2AttentionMLA):
             return self.q_proj(source)[0].unflatten(1, (self.num_local_heads, -1))
         return self.q_b_proj_forward(source)
 
+    def _projects(self, hidden_states: Any) -> bool:
+        """Whether `decode_prologue` takes this batch. Scattered input is gathered later."""
+        small = isinstance(hidden_states, Tensor) and 0 < len(hidden_states) <= self.mlafuse_limit
+        return small and not get_attn_tp_context().input_scattered
+
+    def _selection(
+        self, hidden_states: Any, source: Any, positions: Tensor, batch: Any, previous: Any
+    ) -> Tensor | None:
+        if not self.use_dsa:
+            return None
+        if self.should_run_indexer(previous):
+            return self.run_mla_indexer(hidden_states, source, positions, batch)
+        return maybe_capture_indexer_topk(self.layer_id, previous)
+
     def _absorbed(
-        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, scaling: Tensor | None
-    ) -> tuple[Tensor | None, Tensor, Tensor, Tensor]:
-        """The RoPE parts of query and keys, then the others. A whole query is among the others."""
-        width, direct = self.kv_lora_rank, self.mlafuse_absorbs and scaling is None
+        self, op: Callable[..., _Keys], positions: Tensor, batch: Any, scaling: Tensor | None
+    ) -> _Absorbed:
+        """Have `op` store the keys and make the query."""
         # Here a back end would rotate, scale and cast the query in one step, which we now do.
         casts = super()._fuse_rope_for_trtllm_mla(batch)
-        whole = casts or (direct and self.current_attention_backend == "flashmla")
-        if self.mlafuse_absorbs:
-            scale = self._fp8_query_scale(batch, casts) if direct and whole else None
-            size = len(query), self.num_local_heads, keys.shape[1]
-            joined = query.new_empty(size, dtype=query.dtype if scale is None else _FP8)
-            outputs = {"w_uk": self.w_kc, "decode_query": joined, "query_scale": scale}
-            latent, rope = self._rope_store(query, keys, positions, batch, **outputs)
-            absorbed, rotated = joined.tensor_split([width], -1)
-        else:
-            latent, rope = self._rope_store(query, keys, positions, batch)
-            nope, rotated = query.tensor_split([self.qk_nope_head_dim], -1)
-            absorbed = self._times_w_uk(nope).transpose(0, 1)
-        if not whole:
+        whole = scaling is None and (casts or self.current_attention_backend == "flashmla")
+        scale = self._fp8_query_scale(batch, casts) if whole else None
+        size = len(positions), self.num_local_heads, self.kv_lora_rank + self.qk_rope_head_dim
+        joined = self.w_kc.new_empty(size, dtype=self.w_kc.dtype if scale is None else _FP8)
+        latent, rope = op(positions, batch, w_uk=self.w_kc, decode_query=joined, query_scale=scale)
+        if whole or casts:
+            return self._whole(joined if whole else (joined * scaling).to(_FP8))
+        absorbed, rotated = joined.tensor_split([self.kv_lora_rank], -1)
+        return rotated, rope, absorbed, latent
+
+    def _absorbed_by_host(
+        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, scaling: Tensor | None
+    ) -> _Absorbed:
+        latent, rope = self._rope_store(query, keys, positions, batch)
+        nope, rotated = query.tensor_split([self.qk_nope_head_dim], -1)
+        absorbed = self._times_w_uk(nope).transpose(0, 1)
+        if not super()._fuse_rope_for_trtllm_mla(batch):
             return rotated, rope, absorbed, latent
-        if not direct:
-            joined = torch.cat([absorbed, rotated], -1)
-            joined = (joined if scaling is None else joined * scaling).to(_FP8)
-        # Nothing reads these keys, but they must have the query's dtype.
-        return None, joined[:, :1, width:], joined, joined[:, :1, :width]
+        joined = torch.cat([absorbed, rotated], -1)
+        return self._whole((joined if scaling is None else joined * scaling).to(_FP8))
+
+    def _whole(self, query: Tensor) -> _Absorbed:
+        """Nothing reads these keys, but they must have the query's dtype."""
+        return None, query[:, :1, self.kv_lora_rank :], query, query[:, :1, : self.kv_lora_rank]
 
     def _fp8_query_scale(self, batch: Any, casts: bool) -> Tensor | None:
         if casts:
@@ -190,29 +221,34 @@ class FusedAttention(DeepseekV2AttentionMLA):
         values, scale = forward_mla.per_tensor_quant_mla_fp8(nope, largest)
         return forward_mla.bmm_fp8(values, self.w_kc, scale, self.w_scale, nope.dtype)
 
-    def _rope_store(
-        self, query: Tensor, keys: Tensor, positions: Tensor, batch: Any, **outputs: Any
-    ) -> tuple[Tensor, Tensor]:
-        """The op, into the pool in use. Returns the normed latent and the RoPE key, as one head."""
-        pool, norm = get_token_to_kv_pool(), self.kv_a_layernorm
-        parts = keys.tensor_split([self.kv_lora_rank], -1)
-        latent, rope = (keys.new_empty(each.shape) for each in parts)
+    def _rope_store(self, query: Tensor, keys: Tensor, *step: Any, **outputs: Any) -> _Keys:
+        norm, parts = self.kv_a_layernorm, keys.tensor_split([self.kv_lora_rank], -1)
+        op = partial(ops.rope_store, query, *parts, norm.weight, norm.variance_epsilon, **outputs)
+        return self._store(op, keys, *step)
+
+    def _decode_prologue(self, x: Tensor, *step: Any, **outputs: Any) -> _Keys:
+        norms = self.q_a_layernorm, self.kv_a_layernorm
+        q_norm, kv_norm = ((each.weight, each.variance_epsilon) for each in norms)
+        linears = self.fused_qkv_a_proj_with_mqa, self.q_b_proj
+        a, q_b = map(weights_of, linears, self.mlafuse_forms)
+        op = partial(ops.decode_prologue, x, a, q_norm, q_b, kv_norm, **outputs)
+        return self._store(op, x, *step)
+
+    def _store(self, op: Callable[..., None], like: Tensor, positions: Tensor, batch: Any) -> _Keys:
+        """Run either op into the pool in use."""
+        pool, widths = get_token_to_kv_pool(), (self.kv_lora_rank, self.qk_rope_head_dim)
+        latent, rope = (like.new_empty(len(like), width) for width in widths)
+        options = store_options(pool, self.mlafuse_layout)
         if not batch.forward_mode.is_idle():  # An idle rank's tokens are padding, without slots.
             # Fetching the buffer waits for the pages that HiCache is still loading.
-            outputs |= {"cache": pool.get_key_buffer(self.layer_id), "slots": batch.out_cache_loc}
-        ops.rope_store(
-            query,
-            parts[0],
-            parts[1],
-            norm.weight,
-            norm.variance_epsilon,
+            options |= {"cache": pool.get_key_buffer(self.layer_id), "slots": batch.out_cache_loc}
+        op(
             positions=positions,
-            cos_sin=_table(self.rotary_emb, keys.device),
+            cos_sin=_table(self.rotary_emb, like.device),
             neox=self.rotary_emb.is_neox_style,
             latent_out=latent,
             rope_out=rope,
-            **store_options(pool, self.mlafuse_layout),
-            **outputs,
+            **options,
         )
         return latent[:, None], rope[:, None]
 
@@ -222,7 +258,7 @@ def _table(rotary: Any, device: torch.device) -> Tensor:
     return _joined_table(rotary, device) if table is None else table
 
 
-@functools.cache
+@cache
 def _joined_table(rotary: Any, device: torch.device) -> Tensor:
     """AITER's RoPE keeps its cosines and sines apart. They follow from the config alone."""
     return torch.cat([rotary.cos_cache, rotary.sin_cache], -1).flatten(1).to(device)
@@ -234,6 +270,11 @@ def fuse_rope_store(layer: Any, layout: CacheLayout, absorbs: bool, device: torc
     layer.mlafuse_layout, layer.mlafuse_absorbs = layout, absorbs
     layer.mlafuse_one = torch.ones(1, dtype=torch.float32, device=device)
     layer.__class__ = FusedAttention
+
+
+def fuse_projections(layer: Any, a: Activation, q_b: Activation, limit: int) -> None:
+    """After `fuse_rope_store`. The input norm stays apart: SGLang may copy its sum at once."""
+    layer.mlafuse_forms, layer.mlafuse_limit = (a, q_b), limit
 
 
 def fuse_concat_k(layer: Any) -> None:

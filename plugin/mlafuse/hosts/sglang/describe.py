@@ -63,6 +63,7 @@ def describe_launch(model: torch.nn.Module, sized_late: bool) -> Launch:
         Feature.COMPILE: context.get_flags().capture.enable_torch_compile
         or run.kernel.enable_nvidia_megakernel
         or run.kernel.enable_amd_monokernel,
+        Feature.OFFLOAD: run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0,
         Feature.DETERMINISTIC: run.deterministic.enable_deterministic_inference
         or run.deterministic.rl_on_policy_target,
     }
@@ -146,6 +147,7 @@ def _layer_obstacles(decoder: Any, dtype: torch.dtype) -> Iterator[Obstacle]:
         Fusion.Q_NORM_QUANT: attention.q_lora_rank
         and _norm_fault(attention.q_a_layernorm, "q", dtype),
         Fusion.ROPE_STORE: _rope_store_fault(attention, dtype),
+        Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, dtype),
         Fusion.CONCAT_K: replaced(attention, *attention_hooks.JOINING),
         Fusion.INDEXER: attention.indexer and _indexer_fault(attention.indexer),
     }
@@ -192,6 +194,19 @@ def _rope_store_fault(attention: Any, dtype: torch.dtype) -> str | None:
         next(filter(faults.get, faults), None)
         or _norm_fault(attention.kv_a_layernorm, "kv", dtype)
         or _rotary_fault(attention.rotary_emb)
+    )
+
+
+def _projections_fault(attention: Any, dtype: torch.dtype) -> str | None:
+    if hasattr(attention, "q_a_proj"):
+        return "the A projection is in two parts"
+    linears = attention.fused_qkv_a_proj_with_mqa, attention.q_b_proj
+    if any(getattr(each, "bias", None) is not None for each in linears):
+        return "a projection has a bias"
+    return (
+        replaced(attention, *attention_hooks.PROJECTING)
+        or next(filter(None, map(watched, linears)), None)
+        or _norm_fault(attention.q_a_layernorm, "q", dtype)
     )
 
 

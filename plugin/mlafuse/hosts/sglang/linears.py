@@ -70,6 +70,16 @@ def given_scale(linear: Any, form: Activation) -> Tensor | None:
     return linear.input_global_scale if scale is None else scale
 
 
+def weights_of(linear: Any, form: Activation) -> tuple[Tensor, Tensor | None, str]:
+    """A linear layer as `decode_prologue` takes it."""
+    if form.quant == Quant.NONE:
+        return linear.weight, None, str(form)
+    if form.quant == Quant.FP8_TOKEN:
+        return linear.weight.T, linear.weight_scale.view(-1), str(form)
+    scales = getattr(linear, "weight_scale_inv", None)
+    return linear.weight, linear.weight_scale if scales is None else scales, str(form)
+
+
 def as_pair(form: Activation, values: Tensor, scales: Tensor) -> Pair:
     """The results of `norm_quant`, viewed as the GEMM expects them."""
     if form.quant == Quant.NVFP4:

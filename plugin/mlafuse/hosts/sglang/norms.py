@@ -25,10 +25,13 @@ def with_pair(normed: Any, pair: Pair | None) -> Any:
     return normed
 
 
-def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], shared: bool) -> None:
+def fuse_norm(
+    norm: Any, form: Activation, takers: Sequence[Any], shared: bool, shared_up_to: int = 0
+) -> None:
     """Make `norm` emit `form` for the linear layers `takers`.
 
     If it is `shared` with other readers, it returns its 16-bit output with the pair attached.
+    It does so too for batches of `shared_up_to` tokens, which `decode_prologue` may take.
     A fused all-reduce does the norm by itself, so takers may still get a bare tensor.
     """
     if "forward" in vars(norm):
@@ -41,17 +44,17 @@ def fuse_norm(norm: Any, form: Activation, takers: Sequence[Any], shared: bool) 
             return host(x, residual, addition)
         if residual is not None and addition is not None:
             residual = residual + addition
-        scale = linears.given_scale(takers[0], form)
+        scale, keeps = linears.given_scale(takers[0], form), shared or x.shape[0] <= shared_up_to
         values, scales, *copy = ops.norm_quant(
-            x, norm.weight, norm.variance_epsilon, name, residual, scale=scale, keep_normed=shared
+            x, norm.weight, norm.variance_epsilon, name, residual, scale=scale, keep_normed=keeps
         )
         pair = linears.as_pair(form, values, scales)
-        normed = with_pair(copy[0], pair) if shared else pair
+        normed = with_pair(copy[0], pair) if keeps else pair
         return normed if residual is None else (normed, residual)
 
     for linear in takers:
         linears.invite(linear, form)
-        if shared:
+        if shared or shared_up_to:
             linear.register_forward_pre_hook(_take_the_pair)
     norm.forward = forward
 

@@ -13,6 +13,7 @@ from mlafuse.check import startup
 from mlafuse.explain.prediction import Explanation
 from mlafuse.explain.saving import save
 from mlafuse.formats import Activation, CacheLayout, MlaShape
+from mlafuse.formats.projections import token_limit
 from mlafuse.hardware import Gpu
 from mlafuse.hosts import patching
 from mlafuse.hosts.sglang import attention, backends, describe, indexer, moe, norms, pool
@@ -103,9 +104,10 @@ def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype, device: torch
         return
     # An indexer reads both norms in 16 bits too, as may a q projection that holds all ranks' heads.
     shared = layer.indexer is not None or layer.w_kc_qrep is not None
+    limit = token_limit(mla.shape) if fusions[Fusion.PROJECTIONS].enabled else 0
     if input_form := fusions[Fusion.INPUT_NORM_QUANT].emits:
         readers = [*describe.input_linears(layer).values(), getattr(layer.indexer, "wk", None)]
-        _hook_norm(decoder.input_layernorm, input_form, readers, shared, dtype)
+        _hook_norm(decoder.input_layernorm, input_form, readers, shared, dtype, limit)
         decoder._gfx95_quant_format = ""  # or AITER's kernel would run in the norm's place
     if q_form := fusions[Fusion.Q_NORM_QUANT].emits:
         readers = [layer.q_b_proj, getattr(layer.indexer, "wq_b", None)]
@@ -116,18 +118,25 @@ def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype, device: torch
     if fusions[Fusion.ROPE_STORE].enabled:
         absorbs = fusions[Fusion.DECODE_QUERY].enabled
         attention.fuse_rope_store(layer, CacheLayout(mla.cache.layout), absorbs, device)
+    if limit and mla.q_b_proj:
+        attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form, limit)
     if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(layer)
 
 
 def _hook_norm(
-    norm: Any, form: Activation, readers: list[Any], shared: bool, dtype: torch.dtype
+    norm: Any,
+    form: Activation,
+    readers: list[Any],
+    shared: bool,
+    dtype: torch.dtype,
+    limit: int = 0,
 ) -> None:
     """`readers` may hold None for linear layers that the layer lacks."""
     lead, *others = linears = list(filter(None, readers))
     describe_one = partial(describe_projection, "", dtype=dtype)
     takers = [lead, *(it for it in others if shares_input(describe_one(lead), describe_one(it)))]
-    norms.fuse_norm(norm, form, takers, shared or takers != linears)
+    norms.fuse_norm(norm, form, takers, shared or takers != linears, limit)
 
 
 def _backend_name(names: Iterable[str | None]) -> str:

@@ -19,7 +19,8 @@ def replaced(owner: Any, *methods: str) -> str | None:
 
 def watched(module: Any) -> str | None:
     """The same for a module that we would stop calling, or call with other results."""
-    if module._forward_hooks or module._forward_pre_hooks:
+    hooks = (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+    if any(not each.__module__.startswith("mlafuse.") for each in hooks):
         return f"another plugin has hooked {type(module).__name__}"
     kernels = (name for name in ("forward_cuda", "forward_hip") if hasattr(module, name))
     return replaced(module, "forward", *kernels)

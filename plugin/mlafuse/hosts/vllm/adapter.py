@@ -12,7 +12,7 @@ from vllm.v1.worker.gpu_worker import Worker
 from mlafuse.check import startup
 from mlafuse.explain import Explanation
 from mlafuse.explain.saving import save
-from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import token_limit
 from mlafuse.hosts import patching
 from mlafuse.hosts.patching import Function, Patch
@@ -118,7 +118,7 @@ def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> Projections | 
         return None
     if fusions[Fusion.INPUT_NORM_QUANT].enabled and not launch.compiled:
         norms.fuse_norm(decoder.input_layernorm, deferred)
-    a, q_b = (readers[0].accepts or Activation(Quant.NONE) for _, _, readers in sites)
+    a, q_b = (readers[0].form for _, _, readers in sites)
     first, second = (_emitter(fusions[each].emits, readers, linears) for _, each, readers in sites)
     return Projections(owner, (a, q_b), (first, second), token_limit(mla.shape))
 

@@ -93,7 +93,12 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
     left = rules.LEFT_TO_AITER if rocm_aiter_ops.is_enabled() else frozenset()
     return Launch(
-        "vllm", compiled, quantisers.available(), obstacles, left_to_aiter=left, projects=True
+        "vllm",
+        compiled,
+        quantisers.available(),
+        obstacles,
+        left_to_aiter=left,
+        readable_gemms=rules.READABLE_GEMMS,
     )
 
 
@@ -174,8 +179,8 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
         obstacles.append(_unknown_class(decoder.self_attn, by_pass))
     if mla and mla.q_b_proj:
-        scales_query = bool(getattr(model_config.hf_text_config, "llama_4_scaling", None))
-        obstacles += rules.projection_obstacles((inputs[0], mla.q_b_proj), scales_query)
+        if getattr(model_config.hf_text_config, "llama_4_scaling", None):
+            obstacles.append(rules.SCALED_QUERY)
         obstacles += _passed_by_projections(wrapper or sparse)
     return Layer(
         index=index,
