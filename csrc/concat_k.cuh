@@ -21,15 +21,21 @@ __global__ void __launch_bounds__(kConcatThreads) concat_k_kernel(const ConcatK 
   const auto offset = [&](int v) -> uint32_t {
     return ((blockIdx.y * kConcatVectors + v) * kConcatThreads + threadIdx.x) * kVector;
   };
+  const uint16_t* from[kConcatVectors];
+#pragma unroll
+  for (int v = 0; v < kConcatVectors; ++v) {
+    const int head = offset(v) / width, column = offset(v) % width;
+    from[v] = column < p.nope_width ? p.nope.at<uint16_t>(token, head) + column
+                                    : p.rope.at<uint16_t>(token) + column - p.nope_width;
+    if (kConcatVectors == 1 && offset(v) < total) prefetch(from[v]);
+  }
   await_previous_kernel();
   uint4 bits[kConcatVectors]{};
 #pragma unroll
   for (int v = 0; v < kConcatVectors; ++v) {
-    if (offset(v) >= total) continue;
-    const int head = offset(v) / width, column = offset(v) % width;
-    bits[v] = load(column < p.nope_width ? p.nope.at<uint16_t>(token, head) + column
-                                         : p.rope.at<uint16_t>(token) + column - p.nope_width);
+    if (offset(v) < total) bits[v] = load(from[v]);
   }
+  release_next_kernel();
 #pragma unroll
   for (int v = 0; v < kConcatVectors; ++v) {
     if (offset(v) < total) store(p.out.at<uint16_t>(token) + offset(v), bits[v]);

@@ -14,6 +14,10 @@ struct GatherKv {
   Indices starts;   // [requests + 1]: how many tokens precede each request
   int32_t table_width, pages, page_size, width, fnuz, fp16;
 
+  MLAFUSE_DEVICE uint32_t page_of(uint32_t row) const {
+    return page_size == 1 ? row : row / page_size;
+  }
+
   // The slot of the live token `index`, or -1 where the table names none.
   MLAFUSE_DEVICE int64_t slot_of(int64_t index) const {
     int request = 0;
@@ -25,7 +29,7 @@ struct GatherKv {
         end = middle;
       }
     }
-    const uint32_t token = index - starts[request], entry = token / page_size;
+    const uint32_t token = index - starts[request], entry = page_of(token);
     if (entry >= uint32_t(table_width)) return -1;
     const int32_t page = *table.at<int32_t>(request, entry);
     return page < 0 || page >= pages ? -1 : int64_t(page) * page_size + (token - entry * page_size);
@@ -33,15 +37,20 @@ struct GatherKv {
 };
 
 constexpr int kGatherThreads = 256, kGatherBlocks = 768;
-constexpr int kRowLanes = 8;
-constexpr int kGatherVectors = 9;  // in flight at once: a lane's share of 576 values
-constexpr int kGatherRows = kGatherThreads / kRowLanes;
+constexpr int kRowVectors = 72;  // in flight at once: 576 values
 
 // Exact. A code's bits, moved to the top of a float's fields, lack only the exponent's bias.
-MLAFUSE_DEVICE Floats decode_fp8(uint2 codes, bool fnuz) {
-  const float rebias = fnuz ? 0x1p119f : 0x1p120f;
-  const uint32_t nan_mask = fnuz ? 0xff000000u : 0x7f000000u;
-  const uint32_t nan_code = fnuz ? 0x80000000u : 0x7f000000u;
+template <bool kFnuz>
+MLAFUSE_DEVICE Floats decode_fp8(uint2 codes) {
+#ifdef MLAFUSE_WIDENS_FP8
+  if constexpr (!kFnuz) {
+    const uint2 low = widen_fp8(codes.x), high = widen_fp8(codes.y);
+    return widen<Fp16>({low.x, low.y, high.x, high.y});
+  }
+#endif
+  const float rebias = kFnuz ? 0x1p119f : 0x1p120f;
+  const uint32_t nan_mask = kFnuz ? 0xff000000u : 0x7f000000u;
+  const uint32_t nan_code = kFnuz ? 0x80000000u : 0x7f000000u;
   Floats x;
 #pragma unroll
   for (int i = 0; i < kVector; ++i) {
@@ -52,53 +61,61 @@ MLAFUSE_DEVICE Floats decode_fp8(uint2 codes, bool fnuz) {
   return x;
 }
 
-template <class T>
-MLAFUSE_DEVICE void widen_row(const GatherKv& p, uint32_t slot, int lane) {
-  constexpr int kStep = kRowLanes * kVector;
-  const uint32_t page = slot / p.page_size, row = slot - page * p.page_size;
-  const uint8_t* from = p.cache.at<uint8_t>(page, row);
-  uint16_t* to = p.out.at<uint16_t>(page, row);
-  for (int base = lane * kVector; base < p.width; base += kGatherVectors * kStep) {
-    uint2 codes[kGatherVectors]{};
+// kLanes threads share a row. Requests that share a prefix name its rows again and again, so the
+// `whole` cache may be less.
+template <class T, bool kFnuz, int kLanes>
+MLAFUSE_DEVICE void widen_rows(const GatherKv& p, int64_t count, bool whole) {
+  constexpr int kStep = kLanes * kVector, kVectors = (kRowVectors + kLanes - 1) / kLanes;
+  constexpr int kRows = kGatherThreads / kLanes;
+  const int64_t first = blockIdx.x * kRows + threadIdx.x / kLanes;
+  for (int64_t index = first; index < count; index += gridDim.x * kRows) {
+    const int64_t slot = whole ? index : p.slot_of(index);
+    if (slot < 0) continue;
+    const uint32_t page = p.page_of(slot), row = slot - page * p.page_size;
+    const uint8_t* from = p.cache.at<uint8_t>(page, row);
+    uint16_t* to = p.out.at<uint16_t>(page, row);
+    for (int base = threadIdx.x % kLanes * kVector; base < p.width; base += kVectors * kStep) {
+      uint2 codes[kVectors]{};
 #pragma unroll
-    for (int v = 0; v < kGatherVectors; ++v) {
-      const int column = base + v * kStep;
-      if (column < p.width) codes[v] = *reinterpret_cast<const uint2*>(from + column);
-    }
+      for (int v = 0; v < kVectors; ++v) {
+        const int column = base + v * kStep;
+        if (column < p.width) codes[v] = *reinterpret_cast<const uint2*>(from + column);
+      }
 #pragma unroll
-    for (int v = 0; v < kGatherVectors; ++v) {
-      const int column = base + v * kStep;
-      if (column < p.width) store(to + column, narrow<T>(decode_fp8(codes[v], p.fnuz)));
+      for (int v = 0; v < kVectors; ++v) {
+        const int column = base + v * kStep;
+        if (column < p.width) store(to + column, narrow<T>(decode_fp8<kFnuz>(codes[v])));
+      }
     }
   }
 }
 
-struct GatherKvGrid {
-  GatherKv params;
-  int32_t rows;  // that all blocks take in one pass
-};
-
-template <class T>
-__global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherKvGrid grid) {
-  const GatherKv& p = grid.params;
+template <class T, bool kFnuz>
+__global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherKv p) {
+  constexpr int kTeams = kGatherThreads / kTeam;
+  // Right for the first request, and so for a batch of one, whose time is all latency.
+  const uint32_t entry = p.page_of(blockIdx.x * kTeams + threadIdx.x / kTeam);
+  if (entry < uint32_t(p.table_width)) prefetch(p.table.at<int32_t>(0, entry));
   await_previous_kernel();
   const int64_t capacity = int64_t(p.pages) * p.page_size, live = p.starts[p.starts.count - 1];
-  // Requests that share a prefix name its rows again and again. Then the whole cache is less.
   const bool whole = live >= capacity;
-  const int64_t first = blockIdx.x * kGatherRows + threadIdx.x / kRowLanes;
-  for (int64_t index = first; index < (whole ? capacity : live); index += grid.rows) {
-    const int64_t slot = whole ? index : p.slot_of(index);
-    if (slot >= 0) widen_row<T>(p, slot, threadIdx.x % kRowLanes);
+  const int64_t count = whole ? capacity : live;
+  if (count <= gridDim.x * kTeams) {
+    widen_rows<T, kFnuz, kTeam>(p, count, whole);
+  } else {
+    widen_rows<T, kFnuz, 8>(p, count, whole);
   }
 }
 
 inline const char* gather_kv(const GatherKv& p, const Queue& queue) {
   const int64_t most = int64_t(p.starts.count - 1) * p.table_width * p.page_size;
   if (most == 0 || p.pages == 0) return nullptr;
-  const int64_t wanted = ceil_div(most, kGatherRows);
+  constexpr void (*kKernels[][2])(GatherKv) = {
+      {gather_kv_kernel<Bf16, false>, gather_kv_kernel<Bf16, true>},
+      {gather_kv_kernel<Fp16, false>, gather_kv_kernel<Fp16, true>}};
+  const int64_t wanted = ceil_div(most, kGatherThreads / kTeam);
   const int blocks = wanted < kGatherBlocks ? wanted : kGatherBlocks;
-  const auto kernel = p.fp16 ? gather_kv_kernel<Fp16> : gather_kv_kernel<Bf16>;
-  return launch(kernel, dim3(blocks), kGatherThreads, queue, GatherKvGrid{p, blocks * kGatherRows});
+  return launch(kKernels[p.fp16][p.fnuz], dim3(blocks), kGatherThreads, queue, p);
 }
 
 }  // namespace mlafuse

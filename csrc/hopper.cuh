@@ -149,16 +149,6 @@ MLAFUSE_DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
-// Four e4m3fn values as float16, which holds them exactly.
-MLAFUSE_DEVICE uint2 widen_fp8(uint32_t codes) {
-  uint2 pairs;
-  asm("{ .reg .b16 low, high;\n"
-      "mov.b32 {low, high}, %2;\n"
-      "cvt.rn.f16x2.e4m3x2 %0, low;\n"
-      "cvt.rn.f16x2.e4m3x2 %1, high; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(codes));
-  return pairs;
-}
-
 // As `launch`. Kernels share a multiprocessor only if they split its memory alike, so all of these
 // ask for the most shared memory.
 template <class Params>

@@ -26,6 +26,7 @@ struct Cache {
       if (uint32_t(slot) % ranks != uint32_t(rank)) return nullptr;
       slot = uint32_t(slot) / ranks;
     }
+    if (rows.outer == block_size * rows.inner) return rows.at<uint8_t>(0, slot);  // no division
     const uint32_t block = uint32_t(slot) / block_size;
     return rows.at<uint8_t>(block, uint32_t(slot) - block * block_size);
   }

@@ -93,7 +93,18 @@ MLAFUSE_DEVICE uint32_t pack(Bf16, float low, float high) {
   return *reinterpret_cast<uint32_t*>(&pair);
 }
 
+// Four e4m3fn values as float16, which holds them exactly.
+MLAFUSE_DEVICE uint2 widen_fp8(uint32_t codes) {
+  uint2 pairs;
+  asm("{ .reg .b16 low, high;\n"
+      "mov.b32 {low, high}, %2;\n"
+      "cvt.rn.f16x2.e4m3x2 %0, low;\n"
+      "cvt.rn.f16x2.e4m3x2 %1, high; }" : "=r"(pairs.x), "=r"(pairs.y) : "r"(codes));
+  return pairs;
+}
+
 #if __CUDA_ARCH__ >= 890
+#define MLAFUSE_WIDENS_FP8
 #define MLAFUSE_HARDWARE_FNUZ false
 // Saturates by itself, at e4m3fn's limit.
 MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float) {

@@ -22,11 +22,14 @@ __global__ void __launch_bounds__(kStoreThreads) store_kv_kernel(const StoreKv p
   const bool inside = in_rope < p.rope_width;
   const uint16_t* from = in_rope < 0 ? p.latent.at<uint16_t>(token) + column
                                      : p.rope.at<uint16_t>(token) + in_rope;
+  if (inside) prefetch(from);
+  prefetch(cache.slots.address(token));
   await_previous_kernel();
   const uint4 bits = inside ? load(from) : uint4{};
   const float given = kLayout == Cache::kFp8 && cache.scale ? *cache.scale : 1.0f;
-  uint8_t* row = cache.row(cache.slots[token]);
+  const int64_t slot = cache.slots[token];
   release_next_kernel();
+  uint8_t* row = cache.row(slot);
 
   if constexpr (kLayout == Cache::kPlain) {
     if (row && inside) store(row + 2 * column, bits);

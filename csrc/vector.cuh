@@ -28,6 +28,10 @@ struct Indices {
     return wide ? static_cast<const int64_t*>(data)[i * stride]
                 : static_cast<const int32_t*>(data)[i * stride];
   }
+
+  MLAFUSE_DEVICE const void* address(int64_t i) const {
+    return static_cast<const int32_t*>(data) + (i * stride << wide);
+  }
 };
 
 struct Floats {

@@ -148,7 +148,7 @@ template <class Params, class Queue>
 const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue&,
                    const Params& params) {
   emulation::body = [&] { kernel(params); };
-  blockDim = dim3(threads);
+  blockDim = dim3(threads), gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
     for (uint32_t block = 0; block < grid.x; ++block) {
       if (!emulation::run_blocks(block)) return "a barrier or shuffle was not reached by all";

@@ -95,7 +95,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         *(layer.hidden_size, mla.shape),
         quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE,
         CacheLayout(mla.cache.layout),
-        mla.indexer and mla.indexer.num_heads,
+        mla.indexer.num_heads if mla.indexer else None,
         *(getattr(torch, gpu.fp8_dtype), device),
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}

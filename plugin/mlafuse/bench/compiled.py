@@ -82,7 +82,7 @@ class Compiled(Steps):
     def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
         # A model's widths are constants to its compiler.
         for each in filter(torch.is_tensor, (x, weight, residual)):
-            torch._dynamo.mark_static(each, each.dim() - 1)  # type: ignore[union-attr]
+            torch._dynamo.mark_static(each, each.dim() - 1)
         return self._norm_quant(self.work, x, weight, residual)[0]
 
     def store(self, given: Inputs, latent: Tensor, rope: Tensor) -> None:

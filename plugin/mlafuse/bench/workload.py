@@ -108,7 +108,8 @@ class Inputs:
     def cache(self) -> Tensor:
         """[pages, PAGE, row], with room for twice the batch."""
         work, pages = self.work, 2 + 2 * self.tokens // PAGE
-        empty = empty_cache(work.layout, pages, PAGE, *self.widths[1:], torch.bfloat16, work.fp8)
+        _, latent, rope = self.widths
+        empty = empty_cache(work.layout, pages, PAGE, latent, rope, torch.bfloat16, work.fp8)
         return empty.to(work.device)
 
     @cached_property

@@ -116,11 +116,12 @@ class Vllm(Host):
         backend = attention and attention.backend
         if not (layer.mla and backend):
             return layer
-        if layer.mla.q_b_proj and self.model.config["llama_4_scaling"].value:
-            layer = replace(layer, obstacles=(*layer.obstacles, rules.SCALED_QUERY))
         if self.model.family not in SPARSE_FAMILIES:
-            gathered = [rules.GATHERED_INPUT] if self._gathers_input(layer.index) else []
-            return replace(layer, obstacles=(*layer.obstacles, *gathered))
+            found = {
+                rules.SCALED_QUERY: self.model.config["llama_4_scaling"].value,
+                rules.GATHERED_INPUT: self._gathers_input(layer.index),
+            }
+            return replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))
         own = vllm_sparse.obstacles(
             layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
         )

@@ -222,9 +222,9 @@ class FusedAttention(DeepseekV2AttentionMLA):
         return forward_mla.bmm_fp8(values, self.w_kc, scale, self.w_scale, nope.dtype)
 
     def _rope_store(self, query: Tensor, keys: Tensor, *step: Any, **outputs: Any) -> _Keys:
-        norm, parts = self.kv_a_layernorm, keys.tensor_split([self.kv_lora_rank], -1)
-        op = partial(ops.rope_store, query, *parts, norm.weight, norm.variance_epsilon, **outputs)
-        return self._store(op, keys, *step)
+        norm, (latent, rope) = self.kv_a_layernorm, keys.tensor_split([self.kv_lora_rank], -1)
+        op = partial(ops.rope_store, query, latent, rope, norm.weight, norm.variance_epsilon)
+        return self._store(partial(op, **outputs), keys, *step)
 
     def _decode_prologue(self, x: Tensor, *step: Any, **outputs: Any) -> _Keys:
         norms = self.q_a_layernorm, self.kv_a_layernorm

@@ -15,6 +15,8 @@ from mlafuse.bench.steps import Steps
 from mlafuse.bench.workload import EPS, PAGE, Inputs, Workload
 from mlafuse.formats import CacheLayout
 
+_POOL_TOKENS = 1 << 17
+
 
 class Sglang(Steps):
     """What its DeepSeek layer launches on CUDA."""
@@ -26,9 +28,9 @@ class Sglang(Steps):
         dtype = torch.bfloat16 if work.layout == CacheLayout.PLAIN else work.fp8
         scaled = {"use_dsa": True, "override_kv_cache_dim": work.layout.row_bytes(*widths)}
         options = scaled if work.layout == CacheLayout.DS_MLA else {}
-        # Only for its writer, which is handed the benchmark's caches.
+        # Its writer is handed the benchmark's caches.
         self._pool = MLATokenToKVPool(
-            PAGE, PAGE, dtype, *widths, 1, work.device.type, False, **options
+            _POOL_TOKENS, PAGE, dtype, *widths, 1, work.device.type, False, **options
         )
 
     def norm(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
@@ -62,8 +64,9 @@ class Sglang(Steps):
         return keys
 
     def gather_kv(self, given: Inputs) -> object:
-        """SGLang casts the whole pool, which here is only twice the live rows."""
-        return given.cache.to(torch.bfloat16)
+        """SGLang casts the whole pool."""
+        self._pool.get_key_buffer(0).to(torch.bfloat16)
+        return None
 
 
 VARIANTS = (Sglang,)

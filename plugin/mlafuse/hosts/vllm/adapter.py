@@ -108,8 +108,8 @@ def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> Projections | 
     sites = [(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, layer.inputs)]
     linears = describe.input_linears(decoder)
     if mla.q_b_proj:
-        readers = (mla.q_b_proj, mla.indexer.wq_b) if mla.indexer else (mla.q_b_proj,)
-        sites.append((owner.q_a_layernorm, Fusion.Q_NORM_QUANT, readers))
+        others = [mla.indexer.wq_b] if mla.indexer else []
+        sites.append((owner.q_a_layernorm, Fusion.Q_NORM_QUANT, (mla.q_b_proj, *others)))
         linears |= {"q_b_proj": owner.q_b_proj, "wq_b": mla.indexer and owner.indexer.wq_b}
     if not fusions[Fusion.PROJECTIONS].enabled:
         for norm, fusion, readers in sites:

@@ -179,7 +179,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
         obstacles.append(_unknown_class(decoder.self_attn, by_pass))
     if mla and mla.q_b_proj:
-        if getattr(model_config.hf_text_config, "llama_4_scaling", None):
+        if wrapper and getattr(model_config.hf_text_config, "llama_4_scaling", None):
             obstacles.append(rules.SCALED_QUERY)
         obstacles += _passed_by_projections(wrapper or sparse)
     return Layer(

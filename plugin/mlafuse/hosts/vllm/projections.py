@@ -119,8 +119,9 @@ def fold_norms(graph: fx.Graph, norms: Iterable[Norm]) -> int:
         x, residual = norm.x, norm.residual
         if residual and not spent(residual) and spent(x):
             x, residual = residual, x
-        given = {"x": x, "residual": residual, "weight": norm.weight, "eps": norm.eps}
-        given |= {"positions": positions, "layer_name": name, "sizes": sizes, "folds": True}
+        given: dict[str, Any] = {"x": x, "residual": residual, "weight": norm.weight}
+        given |= {"eps": norm.eps, "positions": positions, "layer_name": name}
+        given |= {"sizes": sizes, "folds": True}
         with graph.inserting_before(reader):
             if residual:
                 fused = call(graph, auto_functionalized, ours.vllm_add_project.default, **given)
