@@ -6,8 +6,10 @@ GPU time is from a CUDA graph of calls. Launch time is what one call costs the C
 """
 
 import argparse
+import collections
+import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -17,7 +19,6 @@ from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.ops import backends
 from mlafuse.settings import Backend
-from norm_quant import microseconds
 
 _TOKENS, _SLOTS = (1, 64, 4096), 1 << 17
 _DEVICE, _FP8 = torch.device("cuda", 0), torch.float8_e4m3fn
@@ -119,6 +120,26 @@ def calls_of(make: Callable[[int], _Call], tokens: int) -> list[_Call]:
     """Large inputs rotate through more than the L2 cache. Small ones are warm, as in a model."""
     with torch.device(_DEVICE):
         return [make(tokens) for _ in range(4)] * (2 if tokens > 64 else 25)
+
+
+def microseconds(calls: Sequence[_Call]) -> float:
+    """The median time of one of `calls`, replayed in order from a CUDA graph."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        # Holding a few results makes the calls write to different memory.
+        kept = collections.deque((call() for call in calls), maxlen=4)
+    times = []
+    for _ in range(15):
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        graph.replay()
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        times.append(1e3 * start.elapsed_time(end) / len(calls))
+    kept.clear()
+    return statistics.median(times)
 
 
 def _launch_time(call: _Call) -> float:

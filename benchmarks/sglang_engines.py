@@ -21,6 +21,14 @@ MTP = {
     "speculative_eagle_topk": 1,
     "speculative_num_draft_tokens": 4,
 }
+# How far a stock engine with these lies from one without is the measure of a fair difference.
+OTHER_KERNELS = {
+    "cuda_graph_bs_decode": None,
+    "cuda_graph_bs_prefill": None,
+    "disable_decode_cuda_graph": True,
+    "disable_prefill_cuda_graph": True,
+    "fp8_gemm_runner_backend": "triton",
+}
 _ENVIRONMENT = {
     "SGLANG_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",

@@ -7,7 +7,6 @@ Microseconds a call, in a CUDA graph of calls that each write other random slots
 """
 
 import argparse
-import statistics
 from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
@@ -15,11 +14,12 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from backends import microseconds
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 
 _TOKENS = (1, 16, 64, 256, 1024, 4096, 16384)
-_SLOTS, _CALLS, _REPLAYS = 1 << 19, 16, 30
+_SLOTS, _CALLS = 1 << 19, 16
 _FP8 = torch.float8_e4m3fn
 # Takes slots, latents and RoPE parts.
 _Writer = Callable[[Tensor, Tensor, Tensor], None]
@@ -59,18 +59,7 @@ def _vllm(layout: CacheLayout) -> tuple[_Writer, _Writer]:
 def _time(writer: _Writer, tokens: int) -> float:
     slots = (1 + torch.randperm(_SLOTS - 1))[: _CALLS * tokens].view(_CALLS, tokens)
     latent, rope = (torch.randn(_CALLS, tokens, each, dtype=torch.bfloat16) for each in (512, 64))
-    writer(slots[0], latent[0], rope[0])  # compiles
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for arguments in zip(slots, latent, rope, strict=True):
-            writer(*arguments)
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(_REPLAYS + 1)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    laps = map(torch.cuda.Event.elapsed_time, events, events[1:])
-    return 1e3 * statistics.median(laps) / _CALLS
+    return microseconds([partial(writer, *each) for each in zip(slots, latent, rope, strict=True)])
 
 
 def main() -> None:

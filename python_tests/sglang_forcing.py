@@ -7,6 +7,7 @@ from collections import Counter
 
 import torch
 
+import load
 from mlafuse.explain.options import Options
 from mlafuse.explain.prediction import explain
 from mlafuse.settings import Settings
@@ -69,6 +70,37 @@ def log_probabilities(engine, cases=CASES, vocabulary=4096, evict=0):
         decode = torch.tensor([[entry[0] for entry in step] for step in steps]).log_softmax(1)
         results[case] = {"prefill": prefill, "decode": decode.flatten().tolist()}
     return results
+
+
+def under_load(engine, requests, clients, memory_log=None):
+    """For `load`'s requests: a probe's log-probability at every step, memory, and what happened."""
+    counts = Counter()
+
+    async def send(request):
+        sampling = {"temperature": 0, "max_new_tokens": request.steps}
+        reply = await engine.async_generate(
+            input_ids=request.prompt,
+            sampling_params=sampling | {"logit_bias": {str(request.forced): 30}},
+            return_logprob=True,
+            token_ids_logprob=list(range(8)),
+            stream=request.cancelled,
+        )
+        if request.cancelled:
+            stream = reply
+            async for reply in stream:
+                if not reply["meta_info"]["finish_reason"]:
+                    engine.tokenizer_manager.abort_request(reply["meta_info"]["id"])
+        found = reply["meta_info"]
+        assert set(reply["output_ids"]) <= {request.forced}
+        counts["cancelled"] += found["finish_reason"]["type"] == "abort"
+        counts["preempted"] += found.get("num_retractions", 0)
+        counts["cached tokens"] += found.get("cached_tokens", 0)
+        steps = [
+            [entry[0] for entry in step] for step in found.get("output_token_ids_logprobs", ())
+        ]
+        return torch.tensor(steps).view(-1, 8).log_softmax(1)[:, 0].tolist()
+
+    return *engine.loop.run_until_complete(load.run(send, requests, clients, memory_log)), counts
 
 
 def after_a_reload(engine, folder):

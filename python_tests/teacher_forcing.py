@@ -72,6 +72,25 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
     return {"prefill": prefill, "decode": scores, "small": small, "cached": cached}
 
 
+def biased_scores(llm, requests):
+    """For each of `load`'s requests, its forced token's log-probability at every step."""
+    from vllm import SamplingParams
+
+    options = {"temperature": 0, "logprobs": 0, "detokenize": False}
+    outputs = llm.generate(
+        [{"prompt_token_ids": each.prompt} for each in requests],
+        [
+            SamplingParams(max_tokens=it.steps, logit_bias={it.forced: 100}, **options)
+            for it in requests
+        ],
+        use_tqdm=False,
+    )
+    return [
+        [step[request.forced].logprob for step in output.outputs[0].logprobs]
+        for request, output in zip(requests, outputs, strict=True)
+    ]
+
+
 def with_fault(llm, fault, *sizes):
     """The same with one op broken on purpose, in an engine that runs eagerly."""
     from mlafuse import ops

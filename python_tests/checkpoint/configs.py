@@ -146,6 +146,15 @@ def write(folder, config, beside=None):
     return str(folder)
 
 
+def cache_as(hub_id, cache, config, beside=None):
+    """Put a model where the hub's client finds it offline."""
+    repository, commit = Path(cache, f"models--{hub_id.replace('/', '--')}"), "1" * 40
+    for folder in ("refs", "snapshots"):
+        (repository / folder).mkdir(parents=True)
+    (repository / "refs" / "main").write_text(commit)
+    write(repository / "snapshots" / commit, config, beside)
+
+
 def explained(config, gpu="H100", beside=None, given=None, **options):
     """The explanation of `config`. `given` holds further arguments of `explain`."""
     with tempfile.TemporaryDirectory() as folder:

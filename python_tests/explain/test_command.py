@@ -5,11 +5,10 @@ import os
 import shlex
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-from checkpoint.configs import A_PARTS, fp8, model, modelopt_file, names, write
+from checkpoint.configs import A_PARTS, cache_as, fp8, model, modelopt_file, names, write
 
 
 def test_json_holds_the_documented_keys(run, tmp_path):
@@ -96,11 +95,7 @@ def test_nothing_heavy_is_imported_and_no_checkpoint_code_runs(tmp_path, host):
 
 
 def test_a_hub_id_is_read_through_the_hub_s_cache(tmp_path):
-    repository, commit = Path(tmp_path, "models--someone--tiny"), "1" * 40
-    for folder in ("refs", "snapshots"):
-        (repository / folder).mkdir(parents=True)
-    (repository / "refs" / "main").write_text(commit)
-    write(repository / "snapshots" / commit, model(), modelopt_file("FP8"))
+    cache_as("someone/tiny", tmp_path, model(), modelopt_file("FP8"))
     found = in_fresh_python("someone/tiny", HF_HUB_CACHE=str(tmp_path))
     assert "fp8-static" in found.stdout
     assert "vllm serve someone/tiny " in found.stdout

@@ -16,6 +16,11 @@ _INDICES = (torch.int64, torch.int32)
 _EMITTED = [quant for quant in Quant if quant not in (Quant.FP8_TENSOR, Quant.OTHER)]
 
 
+def name_of(dtype: torch.dtype) -> str:
+    """A dtype as the plan spells it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def mismatch(name: str, expected: object, got: object) -> InputError:
     """The error for an argument that is not what the op needs."""
     return InputError(f"{name}: expected {expected}, got {got}")

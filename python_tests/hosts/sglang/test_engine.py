@@ -15,7 +15,7 @@ import sglang_forcing as forcing
 from mlafuse.hardware import GPUS
 from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
-from sglang_engines import PLUGIN, SglangEngine
+from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -116,12 +116,6 @@ DETERMINISTIC = Launch(
     "block", FP8 | FA3 | {"enable_deterministic_inference": True}, {"store_kv", "gather_kv"}
 )
 EVERY = LAUNCHES | FAULTS | {"deterministic": DETERMINISTIC}
-NO_GRAPHS = {
-    "cuda_graph_bs_decode": None,
-    "cuda_graph_bs_prefill": None,
-    "disable_decode_cuda_graph": True,
-    "disable_prefill_cuda_graph": True,
-}
 
 
 class Run(NamedTuple):
@@ -140,9 +134,11 @@ def run_engine(models, name, variant):
     arguments, folder = {"max_total_tokens": 32768} | launch.arguments, models[launch.checkpoint]
     log, drafts = (folder.result() / f"{name}-{variant}.{kind}" for kind in ("log", "drafts"))
     environment = {"DRAFTS": str(drafts)} | (PLUGIN if variant == "mlafuse" else {})
-    if variant == "other":  # It has no graphs, and multiplies with other kernels.
-        gemm = "auto" if "fp8_gemm_runner_backend" in arguments else "triton"
-        arguments |= NO_GRAPHS | {"fp8_gemm_runner_backend": gemm}
+    if variant == "other":
+        chosen = (
+            {"fp8_gemm_runner_backend": "auto"} if "fp8_gemm_runner_backend" in arguments else {}
+        )
+        arguments |= OTHER_KERNELS | chosen
         environment["USE_TRITON_W8A8_FP8_KERNEL"] = "1"
     first = models[launch.starts_from or launch.checkpoint].result()
     engine = SglangEngine(first, log, environment, launch.in_scheduler, **arguments)

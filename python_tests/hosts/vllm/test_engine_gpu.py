@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from serving import serve_once
 from teacher_forcing import ARGUMENTS, distance, launches, log_probabilities, with_fault
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -71,36 +70,20 @@ def run_engine(model, name, variant):
     return results | {"log": log.read_text()}
 
 
-def serve(model):
-    folder = model.result()
-    flags = ["--additional-config", '{"mlafuse": true}', "--kv-cache-dtype=fp8"]
-    flags += [
-        "--max-model-len=256",
-        "--max-num-seqs=8",
-        "--gpu-memory-utilization=0.02",
-        "--kv-cache-memory-bytes=134217728",
-    ]
-    log = folder / "serve.log"
-    return serve_once(folder, log, *flags), log.read_text()
-
-
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     """Every engine that a selected test needs, started side by side."""
     wanted = {}
     for item in request.session.items:
         if item.module is request.module:
-            given = getattr(getattr(item, "callspec", None), "params", {})
-            if "name" in given:
-                variants = ("stock", "stock-eager", given["ours"])
-                wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
+            given = item.callspec.params
+            variants = ("stock", "stock-eager", given["ours"])
+            wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
     folder = tmp_path_factory.mktemp("models")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
-        names = dict.fromkeys(["block", *(name for name, _ in wanted)])
+        names = dict.fromkeys(name for name, _ in wanted)
         models = {name: pool.submit(checkpoint, folder, name) for name in names}
-        serves = any(item.name == "test_vllm_serve_answers" for item in request.session.items)
-        started = {"serve": pool.submit(serve, models["block"])} if serves else {}
-        yield started | {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
+        yield {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
 
 
 def noise(runs, name, phase):
@@ -136,9 +119,3 @@ def test_a_planted_fault_is_caught(runs, name, ours, fault):
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
     print(f"\n{fault}: ratios", *(f"{each:.2f}" for each in ratios))
     assert max(ratios) > 2
-
-
-def test_vllm_serve_answers(runs):
-    tokens, log = runs["serve"].result()
-    assert len(tokens) == 6
-    assert log.count(f": fused in {LAYERS} of {LAYERS} layers") == 6

@@ -18,8 +18,8 @@ from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import attention as attention_hooks
 from mlafuse.hosts.sglang import indexer as indexer_hooks
 from mlafuse.hosts.sglang.linears import describe_projection
-from mlafuse.hosts.sglang.pool import name_of
 from mlafuse.hosts.sglang.rivals import replaced, watched
+from mlafuse.ops.checks import name_of
 from mlafuse.plan import Cache, Launch, Layer, Mla, Obstacle
 from mlafuse.plan import sglang as rules
 from mlafuse.plan.facts import Indexer

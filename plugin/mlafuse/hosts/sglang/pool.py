@@ -12,6 +12,7 @@ from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, MlaShape, Ownership
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang.rivals import replaced
+from mlafuse.ops.checks import name_of
 from mlafuse.plan import Cache
 from mlafuse.plan.sglang import cache_of
 
@@ -23,11 +24,6 @@ SEAMS = {
         "get_key_buffer": ("layer_id",),
     }
 }
-
-
-def name_of(dtype: torch.dtype) -> str:
-    """A dtype as the plan spells it."""
-    return str(dtype).removeprefix("torch.")
 
 
 def describe_cache(pool: Any, shape: MlaShape, dtype: torch.dtype, gpu: Gpu) -> Cache:

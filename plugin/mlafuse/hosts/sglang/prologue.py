@@ -21,6 +21,7 @@ from mlafuse.hosts.sglang.backends import staging
 from mlafuse.hosts.sglang.linears import describe_projection
 from mlafuse.ops import library
 from mlafuse.ops.backends import installed_kernels
+from mlafuse.ops.checks import name_of
 from mlafuse.plan import Cache, Layer, LayerPlan, MoeChoice, Obstacle, Plan, decide
 from mlafuse.plan import sglang as rules
 from mlafuse.plan.guards import shares_input
@@ -42,7 +43,7 @@ def staging_bytes(configurator: Any, settings: Settings) -> int:
     config, gpu = configurator.model_config, library.gpu_of(_device(configurator))
 
     def cache(shape: MlaShape) -> Cache:
-        stored, own = pool.name_of(configurator.kv_cache_dtype), pool.name_of(config.dtype)
+        stored, own = name_of(configurator.kv_cache_dtype), name_of(config.dtype)
         return rules.cache_of(stored, shape.kv_lora_rank + shape.qk_rope_head_dim, shape, own, gpu)
 
     launch = describe.describe_launch(configurator.model, configurator.post_capture_kv_active)

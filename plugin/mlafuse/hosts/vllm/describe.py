@@ -19,6 +19,7 @@ from mlafuse.formats import MlaShape
 from mlafuse.hosts.vllm import describe_sparse, foreign, moe, quantisers
 from mlafuse.hosts.vllm.attention import FusedAttention, check_rope_store
 from mlafuse.hosts.vllm.linears import describe_projection
+from mlafuse.ops.checks import name_of
 from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.guards import needs_hook
@@ -164,7 +165,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     sparse = describe_sparse.attention_of(decoder)
     if sparse:
         mla = describe_sparse.describe_mla(sparse)
-        obstacles += describe_sparse.obstacles(decoder, index, mla, _name(dtype))
+        obstacles += describe_sparse.obstacles(decoder, index, mla, name_of(dtype))
         obstacles += _norm_obstacles(sparse.q_a_layernorm, Fusion.ROPE_STORE, False)
         obstacles += _norm_obstacles(sparse.kv_a_layernorm, Fusion.ROPE_STORE, False)
     elif wrapper:
@@ -185,7 +186,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     return Layer(
         index=index,
         hidden_size=hidden_size,
-        dtype=_name(dtype),
+        dtype=name_of(dtype),
         inputs=inputs,
         mla=mla,
         obstacles=tuple(obstacles),
@@ -202,10 +203,6 @@ def _passed_by_projections(owner: Any) -> Iterator[Obstacle]:
     if any(getattr(linear, "bias", None) is not None for linear in linears):
         yield Obstacle("a projection has a bias", fusion)
     yield from _norm_obstacles(owner.q_a_layernorm, Fusion.PROJECTIONS, False)
-
-
-def _name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def _describe_mla(wrapper: Any) -> Mla:
@@ -264,7 +261,7 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
         yield Obstacle(
             "the model has its own kernel for the latent norms", frozenset({Fusion.Q_NORM_QUANT})
         )
-    yield from rules.cache_obstacles(attention.kv_cache_dtype, _name(dtype))
+    yield from rules.cache_obstacles(attention.kv_cache_dtype, name_of(dtype))
     faults = {
         "the attention output is gated": wrapper.g_proj is not None,
         "the layer reads another layer's cache": attention.kv_sharing_target_layer_name,

@@ -6,7 +6,7 @@ import torch
 
 from mlafuse.formats import MlaShape, Quant, projections
 from mlafuse.ops import library, pack, replay
-from mlafuse.ops.checks import mismatch
+from mlafuse.ops.checks import mismatch, name_of
 from mlafuse.ops.native import Native
 from mlafuse.ops.prologue.call import Prologue, Stage
 
@@ -45,7 +45,7 @@ def decode_prologue(backend: Native, call: Prologue) -> None:
     # Only a build for the CPU is given other tensors.
     architecture = library.gpu_of(x.device).architecture if x.is_cuda else projections.ARCHITECTURE
     shape = MlaShape(heads, q_width, latent, nope, rope, nope)
-    dtype, quants = str(x.dtype).removeprefix("torch."), (call.a.form.quant, call.q_b.form.quant)
+    dtype, quants = name_of(x.dtype), (call.a.form.quant, call.q_b.form.quant)
     pack.require(projections.kernel_refusal(architecture, dtype, hidden, shape, quants))
     if tokens > projections.MAX_TOKENS:
         raise mismatch("x", f"at most {projections.MAX_TOKENS} tokens", tokens)
