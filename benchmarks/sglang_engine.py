@@ -23,8 +23,9 @@ import sglang_workloads as workloads
 from sglang_engines import MTP, PLUGIN, SglangEngine
 from sglang_report import BF16_CACHE, render
 
-_DECODE = ("decode 1", "decode 64")
+_DECODE = ("decode 1", "decode 8", "decode 16", "decode 64")
 _EVERY_ENGINE: dict[str, Any] = {"load_format": "dummy", "max_total_tokens": 1 << 17}
+_EVERY_ENGINE["cuda_graph_bs_decode"] = [1, 8, 16, 64]
 _FP8 = {"kv_cache_dtype": "fp8_e4m3"}
 # Name: environment, engine arguments.
 _VARIANTS: dict[str, tuple[dict[str, str], dict[str, Any]]] = {

@@ -13,6 +13,8 @@ from models import VOCABULARY
 # Name: requests, prompt tokens.
 CASES = {
     "decode 1": (1, 1024),
+    "decode 8": (8, 1024),
+    "decode 16": (16, 1024),
     "decode 64": (64, 1024),
     "decode 1, long": (1, 4096),  # so that a sparse model's indexer selects
     "prefill 4096": (4, 4096),

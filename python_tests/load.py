@@ -26,7 +26,10 @@ class Request(NamedTuple):
 
 
 def traffic(count, longest, vocabulary):
-    """Three requests in four start with some of a shared prefix, and one in ten is cancelled."""
+    """Three requests in four start with some of a shared prefix, and one in ten is cancelled.
+
+    Each wave opens with short prompts and long answers, which a host admits and cannot keep.
+    """
     generator = random.Random(0)
 
     def tokens(length):
@@ -37,13 +40,14 @@ def traffic(count, longest, vocabulary):
 
     prefixes = [[]] + [tokens(longest // 2) for _ in range(3)]
     requests = []
-    for _ in range(count):
+    for index in range(count):
         prompt = generator.choice(prefixes)[: generator.randrange(longest // 2)]
-        cancelled = generator.random() < 0.1
-        steps = longest // 8 if cancelled else 1 + length(longest // 8)
-        requests.append(
-            Request(prompt + tokens(length(longest // 3)), *tokens(1), steps, cancelled)
-        )
+        prompt += tokens(length(longest // 3))
+        steps, cancelled = 1 + length(longest // 8), generator.random() < 0.1
+        burst = index % (count // WAVES) < count // 50
+        if burst or cancelled:
+            prompt, steps = prompt[-4:] if burst else prompt, longest // 8
+        requests.append(Request(prompt, *tokens(1), steps, cancelled))
     return requests
 
 

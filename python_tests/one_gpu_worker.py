@@ -1,6 +1,7 @@
 """A worker whose ranks share the first GPU. NCCL refuses that, so they talk through gloo."""
 
 import os
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
@@ -13,6 +14,7 @@ from vllm.v1.worker import gpu_worker
 _OFF = ("ALLREDUCE_USE_SYMM_MEM", "ALLREDUCE_USE_FLASHINFER", "USE_DIRECT_DCP_A2A")
 _OFF += ("USE_DIRECT_DCP_Q_GATHER", "USE_DIRECT_DCP_KV_GATHER")
 _all_gather = torch.distributed.all_gather_into_tensor
+_send, _receive = torch.distributed.isend, torch.distributed.irecv
 _merge = sparse_attn_indexer._merge_dcp_topk_global
 
 
@@ -29,6 +31,18 @@ def _gather_bytes(output, values, *arguments, **options):
     return _all_gather(output, values, *arguments, **options)
 
 
+def _send_from_the_cpu(values, **options):
+    """Gloo sends nothing from a GPU."""
+    return _send(values.cpu(), **options)
+
+
+def _receive_on_the_cpu(values, **options):
+    handle = _receive(staged := torch.empty_like(values, device="cpu"), **options)
+    handle.wait()
+    values.copy_(staged)
+    return SimpleNamespace(wait=lambda: True, is_completed=lambda: True)
+
+
 class Worker(gpu_worker.Worker):
     def init_device(self):
         os.environ.update({f"VLLM_{name}": "0" for name in _OFF})
@@ -37,6 +51,7 @@ class Worker(gpu_worker.Worker):
         fused_allreduce_rms_norm.flashinfer_trtllm_fused_allreduce_norm = None
         shardq.direct_cp_enabled = lambda *_: False
         torch.distributed.all_gather_into_tensor = _gather_bytes
+        torch.distributed.isend, torch.distributed.irecv = _send_from_the_cpu, _receive_on_the_cpu
         sparse_attn_indexer._merge_dcp_topk_global = _merge_in_triton
         self.local_rank, current_platform.dist_backend = 0, "gloo"
         super().init_device()

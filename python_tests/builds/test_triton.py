@@ -45,7 +45,7 @@ def compiled_for(architecture, pattern=""):
 
     cpu = torch.device("cpu")
     with using(Triton(Compiler(gpu, cpu))):
-        for trial in trials.every_kernel():
+        for trial in trials.every_kernel(False):
             if trial.dtype == "bfloat16" and re.search(pattern, str(trial)):
                 bench = trials.Bench(cpu, torch.bfloat16, getattr(torch, gpu.fp8_dtype))
                 trial.run(bench, *trial.shapes)

@@ -46,14 +46,14 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     assert report.splitlines()[0].endswith("gfx942")
     assert "The triton back end cannot run: no Triton." in report
     passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
-    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"}
+    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - {"decode_prologue"}
 
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):
-    every = [each for each in trials.every_kernel() if "gather" in str(each)]
+    every = [each for each in trials.every_kernel(False) if "gather" in str(each)]
     with (
         patch.object(Native, "gather_kv"),
-        patch.object(trials, "every_kernel", lambda: every),
+        patch.object(trials, "every_kernel", lambda _: every),
         patch.object(command, "_CASES", command._CASES[:1]),
     ):
         assert command.run() == 1
@@ -61,8 +61,10 @@ def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, ca
 
 
 @pytest.mark.gpu
-def test_this_gpu_passes():
+def test_this_gpu_passes(capsys):
     assert command.run() == 0
+    report = capsys.readouterr().out
+    assert ("decode_prologue(" in report) == report.splitlines()[0].endswith("sm90")
 
 
 def test_a_wrong_rope_fails(capsys):

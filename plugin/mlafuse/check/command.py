@@ -12,8 +12,9 @@ from mlafuse import __version__
 from mlafuse.check import trials
 from mlafuse.check.formats import relative_error
 from mlafuse.check.layer import Layer
-from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats import Activation, CacheLayout, projections
 from mlafuse.ops import backends, library
+from mlafuse.ops.checks import name_of
 from mlafuse.plan.guards import backend_for, backend_refusal, candidates
 from mlafuse.settings import Backend, Settings
 
@@ -88,10 +89,10 @@ def _machine(device: torch.device) -> Iterator[str]:
 def _kernels(backend: Backend, device: torch.device) -> int:
     """Print a line for each kernel, and count those that fail."""
     print(f"\nThe {backend} kernels against the reference:")
-    failures = 0
-    for trial in trials.every_kernel():
+    failures, hopper = 0, library.gpu_of(device).architecture == projections.ARCHITECTURE
+    for trial in trials.every_kernel(hopper and backend == Backend.NATIVE):
         # Named first, in case the kernel takes the process down.
-        print(f"{trial!s:<58}{trial.dtype:<10}", end="", flush=True)
+        print(f"{trial!s:<57} {trial.dtype:<10}", end="", flush=True)
         miss = trial.miss(backend, device)
         print(f"FAILED, {miss}" if miss else "ok")
         failures += bool(miss)
@@ -111,6 +112,6 @@ def _layers(device: torch.device) -> int:
         agrees = all(error <= _TOLERANCE for error in errors)
         failures += not agrees
         figures = "".join(f"{error:>9.2%}" for error in errors)
-        label = f"{name:<27}{layout:<12}{str(dtype).removeprefix('torch.'):<10}"
+        label = f"{name:<27}{layout:<12}{name_of(dtype):<10}"
         print(f"{label}{figures}  {'ok' if agrees else 'FAILED'}")
     return failures

@@ -12,10 +12,10 @@ from mlafuse import ops
 from mlafuse.check.formats import dequantise, empty_cache, index_keys, read_cache, relative_error
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Ownership, Quant, ScaleLayout
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
-from mlafuse.formats.projections import BLOCK, MAX_TOKENS
+from mlafuse.formats.projections import BLOCK, MAX_TOKENS, QUANTS
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.ops import backends, library
-from mlafuse.plan import Plan
+from mlafuse.plan import LayerPlan, Plan
 from mlafuse.plan.facts import Pattern
 from mlafuse.settings import Backend, Fusion
 
@@ -112,8 +112,11 @@ class Trial(NamedTuple):
         return None if error <= self.tolerance else f"is off by {error:.1%}"
 
 
-def every_kernel() -> Iterator[Trial]:
-    """Trials of every op in every format, mostly at DeepSeek-V3's shapes."""
+def every_kernel(projections: bool) -> Iterator[Trial]:
+    """Trials of every op in every format, mostly at DeepSeek-V3's shapes.
+
+    Few back ends have the fused `projections`.
+    """
     yield Trial("bfloat16", _every_fp8)
     yield Trial("bfloat16", _every_fp4)
     for name in _FORMS:
@@ -124,6 +127,8 @@ def every_kernel() -> Iterator[Trial]:
     for layout in CacheLayout:
         yield Trial("bfloat16", _rope_store, (shape, layout))
         yield Trial("bfloat16", _store_kv, (shape, layout))
+    for form in map(Activation, QUANTS if projections else ()):
+        yield Trial("bfloat16", _decode_prologue, (7168, shape, CacheLayout.FP8, form, form))
     # These heads fit no tile, so a GEMM makes the absorbed query.
     yield Trial("float16", _rope_store, (MlaShape(5, 768, 256, 72, 32, 64), CacheLayout.FP8))
     for dtype in "bfloat16", "float16":
@@ -136,68 +141,35 @@ def of_plan(plan: Plan) -> Iterator[Trial]:
     """A trial of every kernel that `plan` can launch. With Triton, they compile every variant."""
     forms = [_PATTERN_FORMS[name] for name, verdict in plan.patterns.items() if verdict.enabled]
     for each in plan.layers:
-        layer, fusions = each.layer, each.fusions
-        for form in filter(None, [fusions[Fusion.INPUT_NORM_QUANT].emits, *forms]):
-            takes = not norm_refusal("x", layer.hidden_size, form.quant.span)
-            if takes and layer.dtype in ("bfloat16", "float16"):
-                yield Trial(
-                    layer.dtype,
-                    _norm_quant,
-                    (
-                        layer.hidden_size,
-                        form,
-                    ),
-                )
-        if not layer.mla:
-            continue
-        if fusions[Fusion.INPUT_NORM].enabled:
-            yield Trial(
-                layer.dtype,
-                _norm_quant,
-                (
-                    layer.hidden_size,
-                    Activation(Quant.NONE),
-                ),
-            )
-        if emitted := fusions[Fusion.Q_NORM_QUANT].emits:
-            yield Trial(
-                layer.dtype,
-                _norm_quant,
-                (
-                    layer.mla.shape.q_lora_rank,
-                    emitted,
-                ),
-            )
-        elif layer.bundle and fusions[Fusion.ROPE_STORE].enabled:  # its hook does the q norm too
-            yield Trial(layer.dtype, _norm, (layer.mla.shape.q_lora_rank,))
-        if fusions[Fusion.ROPE_STORE].enabled:
-            yield Trial(
-                layer.dtype,
-                _rope_store,
-                (
-                    layer.mla.shape,
-                    layer.mla.cache.layout,
-                ),
-            )
-        if fusions[Fusion.PROJECTIONS].enabled and layer.mla.q_b_proj:
-            pair = (each.accepts or _PLAIN for each in (layer.inputs[0], layer.mla.q_b_proj))
-            facts = layer.hidden_size, layer.mla.shape, layer.mla.cache.layout, *pair
-            yield Trial(layer.dtype, _decode_prologue, facts)
-        if fusions[Fusion.CONCAT_K].enabled:
-            yield Trial(layer.dtype, _concat_k, (layer.mla.shape,))
-        if layer.mla.indexer and fusions[Fusion.INDEXER].enabled:
-            yield Trial(layer.dtype, _indexer, (layer.mla.indexer.num_heads,))
-        if plan.launch.pooled and fusions[Fusion.STORE_KV].enabled:
-            yield Trial(
-                layer.dtype,
-                _store_kv,
-                (
-                    layer.mla.shape,
-                    layer.mla.cache.layout,
-                ),
-            )
-        if plan.launch.pooled and fusions[Fusion.GATHER_KV].enabled:
-            yield Trial(layer.dtype, _gather_kv, (layer.mla.shape,))
+        if each.layer.dtype in ("bfloat16", "float16"):
+            runs = _of_layer(each, forms)
+            yield from (Trial(each.layer.dtype, run, tuple(shapes)) for run, *shapes in runs)
+
+
+def _of_layer(plan: LayerPlan, patterns: Sequence[Activation]) -> Iterator[tuple[Any, ...]]:
+    layer, mla, fusions = plan.layer, plan.layer.mla, plan.fusions
+    fused = {name for name in fusions if fusions[name].enabled}
+    plain = _PLAIN if Fusion.INPUT_NORM in fused else None
+    for form in filter(None, [fusions[Fusion.INPUT_NORM_QUANT].emits, *patterns, plain]):
+        if not norm_refusal("x", layer.hidden_size, form.quant.span):
+            yield _norm_quant, layer.hidden_size, form
+    if not mla:
+        return
+    shape, layout = mla.shape, mla.cache.layout
+    if emitted := fusions[Fusion.Q_NORM_QUANT].emits:
+        yield _norm_quant, shape.q_lora_rank, emitted
+    elif Fusion.PROJECTIONS in fused or (layer.bundle and Fusion.ROPE_STORE in fused):
+        yield _norm, shape.q_lora_rank  # their hooks do the q norm too
+    forms = [each.form for each in (*layer.inputs[:1], mla.q_b_proj) if each]
+    others = {
+        Fusion.ROPE_STORE: (_rope_store, shape, layout),
+        Fusion.PROJECTIONS: (_decode_prologue, layer.hidden_size, shape, layout, *forms),
+        Fusion.CONCAT_K: (_concat_k, shape),
+        Fusion.INDEXER: (_indexer, mla.indexer and mla.indexer.num_heads),
+        Fusion.STORE_KV: (_store_kv, shape, layout),
+        Fusion.GATHER_KV: (_gather_kv, shape),
+    }
+    yield from (others[name] for name in others if name in fused)
 
 
 def _norm_quant(bench: Bench, width: int, form: Activation) -> list[Tensor]:

@@ -27,8 +27,8 @@ ENVIRONMENT = {
 MODEL = {
     "hidden_size": 2048,
     "intermediate_size": 128,
-    "num_attention_heads": 10,
-    "num_key_value_heads": 10,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
     "q_lora_rank": 768,
     "qk_nope_head_dim": 192,
     "vocab_size": 256,

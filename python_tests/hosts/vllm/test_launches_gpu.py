@@ -45,6 +45,8 @@ LAUNCHES = {
     "prefetch offload": {"offload_group_size": 1, "offload_num_in_group": 1},
     "tensor parallel": TWO_RANKS,
     "context parallel": TWO_RANKS | {"decode_context_parallel_size": 2},
+    "expert parallel": TWO_RANKS | {"enable_expert_parallel": True},
+    "pipeline parallel": TWO_RANKS | {"tensor_parallel_size": 1, "pipeline_parallel_size": 2},
     "no group pattern": {
         "worker_cls": "groupless_worker.Worker",
         "linear_backend": "triton",
@@ -152,11 +154,11 @@ def assert_fused(log, layers):
 
 @pytest.mark.parametrize(
     ("model", "launch"),
-    [*product(MODELS, list(LAUNCHES)[1:-2]), ("moe", "no group pattern")],
+    [*product(MODELS, list(LAUNCHES)[1:6]), *product(["moe"], list(LAUNCHES)[6:-1])],
 )
 def test_same_answers(runs, model, launch):
     got = runs[model, launch, "mlafuse"].result()
-    assert_fused(got["log"], LAYERS)
+    assert_fused(got["log"], 2 if launch == "pipeline parallel" else LAYERS)
     assert_close(runs, model, launch, got)
 
 
