@@ -95,8 +95,11 @@ class _Done(Exception):
     pass
 
 
-def _after_passes(config, function, *inputs):
-    """Inductor's graph of `function` once vLLM's passes have run."""
+def _after_passes(config, function, *inputs, results=None):
+    """Inductor's graph of `function` once vLLM's passes have run.
+
+    Given a list for its `results`, the graph is also compiled and run.
+    """
     import torch
     from torch._inductor.compile_fx import compile_fx
     from vllm.compilation.passes.inductor_pass import pass_context
@@ -114,7 +117,8 @@ def _after_passes(config, function, *inputs):
         manager(graph)
         graph.lint()
         graphs.append(graph)
-        raise _Done
+        if results is None:
+            raise _Done
 
     options = config.compilation_config.inductor_compile_config | {
         "pre_grad_custom_pass": VllmIRInplaceFunctionalizationPass(config),
@@ -129,9 +133,9 @@ def _after_passes(config, function, *inputs):
     )
     with torch.inference_mode(), pass_context(Range(1, 256)), set_forward_context(None, config):
         try:
-            compiled(*inputs)
+            results += compiled(*inputs)
         except Exception:
-            if not graphs:
+            if results is not None or not graphs:
                 raise
     return graphs[0], [type(each).__name__ for each in manager.passes]
 
@@ -260,6 +264,36 @@ def _eager_ops(model, config):
     return seen
 
 
+def _folded_against_eager(model, config):
+    """The relative errors of two layers' norms and projections, compiled to the end and run."""
+    import torch
+    from vllm.forward_context import set_forward_context
+    from vllm.utils.torch_utils import _encode_layer_name
+
+    from mlafuse.check.formats import relative_error
+
+    for parameter in model.parameters():
+        parameter.data.normal_(parameter.dim() == 1, 0.02)
+    for layer in model.model.layers:
+        layer.self_attn.fused_qkv_a_proj._use_min_latency_gemm = False  # it has no CPU kernel
+
+    def run(x, positions):
+        x, residual = x * 2, x.roll(1, 1)
+        for layer in model.model.layers:
+            normed, residual = layer.input_layernorm(x, residual)
+            name = _encode_layer_name(layer.self_attn.mla_attn.mla_attn.layer_name)
+            given = normed, None, None, 0.0, positions, name, [8 * 192, 2112, 16], True
+            query, latents, _ = torch.ops.mlafuse.vllm_project(*given)
+            x = torch.cat([query, latents], 1).repeat(1, 2)[:, :7168] * 2
+        return x, residual + 1
+
+    inputs, results = (torch.randn(20, 7168).bfloat16(), torch.arange(20)), []
+    graph, _ = _after_passes(config, run, *inputs, results=results)
+    assert "vllm_add_project" in str(graph)
+    with torch.inference_mode(), set_forward_context(None, config):
+        return [relative_error(*pair) for pair in zip(results, run(*inputs), strict=True)]
+
+
 def _survey():
     results = {}
     for name, (launch, _) in EAGER.items():
@@ -286,6 +320,8 @@ def _survey():
                 for node in graph.nodes
                 if "_project" in f"{node.target}{node.args[:1] if node.kwargs else ''}"
             ]
+            if name == "wide, bf16":
+                results["folded"] = _folded_against_eager(model, config)
     return results
 
 
@@ -322,6 +358,10 @@ def test_hooks_where_nothing_is_compiled(survey, name):
 @pytest.mark.parametrize("name", PROJECTING)
 def test_the_input_norm_moves_into_the_op_that_projects(survey, name):
     assert survey[name] == PROJECTING[name][1]
+
+
+def test_the_folded_graph_gives_the_same_results(survey):
+    assert max(survey["folded"]) < 0.01
 
 
 def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
