@@ -14,6 +14,7 @@ struct AProjection {
   int32_t tokens, slots;
   int32_t release;  // the step before which the next kernel may start
   int32_t first;    // whether this is the op's first kernel
+  int32_t hold;     // the step before which the weights let a block's own staging finish
 };
 
 template <bool kFp8, int kWidth>
@@ -28,21 +29,43 @@ struct AShape {
 
   struct Fixed {
     Ring ring;
+    Signal normed;
     typename Rows::Mail mail;
   };
 
+  // Unless the block stages its input, a slot holds the step's share of that after the weights.
+  // At the end the slots hold the teams' sums.
   struct Memory : Arena {
-    int sums, values, scales, slots;
+    static constexpr int kStepScales = kFp8 ? kTeams * kScaleBytes : 0;
+
+    int values, scales, slot_bytes, slots;
 
     __host__ __device__ Memory(const AProjection& p, bool stages) {
       take(sizeof(Fixed));
-      sums = take(p.tokens * Sizes::kSumsPitch * sizeof(float));
       values = take(stages ? Sizes::kStagedPitch : 0);
-      scales = take(stages ? Sizes::kGroups * sizeof(float) : 0);
+      scales = take(stages ? Sizes::kGroups * kScaleBytes : 0);
+      slot_bytes = Sizes::kSlotBytes + (stages ? 0 : kStepScales + p.tokens * Sizes::kPitch);
       bytes = (bytes + 127) & ~127;
-      slots = take(p.slots * Sizes::kSlotBytes);
+      slots = take(p.slots * slot_bytes);
     }
   };
+  static_assert(kMaxTokens * Sizes::kSumsPitch * sizeof(float) <= Sizes::kSlotBytes);
+
+  static MLAFUSE_DEVICE Staged input_in(uint8_t* slot) {
+    uint8_t* scales = slot + Sizes::kSlotBytes;
+    return staged_at(scales + Memory::kStepScales, scales, Sizes::kPitch);
+  }
+
+  static MLAFUSE_DEVICE void fetch_input(const AProjection& p, Signal& filled, uint8_t* slot,
+                                         int step) {
+    const Staged to = input_in(slot);
+    const uint8_t* from = p.staged.values + step * Sizes::kStepBytes;
+    if (kFp8) filled.fetch(to.scales, p.staged.scales + step * kTeams, Memory::kStepScales);
+#pragma unroll 2
+    for (int token = 0; token < p.tokens; ++token) {
+      filled.fetch(to.values + token * to.pitch, from + token * p.staged.pitch, Sizes::kStepBytes);
+    }
+  }
 };
 
 // Stages a token a block.
@@ -77,15 +100,31 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     const bool stages = kStages && team < Shape::Rows::kThreads / kTeam;
     if (stages) rows.prefetch_gain();
     fixed.ring.template open<Shape::kTeams>(team);
+    if (kStages && threadIdx.x == 0) fixed.normed.open(1);
     __syncthreads();
     if (p.first) await_previous_kernel();
+    const auto slot = [&](int i) { return shared + memory.slots + i * memory.slot_bytes; };
+    // Blocks start at different columns, so that they do not all ask for the same input at once.
+    const auto part = [&](int step) -> int {
+      return (step + blockIdx.x) % Multiplier::kSteps;
+    };
 
     if (team == Shape::kTeams) {
       if (!is_elected()) return;
+      const int more = kStages ? 0 : Shape::Memory::kStepScales + p.tokens * Multiplier::kStepBytes;
 #pragma unroll 1
-      for (int step = 0; step < Multiplier::kSteps; ++step) {
+      for (int step = 0, inputs = 0; step < Multiplier::kSteps; ++step, at.advance()) {
         if (step == p.release) release_next_kernel();
-        Multiplier::fill(fixed.ring, shared + memory.slots, at, p.weights, first_row, step);
+        if (kStages && step == p.hold) fixed.normed.await(0);
+        Multiplier::fill(fixed.ring, at, slot(at.slot), p.weights, first_row, part(step), more);
+        // The ring fills with weights while the input is still being made.
+        if (kStages || (!p.first && step + 1 < p.slots)) continue;
+        if (!inputs) await_previous_kernel();
+#pragma unroll 1
+        for (; inputs <= step; ++inputs) {
+          const int i = at.slot - (step - inputs);
+          Shape::fetch_input(p, fixed.ring.filled[i], slot(i), part(inputs));
+        }
       }
       return;
     }
@@ -93,35 +132,27 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     Multiplier product(team, p.tokens);
     const float block_scales = product.block_scales(p.weights, p.input.per_token, first_row);
     const float2 row_scales = product.row_scales(p.weights, p.input.per_token, first_row);
-    Staged staged = p.staged;
+    const Staged own =
+        staged_at(shared + memory.values, shared + memory.scales, Multiplier::kStagedPitch);
     if constexpr (kStages) {
-      staged = {shared + memory.values, reinterpret_cast<float*>(shared + memory.scales),
-                Multiplier::kStagedPitch};
       if (stages) {
         rows.read_gain();
         rows.norm(0, fixed.mail, false);
-        rows.write(0, staged);
+        if (threadIdx.x == 0) fixed.normed.arrive();
+        rows.write(0, own);
         if (blockIdx.x == 0) rows.copy_normed(0);
       }
       sync_first<Shape::kThreads>();
-    } else {
-      await_previous_kernel();
     }
-    // Global memory is read two steps ahead.
-    constexpr int kAhead = kStages ? 1 : 2;
-    typename Multiplier::Operand x[kAhead];
-#pragma unroll
-    for (int i = 0; i < kAhead; ++i) x[i] = product.read(staged, i);
 #pragma unroll 1
-    for (int first = 0; first < Multiplier::kSteps; first += kAhead) {
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const int step = first + i;
-        product.add(fixed.ring, shared + memory.slots, at, x[i], block_scales, step);
-        if (step + kAhead < Multiplier::kSteps) x[i] = product.read(staged, step + kAhead);
-      }
+    for (int step = 0; step < Multiplier::kSteps; ++step, at.advance()) {
+      fixed.ring.await(at);
+      const auto x =
+          kStages ? product.read(own, part(step)) : product.read(Shape::input_in(slot(at.slot)), 0);
+      product.add(fixed.ring, at, slot(at.slot), x, block_scales, part(step));
     }
-    float* sums = reinterpret_cast<float*>(shared + memory.sums);
+    sync_first<Shape::kThreads>();
+    float* sums = reinterpret_cast<float*>(slot(0));
     product.finish(sums, row_scales, [&](int token, uint32_t pair) {
       store(p.latents.at<uint16_t>(token) + first_row + product.pair_row(), pair);
     });

@@ -19,7 +19,7 @@ struct Prologue {
   Keys keys;
   Queries queries;
   Rotary rotary;
-  // The A projection's result, then room for its input and scales: ops/prologue/call.py. The
+  // The A projection's result, then room for its input as 16 bits, or as FP8 and scales. The
   // latents' views in `q_input` and `keys` are made from it here.
   uint8_t* scratch;
   int32_t tokens, hidden, q_width;
@@ -29,7 +29,7 @@ struct Prologue {
 
   Staged staged(int pitch) const {
     uint8_t* values = scratch + 2 * tokens * latents_width();
-    return {values, reinterpret_cast<float*>(values + 2 * tokens * hidden), pitch};
+    return staged_at(values, values + tokens * hidden, pitch);
   }
 };
 
@@ -40,9 +40,10 @@ const char* launch_a_projection(const Prologue& p, const Queue& queue) {
   a.tokens = p.tokens;
   const int blocks = p.latents_width() / Shape::kRows, steps = Shape::Sizes::kSteps;
   const bool ready = !kFp8 && !p.a_input.gain, stages = !ready && p.tokens == 1;
-  // Reads of the input queue behind the weights, so they want a short ring. Staging needs a long
-  // one to hide behind.
-  a.slots = std::min(steps, !stages ? (kFp8 ? 3 : 4) : p.queries.count > 16 ? 8 : 6);
+  // The rings leave room for a block of the next kernel, unless that is too large anyway.
+  const int slots = stages ? (p.queries.count > 16 ? 8 : 6) : p.tokens > kTileTokens ? 3 : 4;
+  a.slots = std::min(steps, slots);
+  a.hold = p.a_input.gain ? 2 : steps;
   a.release = steps < 8 ? 0 : steps - (p.tokens == 1 ? 6 : 3);
   a.first = ready || stages;
   if (ready) {
@@ -81,8 +82,12 @@ const char* launch_q_projection(const Prologue& p, const Queue& queue) {
   q.up_waits = heads > 8;
   q.weights_wait = heads > 8 && q.rounds == 1 && p.tokens > 1;
   while (typename Shape::Memory(q).bytes > kMaxSharedBytes) --q.slots;
-  const auto kernel = p.tokens <= kTileTokens ? q_projection_kernel<kFp8, kWidth, kNope, 1>
-                                              : q_projection_kernel<kFp8, kWidth, kNope, 2>;
+  void (*const kernels[2][2])(QProjection) = {
+      {q_projection_kernel<kFp8, kWidth, kNope, 1, false>,
+       q_projection_kernel<kFp8, kWidth, kNope, 1, true>},
+      {q_projection_kernel<kFp8, kWidth, kNope, 2, false>,
+       q_projection_kernel<kFp8, kWidth, kNope, 2, true>}};
+  const auto kernel = kernels[p.tokens > kTileTokens][q.rounds > 1];
   const int bytes = typename Shape::Memory(q).bytes;
   return launch_sharing(kernel, {blocks, Shape::kThreads + kTeam, bytes, Shape::kBlocks}, queue, q);
 }

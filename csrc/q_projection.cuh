@@ -58,8 +58,7 @@ struct QShape {
       }
     });
     if (kFp8 && rows.part < kBlocks) {
-      float* at = to.scales + token * Rows::kGroups + rows.group;
-      signal.send(at, __float_as_uint(scale), rows.part);
+      signal.send(&to.scales[rows.group][token], __float_as_uint(scale), rows.part);
     }
     rows.copy_normed(token);
   }
@@ -71,7 +70,7 @@ struct QShape {
       take(sizeof(Fixed));
       sums = take(p.tokens * Sizes::kSumsPitch * sizeof(float));
       values = take(p.tokens * Sizes::kStagedPitch);
-      scales = take(p.tokens * Sizes::kGroups * sizeof(float));
+      scales = take(Sizes::kGroups * kScaleBytes);
       queries = take((p.rounds > 1 ? 2 : 1) * p.tokens * kQueryPitch * sizeof(uint16_t));
       bytes = (bytes + 127) & ~127;
       slots = take(p.slots * Sizes::kSlotBytes);
@@ -181,7 +180,8 @@ MLAFUSE_DEVICE void write_keys(const QProjection& p, int lane) {
   }
 }
 
-template <bool kFp8, int kWidth, int kNope, int kTiles>
+// Without kRounds a cluster has one head, and keeps nothing in registers for another.
+template <bool kFp8, int kWidth, int kNope, int kTiles, bool kRounds>
 __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
     q_projection_kernel(const __grid_constant__ QProjection p) {
   if constexpr (MLAFUSE_FOR_SM90) {
@@ -192,9 +192,11 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
     auto& fixed = *reinterpret_cast<typename Shape::Fixed*>(shared);
     const int team = team_index(), lane = threadIdx.x % kTeam;
     const int rank = blockIdx.x % Shape::kBlocks, clusters = gridDim.x / Shape::kBlocks;
-    const int first_head = blockIdx.x / Shape::kBlocks, heads = p.queries.count;
+    const int first_head = blockIdx.x / Shape::kBlocks;
+    const int rounds = kRounds ? (p.queries.count - first_head - 1) / clusters + 1 : 1;
     const auto first_row = [&](int head) { return head * Shape::kHead + rank * Shape::kRows; };
-    Ring::Cursor at(p.slots, ((heads - first_head - 1) / clusters + 1) * Multiplier::kSteps);
+    Ring::Cursor at(p.slots, rounds * Multiplier::kSteps);
+    const auto slot = [&] { return shared + memory.slots + at.slot * Multiplier::kSlotBytes; };
     fixed.ring.template open<Shape::kTeams>(team);
     if (team >= Shape::kTeams - 2 && is_elected()) {
       (team == Shape::kTeams ? fixed.staged : fixed.delivered[team % 2]).open(1);
@@ -204,15 +206,14 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
 
     if (team == Shape::kTeams) {
       if (is_elected()) {
-        constexpr int kScaleBytes = kFp8 ? Multiplier::kGroups * sizeof(float) : 0;
-        fixed.staged.arrive_expecting(p.tokens * (Multiplier::kRowBytes + kScaleBytes));
+        constexpr int kScales = kFp8 ? Multiplier::kGroups * sizeof(float) : 0;
+        fixed.staged.arrive_expecting(p.tokens * (Multiplier::kRowBytes + kScales));
         if (p.weights_wait) await_previous_kernel();
 #pragma unroll 1
-        for (int head = first_head; head < heads; head += clusters) {
+        for (int round = 0, head = first_head; round < rounds; ++round, head += clusters) {
 #pragma unroll 1
-          for (int step = 0; step < Multiplier::kSteps; ++step) {
-            Multiplier::fill(fixed.ring, shared + memory.slots, at, p.weights, first_row(head),
-                             step);
+          for (int step = 0; step < Multiplier::kSteps; ++step, at.advance()) {
+            Multiplier::fill(fixed.ring, at, slot(), p.weights, first_row(head), step);
           }
         }
       }
@@ -244,8 +245,8 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
     }
     await_previous_kernel();
 
-    const Staged staged{shared + memory.values, reinterpret_cast<float*>(shared + memory.scales),
-                        Multiplier::kStagedPitch};
+    const Staged staged =
+        staged_at(shared + memory.values, shared + memory.scales, Multiplier::kStagedPitch);
     if (stages) {
       const int token = rank + rows.row * Shape::kBlocks;
       if (from_lane(token, 0) < p.tokens) {
@@ -258,7 +259,7 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
     if (absorbs && p.up_waits) up.start(first_head);
     fixed.staged.await(0);
 #pragma unroll 1
-    for (int head = first_head, round = 0; head < heads; head += clusters, ++round) {
+    for (int round = 0, head = first_head; round < rounds; ++round, head += clusters) {
       if (round) sync_first<Shape::kThreads>();
       Signal& delivered = fixed.delivered[round % 2];
       if (threadIdx.x == 0) delivered.arrive_expecting(p.tokens * Shape::kHead * sizeof(uint16_t));
@@ -269,9 +270,10 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
 
       Multiplier product = blank;
 #pragma unroll 1
-      for (int step = 0; step < Multiplier::kSteps; ++step) {
-        product.add(fixed.ring, shared + memory.slots, at, product.read(staged, step),
-                    block_scales, step);
+      for (int step = 0; step < Multiplier::kSteps; ++step, at.advance()) {
+        const auto x = product.read(staged, step);
+        fixed.ring.await(at);
+        product.add(fixed.ring, at, slot(), x, block_scales, step);
       }
       float* sums = reinterpret_cast<float*>(shared + memory.sums);
       product.finish(sums, row_scales, [&](int token, uint32_t pair) {
@@ -281,14 +283,14 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
       });
 
       const int next = head + clusters;
-      if (next < heads) {
+      if (round + 1 < rounds) {
         block_scales = blank.block_scales(p.weights, p.input.per_token, first_row(next));
         row_scales = blank.row_scales(p.weights, p.input.per_token, first_row(next));
       }
       if (absorbs) {
         uint4 columns[kNope / 16];
         up.read(columns);
-        if (next < heads) up.start(next);
+        if (round + 1 < rounds) up.start(next);
         delivered.await(round / 2 % 2);
         up.absorb(columns, query(min(lane % 16, p.tokens - 1)), head, query_scale);
       } else {

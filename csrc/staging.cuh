@@ -6,6 +6,7 @@
 
 namespace mlafuse {
 
+constexpr int kMaxTokens = 16;
 constexpr int kGroup = 128;  // values that share a scale, and rows of weights that do
 
 struct Input {
@@ -19,9 +20,13 @@ struct Input {
 // Rows ready to be multiplied. FP8 rows have a scale for each group, though all may be the same.
 struct Staged {
   uint8_t* values;
-  float* scales;
+  float (*scales)[kMaxTokens];  // by group, then token
   int32_t pitch;
 };
+
+__host__ __device__ inline Staged staged_at(uint8_t* values, uint8_t* scales, int pitch) {
+  return {values, reinterpret_cast<float(*)[kMaxTokens]>(scales), pitch};
+}
 
 // Lets the compiler drop the encoder for other GPUs' FP8.
 MLAFUSE_DEVICE Quantiser for_e4m3fn(Quantiser quantiser) {
@@ -127,7 +132,7 @@ struct Stager {
   MLAFUSE_DEVICE void write(int token, const Staged& to) const {
     uint8_t* values = to.values + token * to.pitch;
     const float scale = emit([&](int offset, uint4 bits) { store(values + offset, bits); });
-    if (kFp8 && part == 0) to.scales[token * kGroups + group] = scale;
+    if (kFp8 && part == 0) to.scales[group][token] = scale;
   }
 
   MLAFUSE_DEVICE void copy_normed(int token) const {

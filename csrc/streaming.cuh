@@ -8,9 +8,9 @@
 
 namespace mlafuse {
 
-constexpr int kMaxTokens = 16;
 constexpr int kTileRows = 16, kTileTokens = 8;  // of one tensor-core instruction
 constexpr int kChunkBytes = 128;                // of each row, that a team multiplies in a step
+constexpr int kScaleBytes = kMaxTokens * 4;     // of a group
 constexpr int kRowPadding = 64;                 // puts neighbouring rows in different banks
 
 struct Weights {
@@ -37,6 +37,8 @@ struct Ring {
     }
   };
 
+  MLAFUSE_DEVICE void await(const Cursor& at) { filled[at.slot].await(at.lap & 1); }
+
   // By the kTeams that read and the one that fills, since a team opens only one signal at a time.
   // A barrier must follow.
   template <int kTeams>
@@ -61,23 +63,22 @@ struct Product {
   static constexpr int kRowTiles = kRows / kTileRows;
   static_assert(kSteps * kStepBytes == kRowBytes && kGroup % kRows == 0);
 
-  static MLAFUSE_DEVICE void fill(Ring& ring, uint8_t* slots, Ring::Cursor& at, const Weights& w,
-                                  int first_row, int step) {
+  // Waits until the slot is free and fetches its weights. `more` bytes are the caller's to fetch.
+  static MLAFUSE_DEVICE void fill(Ring& ring, const Ring::Cursor& at, uint8_t* slot,
+                                  const Weights& w, int first_row, int step, int more = 0) {
     if (at.lap) ring.emptied[at.slot].await(~at.lap & 1);
     Signal& filled = ring.filled[at.slot];
-    filled.arrive_expecting(kRows * kStepBytes);
-    uint8_t* to = slots + at.slot * kSlotBytes;
+    filled.arrive_expecting(kRows * kStepBytes + more);
     const uint8_t* from = w.data + first_row * w.pitch + step * kStepBytes;
 #pragma unroll 4
-    for (int i = 0; i < kRows; ++i) filled.fetch(to + i * kPitch, from + i * w.pitch, kStepBytes);
-    at.advance();
+    for (int i = 0; i < kRows; ++i) filled.fetch(slot + i * kPitch, from + i * w.pitch, kStepBytes);
   }
 
   // A lane's share of the tokens' chunk. A sum does not care about the order of its terms, so it is
   // two runs of 16 bytes, as is its share of a row of weights.
   struct Operand {
     uint4 bits[kTiles][2];
-    float scales[kTiles][2];
+    float2 scales[kTiles];
   };
 
   const int team, tokens;
@@ -86,7 +87,7 @@ struct Product {
 
   MLAFUSE_DEVICE Product(int team, int tokens) : team(team), tokens(tokens) {}
 
-  // The last token stands in for those that are missing.
+  // Missing tokens get the last one's values and any scale. Their sums are dropped.
   MLAFUSE_DEVICE Operand read(const Staged& from, int step) const {
     const int chunk = step * kTeams + team;
     Operand x;
@@ -94,12 +95,9 @@ struct Product {
     for (int t = 0; t < kTiles; ++t) {
       const int token = min(t * kTileTokens + quad, tokens - 1);
       const uint8_t* at = from.values + (token * from.pitch + part * 16) + chunk * kChunkBytes;
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        x.bits[t][i] = load(at + i * kChunkBytes / 2);
-        const int column = min(t * kTileTokens + 2 * part + i, tokens - 1);
-        if constexpr (kFp8) x.scales[t][i] = from.scales[column * kGroups + chunk];
-      }
+      x.bits[t][0] = load(at);
+      x.bits[t][1] = load(at + kChunkBytes / 2);
+      if (kFp8) x.scales[t] = reinterpret_cast<float2*>(from.scales[chunk] + t * kTileTokens)[part];
     }
     return x;
   }
@@ -111,13 +109,11 @@ struct Product {
     return *w.scales.at<float>(first_row / kGroup, step * kTeams + team);
   }
 
-  // Consumes the next slot.
-  MLAFUSE_DEVICE void add(Ring& ring, const uint8_t* slots, Ring::Cursor& at, const Operand& x,
+  // Consumes a slot that has been filled.
+  MLAFUSE_DEVICE void add(Ring& ring, const Ring::Cursor& at, const uint8_t* slot, const Operand& x,
                           float block_scales, int step) {
-    const uint8_t* from =
-        slots + at.slot * kSlotBytes + (quad * kPitch + team * kChunkBytes + part * 16);
+    const uint8_t* from = slot + (quad * kPitch + team * kChunkBytes + part * 16);
     const float scale = kFp8 && kSteps > 1 ? from_lane(block_scales, step) : block_scales;
-    ring.filled[at.slot].await(at.lap & 1);
     float products[kRowTiles][kTiles][4]{};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -131,10 +127,10 @@ struct Product {
       finish_reading();
       ring.emptied[at.slot].arrive();
     }
-    at.advance();
     if constexpr (kFp8) {
       each_sum([&](int r, int t, int i) {
-        sums[r][t][i] = fmaf(products[r][t][i], x.scales[t][i % 2] * scale, sums[r][t][i]);
+        const float both = (i % 2 ? x.scales[t].y : x.scales[t].x) * scale;
+        sums[r][t][i] = fmaf(products[r][t][i], both, sums[r][t][i]);
       });
     }
   }
