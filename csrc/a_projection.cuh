@@ -110,23 +110,24 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     };
 
     if (team == Shape::kTeams) {
-      if (!is_elected()) return;
       const int more = kStages ? 0 : Shape::Memory::kStepScales + p.tokens * Multiplier::kStepBytes;
+      if (is_elected()) {
 #pragma unroll 1
-      for (int step = 0, inputs = 0; step < Multiplier::kSteps; ++step, at.advance()) {
-        if (step == p.release) release_next_kernel();
-        if (kStages && step == p.hold) fixed.normed.await(0);
-        Multiplier::fill(fixed.ring, at, slot(at.slot), p.weights, first_row, part(step), more);
-        // The ring fills with weights while the input is still being made.
-        if (kStages || (!p.first && step + 1 < p.slots)) continue;
-        if (!inputs) await_previous_kernel();
+        for (int step = 0, inputs = 0; step < Multiplier::kSteps; ++step, at.advance()) {
+          if (step == p.release) release_next_kernel();
+          if (kStages && step == p.hold) fixed.normed.await(0);
+          Multiplier::fill(fixed.ring, at, slot(at.slot), p.weights, first_row, part(step), more);
+          // The ring fills with weights while the input is still being made.
+          if (kStages || (!p.first && step + 1 < p.slots)) continue;
+          if (!inputs) await_previous_kernel();
 #pragma unroll 1
-        for (; inputs <= step; ++inputs) {
-          const int i = at.slot - (step - inputs);
-          Shape::fetch_input(p, fixed.ring.filled[i], slot(i), part(inputs));
+          for (; inputs <= step; ++inputs) {
+            const int i = at.slot - (step - inputs);
+            Shape::fetch_input(p, fixed.ring.filled[i], slot(i), part(inputs));
+          }
         }
       }
-      return;
+      return leave_together<Shape::kThreads>();
     }
 
     Multiplier product(team, p.tokens);
@@ -156,6 +157,7 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     product.finish(sums, row_scales, [&](int token, uint32_t pair) {
       store(p.latents.at<uint16_t>(token) + first_row + product.pair_row(), pair);
     });
+    leave_together<Shape::kThreads>();
   }
 }
 

@@ -218,7 +218,8 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         }
       }
       sync_team();
-      return write_keys(p, lane);
+      write_keys(p, lane);
+      return leave_together<Shape::kThreads>();
     }
 
     Queries q = p.queries;
@@ -305,6 +306,7 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         q.write<Bf16>(rotated, head, kLatent + second, turn.second, query_scale);
       }
     }
+    leave_together<Shape::kThreads>();
   }
 }
 

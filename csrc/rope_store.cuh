@@ -47,7 +47,7 @@ const char* launch_rope_store(const RopeStore& p, const Queue& queue) {
   const Queries& q = p.queries;
   const Keys& k = p.keys;
   if (!(q.heads.data || k.weight || p.rotary.table.data || k.latent_out.data || k.rope_out.data)) {
-    return launch_store_kv<T>({k.latent, k.rope, k.cache, k.width, p.rotary.width}, queue);
+    return store_kv<T>({k.latent, k.rope, k.cache, k.width, p.rotary.width}, queue);
   }
   auto kernel = rope_store_kernel<T, false>;
   int64_t absorb_threads = 0;

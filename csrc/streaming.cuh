@@ -194,6 +194,14 @@ struct Product {
   }
 };
 
+// Ends a kernel of kThreads threads and a team that fills. If that team left while the others wait
+// at a barrier of their own, compute-sanitizer's racecheck would count it as one of them.
+template <int kThreads>
+MLAFUSE_DEVICE void leave_together() {
+  sync_team();
+  sync_first<kThreads + kTeam, 3>();
+}
+
 // Hands out a block's shared memory, on the host to count it and in the kernel to use it.
 struct Arena {
   int bytes = 0;

@@ -22,7 +22,7 @@ struct Copy {
 };
 
 inline std::vector<uint8_t> shared[kMaxBlocks];
-inline Barrier firsts[kMaxBlocks][3], cluster;
+inline Barrier firsts[kMaxBlocks][4], cluster;
 inline std::vector<Copy> started[kMaxThreads];
 inline std::vector<std::vector<Copy>> fetched;  // for each signal that has been opened
 

@@ -46,8 +46,3 @@ def test_deepseek_kimi_and_glm_are_taken(hidden, shape, ranks):
 )
 def test_anything_else_has_its_reason(change, reason):
     assert reason in projections.refusal(**DEEPSEEK | change)
-
-
-def test_many_heads_win_only_in_smaller_batches():
-    assert projections.token_limit(SHARD) == 16
-    assert projections.token_limit(replace(SHARD, num_heads=128)) == 8

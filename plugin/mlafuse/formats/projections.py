@@ -44,7 +44,7 @@ def kernel_refusal(
 def refusal(
     architecture: str, dtype: str, hidden: int, shape: MlaShape, quants: tuple[Quant, Quant]
 ) -> str | None:
-    """Why batches of up to `token_limit` should not take `decode_prologue` in such a layer."""
+    """Why batches of up to MAX_TOKENS should not take `decode_prologue` in such a layer."""
     if against := kernel_refusal(architecture, dtype, hidden, shape, quants):
         return against
     heads = _HEADS[_widths(hidden, shape)]
@@ -54,8 +54,3 @@ def refusal(
             f"not {shape.num_heads}"
         )
     return None
-
-
-def token_limit(shape: MlaShape) -> int:
-    """The largest batch for a layer without a `refusal`. With 128 heads, 16 tokens gain nothing."""
-    return MAX_TOKENS if shape.num_heads <= 32 else MAX_TOKENS // 2

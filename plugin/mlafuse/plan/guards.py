@@ -245,7 +245,7 @@ class _Guards:
                 against = against or f"mlafuse does not read the weights of {each.gemm}"
         if backend_for(self.gpu, self.settings.backend, self.kernels) == Backend.TRITON:
             against = against or "only the native kernels include the projections"
-        taken = f"decode batches of up to {projections.token_limit(mla.shape)} tokens"
+        taken = f"decode batches of up to {projections.MAX_TOKENS} tokens"
         return Decision(not against, against or taken)
 
 

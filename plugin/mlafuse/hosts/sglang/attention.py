@@ -22,6 +22,7 @@ from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.sglang.linears import weights_of
 from mlafuse.hosts.sglang.pool import store_options
 from mlafuse.hosts.sglang.streams import side_stream
@@ -75,8 +76,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
     mlafuse_layout: CacheLayout
     mlafuse_absorbs: bool  # whether the op also multiplies by W_UK
     mlafuse_one: Tensor
-    mlafuse_limit = 0  # the largest batch for `decode_prologue`
-    mlafuse_forms: tuple[Activation, Activation]  # its two projections' inputs
+    mlafuse_forms: tuple[Activation, ...] = ()  # the projections' inputs, if they are ours
 
     def _fuse_rope_for_trtllm_mla(self, forward_batch: Any) -> bool:
         return False
@@ -159,8 +159,8 @@ class FusedAttention(DeepseekV2AttentionMLA):
 
     def _projects(self, hidden_states: Any) -> bool:
         """Whether `decode_prologue` takes this batch. Scattered input is gathered later."""
-        small = isinstance(hidden_states, Tensor) and 0 < len(hidden_states) <= self.mlafuse_limit
-        return small and not get_attn_tp_context().input_scattered
+        small = isinstance(hidden_states, Tensor) and 0 < len(hidden_states) <= MAX_TOKENS
+        return small and bool(self.mlafuse_forms) and not get_attn_tp_context().input_scattered
 
     def _selection(
         self, hidden_states: Any, source: Any, positions: Tensor, batch: Any, previous: Any
@@ -272,9 +272,9 @@ def fuse_rope_store(layer: Any, layout: CacheLayout, absorbs: bool, device: torc
     layer.__class__ = FusedAttention
 
 
-def fuse_projections(layer: Any, a: Activation, q_b: Activation, limit: int) -> None:
+def fuse_projections(layer: Any, a: Activation, q_b: Activation) -> None:
     """After `fuse_rope_store`. The input norm stays apart: SGLang may copy its sum at once."""
-    layer.mlafuse_forms, layer.mlafuse_limit = (a, q_b), limit
+    layer.mlafuse_forms = a, q_b
 
 
 def fuse_concat_k(layer: Any) -> None:

@@ -13,7 +13,7 @@ from mlafuse.check import startup
 from mlafuse.explain.prediction import Explanation
 from mlafuse.explain.saving import save
 from mlafuse.formats import Activation, CacheLayout, MlaShape
-from mlafuse.formats.projections import token_limit
+from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hardware import Gpu
 from mlafuse.hosts import patching
 from mlafuse.hosts.sglang import attention, backends, describe, indexer, moe, norms, pool
@@ -105,7 +105,7 @@ def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype, device: torch
         return
     # An indexer reads both norms in 16 bits too, as may a q projection that holds all ranks' heads.
     shared = layer.indexer is not None or layer.w_kc_qrep is not None
-    limit = token_limit(mla.shape) if fusions[Fusion.PROJECTIONS].enabled else 0
+    limit = MAX_TOKENS if fusions[Fusion.PROJECTIONS].enabled else 0
     if input_form := fusions[Fusion.INPUT_NORM_QUANT].emits:
         readers = [*describe.input_linears(layer).values(), getattr(layer.indexer, "wk", None)]
         _hook_norm(decoder.input_layernorm, input_form, readers, shared, dtype, limit)
@@ -120,7 +120,7 @@ def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype, device: torch
         absorbs = fusions[Fusion.DECODE_QUERY].enabled
         attention.fuse_rope_store(layer, CacheLayout(mla.cache.layout), absorbs, device)
     if limit and mla.q_b_proj:
-        attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form, limit)
+        attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form)
     if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(layer)
 

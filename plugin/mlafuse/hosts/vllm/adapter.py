@@ -13,7 +13,6 @@ from mlafuse.check import startup
 from mlafuse.explain import Explanation
 from mlafuse.explain.saving import save
 from mlafuse.formats import Activation, CacheLayout
-from mlafuse.formats.projections import token_limit
 from mlafuse.hosts import patching
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm import (
@@ -120,7 +119,7 @@ def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch) -> Projections | 
         norms.fuse_norm(decoder.input_layernorm, deferred)
     a, q_b = (readers[0].form for _, _, readers in sites)
     first, second = (_emitter(fusions[each].emits, readers, linears) for _, each, readers in sites)
-    return Projections(owner, (a, q_b), (first, second), token_limit(mla.shape))
+    return Projections(owner, (a, q_b), (first, second))
 
 
 def _emitter(

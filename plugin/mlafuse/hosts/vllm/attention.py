@@ -27,7 +27,7 @@ from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts import patching
 from mlafuse.hosts.vllm.norms import Normed
-from mlafuse.hosts.vllm.projections import Input, Projections, input_of
+from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 from mlafuse.ops.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
@@ -94,7 +94,7 @@ def _project(
     metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     projections: Projections = layer.mlafuse_projections
     given, owner = Input(x, residual, weight, eps), projections.owner
-    if projections.take(metadata, x.shape[0]):
+    if is_small(metadata, x.shape[0]):
         query, latents, ready = _unset(
             x, residual, weight, eps, positions, layer_name, sizes, folds
         )
@@ -129,7 +129,7 @@ def _attend(
     tokens, width = query.shape
     query = query.view(tokens, width // layer.qk_head_dim, layer.qk_head_dim)
     decode_query = replicated = None
-    if ready is not None and layer.mlafuse_projections.take(metadata, tokens):
+    if ready is not None and is_small(metadata, tokens):
         decode_query = _ready_query(layer, ready, tokens)
     else:
         if metadata and prologue.query_dtype and metadata.num_decode_tokens:

@@ -17,6 +17,7 @@ from vllm.forward_context import get_forward_context
 
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
+from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.vllm.linears import kernel_of
 from mlafuse.hosts.vllm.norms import Emitter
 from mlafuse.passes.graphs import call, output, spent, substitute, value
@@ -42,6 +43,16 @@ def deferred(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> 
     return Input(x, residual, weight, eps)
 
 
+def is_small(metadata: Any, tokens: int) -> bool:
+    """Whether `decode_prologue` takes this batch. A piecewise graph serves batches of any kind."""
+    return (
+        tokens <= MAX_TOKENS
+        and metadata is not None
+        and metadata.num_decode_tokens >= metadata.num_actual_tokens > 0
+        and get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE
+    )
+
+
 def weights_of(linear: Any, form: Activation) -> tuple[Tensor, Tensor | None, str]:
     """A linear layer as `decode_prologue` takes it."""
     if form.quant == Quant.NONE:
@@ -60,16 +71,6 @@ class Projections:
     owner: Any
     forms: tuple[Activation, Activation]
     emitters: tuple[Emitter, Emitter]  # for the input norm and the q norm
-    token_limit: int
-
-    def take(self, metadata: Any, tokens: int) -> bool:
-        """Whether the batch goes the fused way. A piecewise graph serves batches of any kind."""
-        return (
-            tokens <= self.token_limit
-            and metadata is not None
-            and metadata.num_decode_tokens >= metadata.num_actual_tokens > 0
-            and get_forward_context().cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE
-        )
 
     def normed(self, given: Input) -> Any:
         """The A projection's input."""

@@ -21,7 +21,7 @@ from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts import patching
 from mlafuse.hosts.vllm import norms
-from mlafuse.hosts.vllm.projections import Input, Projections, input_of
+from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 
 # Up to here the indexer leaves most of the GPU idle, and `rope_store` needs no cuBLAS workspace.
 _SIDE_BY_SIDE_TOKENS = 32
@@ -67,7 +67,7 @@ def _choose(
     given, tokens = input_of(hidden_states), positions.shape[0]
     metadata = get_attention_context(layer.layer_name)[0]
     split = layer.sequence_parallel_moe or len(given.x) < tokens or _spans_ranks(layer, metadata)
-    if split or not projections.take(metadata, tokens):
+    if split or not is_small(metadata, tokens):
         return _forward(layer, layout, projections.q_normed, positions, projections.normed(given))
     return _forward_small(layer, layout, projections, positions, given)
 
