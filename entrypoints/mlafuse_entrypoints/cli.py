@@ -39,6 +39,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except InputError as error:
         print(f"mlafuse: {printable(str(error))}", file=sys.stderr)
         return 2
+    except ModuleNotFoundError as error:
+        if error.name != "torch":
+            raise
+        print("mlafuse: this needs torch. Install a host, or mlafuse[alone].", file=sys.stderr)
+        return 2
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

@@ -15,12 +15,24 @@ from mlafuse.settings import Backend
 from mlafuse_entrypoints.cli import main
 
 
-def test_check_needs_no_host():
+def without(packages, subcommand):
     script = (
-        "import runpy, sys; sys.modules.update(vllm=None, sglang=None);"
+        f"import runpy, sys; sys.modules.update(dict.fromkeys({packages}));"
         "runpy.run_module('mlafuse_entrypoints.cli', run_name='__main__')"
     )
-    done = subprocess.run([sys.executable, "-c", script, "check"], capture_output=True, text=True)
+    return subprocess.run(
+        [sys.executable, "-c", script, subcommand], capture_output=True, text=True
+    )
+
+
+@pytest.mark.parametrize("subcommand", ["check", "bench"])
+def test_without_torch_the_message_says_how_to_get_it(subcommand):
+    done = without(["torch"], subcommand)
+    assert (done.returncode, "mlafuse[alone]" in done.stderr) == (2, True)
+
+
+def test_check_needs_no_host():
+    done = without(["vllm", "sglang"], "check")
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("Fused and unfused agree.\n")
 
