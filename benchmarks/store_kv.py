@@ -59,7 +59,8 @@ def _vllm(layout: CacheLayout) -> tuple[_Writer, _Writer]:
 def _time(writer: _Writer, tokens: int) -> float:
     slots = (1 + torch.randperm(_SLOTS - 1))[: _CALLS * tokens].view(_CALLS, tokens)
     latent, rope = (torch.randn(_CALLS, tokens, each, dtype=torch.bfloat16) for each in (512, 64))
-    return microseconds([partial(writer, *each) for each in zip(slots, latent, rope, strict=True)])
+    calls = [partial(writer, *each) for each in zip(slots, latent, rope, strict=True)]
+    return microseconds(calls * (8 if tokens <= 256 else 1))  # or the graph's launch takes longer
 
 
 def main() -> None:

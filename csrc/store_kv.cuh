@@ -84,7 +84,7 @@ const char* launch_store_kv(const StoreKv& p, const Queue& queue) {
 template <class T>
 const char* store_kv(const StoreKv& p, const Queue& queue) {
   if (p.cache.slots.count == 0) return nullptr;
-  return (p.cache.slots.count < 512 ? launch_store_kv<T, 1> : launch_store_kv<T, 4>)(p, queue);
+  return (p.cache.slots.count < 2560 ? launch_store_kv<T, 1> : launch_store_kv<T, 4>)(p, queue);
 }
 
 }  // namespace mlafuse

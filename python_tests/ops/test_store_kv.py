@@ -56,9 +56,9 @@ def test_the_whole_cache_equals_the_reference(
     ("layout", "dtype"), [("16-bit", torch.bfloat16), ("fp8", FP8), ("fp8_ds_mla", torch.uint8)]
 )
 def test_a_batch_so_large_that_a_block_takes_several_tokens(device, by_reference, layout, dtype):
-    rows = torch.randn(520, 576, device=device).bfloat16()
-    slots = (torch.randperm(600, device=device) - 30)[:515]
-    size = 36, 16, CacheLayout(layout).row_bytes(512, 64)
+    rows = torch.randn(2570, 576, device=device).bfloat16()
+    slots = (torch.randperm(2660, device=device) - 30)[:2563]
+    size = 162, 16, CacheLayout(layout).row_bytes(512, 64)
     got, want = (torch.full(size, SENTINEL, dtype=torch.uint8, device=device) for _ in "ab")
     ops.store_kv(got.view(dtype), slots, rows[:, :512], rows[:, 512:], layout, 0.17)
     with by_reference():

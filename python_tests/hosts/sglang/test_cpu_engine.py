@@ -18,9 +18,11 @@ from sglang_forcing import distances, fused_layers, log_probabilities, predicted
 pytestmark = pytest.mark.sglang
 
 LAYERS, PAGE = 2, 4
+SMALL = {"hidden_size": 256, "intermediate_size": 256, "q_lora_rank": 128, "moe_layer_freq": 1}
+SMALL |= {"num_attention_heads": 4, "num_key_value_heads": 4}
 # The smallest layer whose projections are fused: GLM-4.7-Flash's.
-SMALL = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "moe_layer_freq": 1}
-SMALL |= {"num_attention_heads": 12, "num_key_value_heads": 12, "intermediate_size": 256}
+WIDE = SMALL | {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192}
+WIDE |= {"num_attention_heads": 12, "num_key_value_heads": 12}
 ARGUMENTS = {
     "device": "cpu",
     "attention_backend": "fa3",
@@ -35,7 +37,6 @@ ARGUMENTS = {
 CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 33, 17), "chunks": (1, 0, 150)}
 REFERENCE = PLUGIN | {"MLAFUSE_BACKEND": "reference"}
 FUSED = {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query", "store_kv", "gather_kv"}
-FUSED |= {"projections"}
 RANKS = {
     "tensor": {"tp_size": 2},
     "pipeline": {"pp_size": 2},
@@ -46,13 +47,17 @@ RANKS = {
 }
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
+def checkpoint(folder, sizes):
     # Off CUDA, SGLang would keep a quantised W_UK.
     ignore = [f"model.layers.{index}.self_attn.kv_b_proj" for index in range(LAYERS)]
     quantisation = WEIGHTS["block"] | {"ignore": ignore, "ignored_layers": ignore}
-    given = tmp_path_factory.mktemp("model"), "deepseek", "block", LAYERS
-    return write_checkpoint(*given, **SMALL, quantization_config=quantisation)
+    given = folder, "deepseek", "block", LAYERS
+    return write_checkpoint(*given, **sizes, quantization_config=quantisation)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return checkpoint(tmp_path_factory.mktemp("model"), SMALL)
 
 
 def start(folder, name, environment, **arguments):
@@ -62,8 +67,7 @@ def start(folder, name, environment, **arguments):
     return contextlib.closing(SglangEngine(*given, **ARGUMENTS | arguments))
 
 
-@pytest.fixture(scope="module")
-def runs(folder):
+def run_variants(folder):
     """Each variant's log-probabilities and log."""
     saving = {"MLAFUSE_PLAN_FILE": str(folder / "plan")}
     with contextlib.ExitStack() as stack:
@@ -78,6 +82,11 @@ def runs(folder):
         }
 
 
+@pytest.fixture(scope="module")
+def runs(folder):
+    return run_variants(folder)
+
+
 def assert_nearer_than_a_16_bit_cache(answers, runs):
     noise = distances(runs["stock"][0], runs["16-bit"][0])
     found = distances(runs["stock"][0], answers)
@@ -87,6 +96,14 @@ def assert_nearer_than_a_16_bit_cache(answers, runs):
 
 def test_the_plugin_moves_the_answers_less_than_the_fp8_cache_does(runs):
     assert_nearer_than_a_16_bit_cache(runs["mlafuse"][0], runs)
+
+
+def test_so_do_the_fused_projections(tmp_path):
+    runs = run_variants(checkpoint(tmp_path, WIDE))
+    assert_nearer_than_a_16_bit_cache(runs["mlafuse"][0], runs)
+    fused = fused_layers(runs["mlafuse"][1])
+    assert fused == dict.fromkeys(FUSED | {"projections"}, LAYERS)
+    assert fused == predicted_layers(tmp_path, GPUS["sm90"], ARGUMENTS, backend=Backend.REFERENCE)
 
 
 def test_the_adapter_decides_what_explain_predicts(runs, folder):

@@ -30,26 +30,29 @@ FLAGS = {
     Feature.POOL_MODE: {"enable_unified_memory": True},
     Feature.LORA: {"enable_lora": True},
     Feature.COMPILE: {"enable_nvidia_megakernel": True},
+    Feature.OFFLOAD: {"cpu_offload_gb": 4},
     Feature.DETERMINISTIC: {"enable_deterministic_inference": True},
 }
 HARMLESS = {
     "DP attention": {"tp_size": 2, "attn_dp_size": 2, "enable_two_batch_overlap": True},
     "EAGLE3": {"speculative_algorithm": "EAGLE3", "speculative_eagle_topk": 1},
     "caches": {"enable_hierarchical_cache": True, "disaggregation_mode": "decode"},
-    "memory": {"cpu_offload_gb": 4, "enable_memory_saver": True},
+    "memory": {"enable_memory_saver": True},
     "default": {},
 }
 ATTENTION = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
+NORMS = {"input_norm_quant", "q_norm_quant"}
+AROUND_ATTENTION = {"rope_store", "decode_query", "projections"}
 # What another plugin has done, and the fusions that must then stand down.
 RIVALS = {
     "nothing": set(),
     "replaced the input norm": {"input_norm_quant"},
-    "hooked the q norm": {"q_norm_quant"},
-    "hooked the RoPE": {"rope_store", "decode_query"},
+    "hooked the q norm": {"q_norm_quant", "projections"},
+    "hooked q_b_proj": {"projections"},
+    "hooked the RoPE": AROUND_ATTENTION,
     "replaced the keys' join": {"concat_k"},
-    "registered a hook": {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query"},
-    "subclassed the layer": {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query"}
-    | {"concat_k", "gather_kv"},
+    "registered a hook": NORMS | AROUND_ATTENTION,
+    "subclassed the layer": NORMS | AROUND_ATTENTION | {"concat_k", "gather_kv"},
 }
 SMALL = {
     "num_hidden_layers": 1,
@@ -61,7 +64,7 @@ SMALL = {
 }
 MODELS = {
     "plain": model(**SMALL),
-    "block": model(fp8(), **SMALL),
+    "block": model(fp8(), hidden_size=7168, q_lora_rank=1536, **SMALL),
     "ue8m0": model(fp8(scale_fmt="ue8m0"), **SMALL),
     "q_proj": model(fp8(), q_lora_rank=None, **SMALL),
 }
@@ -143,6 +146,7 @@ def beside_rivals(decoder, config):
         contextlib.nullcontext,
         lambda: patch.object(decoder.input_layernorm, "forward", lambda x: x),
         lambda: attention.q_a_layernorm.register_forward_hook(print),
+        lambda: attention.q_b_proj.register_forward_hook(print),
         lambda: attention.rotary_emb.register_forward_pre_hook(print),
         lambda: patch.object(attention, "_concat_and_cast_mha_k", lambda *_: None),
         registered,
@@ -185,4 +189,5 @@ def test_built_projections_are_the_predicted_ones(found, name):
 def test_another_plugin_keeps_what_it_owns(found, deed):
     assert found[deed].keys() - {"input_norm", "indexer"} == RIVALS[deed]
     said = "Other is not a class" if deed == "subclassed the layer" else "another plugin"
-    assert all(said in found[deed][each] for each in RIVALS[deed] - {"decode_query"})
+    reasons = [found[deed][each] for each in RIVALS[deed]]
+    assert all(said in each or each.startswith("it needs") for each in reasons)

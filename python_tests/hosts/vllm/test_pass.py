@@ -294,6 +294,27 @@ def _folded_against_eager(model, config):
         return [relative_error(*pair) for pair in zip(results, run(*inputs), strict=True)]
 
 
+def _read_weights(model):
+    """Whether each row of per-token weights is read with its scale, as the host's GEMM reads it."""
+    import torch
+
+    from mlafuse.hosts.vllm.projections import weights_of
+    from mlafuse.ops.prologue.call import Stage, check_stage
+
+    projections = model.model.layers[0].self_attn.mla_attn.mla_attn.mlafuse_projections
+    linears, agree = (projections.owner.fused_qkv_a_proj, projections.owner.q_b_proj), []
+    for linear, form in zip(linears, projections.forms, strict=True):
+        for parameter in linear.parameters():
+            parameter.data.copy_(torch.rand(parameter.shape))
+        weight, scales, _ = weights_of(linear, form)
+        x = torch.ones(1, linear.input_size).bfloat16()
+        stage = Stage(None, 0.0, None, form, weight, scales)
+        check_stage(stage, x, linear.output_size_per_partition, ("norm", "copy", "weight"))
+        hosts = linear.weight.float() * linear.weight_scale.T
+        agree.append(torch.equal(weight.float() * scales[:, None], hosts.T))
+    return agree
+
+
 def _survey():
     results = {}
     for name, (launch, _) in EAGER.items():
@@ -322,6 +343,8 @@ def _survey():
             ]
             if name == "wide, bf16":
                 results["folded"] = _folded_against_eager(model, config)
+            if name == "wide, norm off":
+                results["weights"] = _read_weights(model)
     return results
 
 
@@ -362,6 +385,10 @@ def test_the_input_norm_moves_into_the_op_that_projects(survey, name):
 
 def test_the_folded_graph_gives_the_same_results(survey):
     assert max(survey["folded"]) < 0.01
+
+
+def test_per_token_weights_are_read_where_they_lie(survey):
+    assert survey["weights"] == [True, True]
 
 
 def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
