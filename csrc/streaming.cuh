@@ -194,8 +194,8 @@ struct Product {
   }
 };
 
-// Ends a kernel of kThreads threads and a team that fills. If that team left while the others wait
-// at a barrier of their own, compute-sanitizer's racecheck would count it as one of them.
+// Ends a kernel of kThreads threads and a team that fills. compute-sanitizer's racecheck seems to
+// count a team that leaves early as an arrival at the others' barrier.
 template <int kThreads>
 MLAFUSE_DEVICE void leave_together() {
   sync_team();
