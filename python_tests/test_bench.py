@@ -3,11 +3,13 @@
 import json
 import subprocess
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
 
 from checkpoint.configs import llama, model, write
+from mlafuse import ops
 from mlafuse.bench import report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.bench.steps import Ours, ops_of
@@ -89,6 +91,16 @@ def test_the_peer_in_pytorch_does_the_work_that_we_do(layout, tokens):
                 getattr(steps, op)(given)
     # The 656-byte layout's scales are rounded differently, which moves most values by a step.
     assert relative_error(*caches) <= (0.05 if layout == CacheLayout.DS_MLA else 0)
+
+
+@pytest.mark.parametrize("quant", [Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128])
+def test_a_small_batch_takes_the_fused_projections(quant):
+    sizes = 256, SHAPE, quant, CacheLayout.FP8, None, torch.float8_e4m3fn, torch.device("cpu")
+    given = Inputs(work := Workload(*sizes, projects=True), 3)
+    with patch.object(ops, "decode_prologue", wraps=ops.decode_prologue) as fused:
+        query = Ours(work).prologue(given)["decode_query"].float()
+    assert fused.call_count == 1 and query.isfinite().all() and query.any()
+    assert given.cache.flatten(0, 1)[given.slots].float().any(1).all()
 
 
 @pytest.mark.gpu

@@ -13,7 +13,7 @@ from mlafuse import __version__
 from mlafuse.bench import report
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
-from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.formats import CacheLayout, MlaShape, Quant, projections
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Cache, Layer, Mla, Projection
 
@@ -78,25 +78,24 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     from mlafuse.bench.workload import Workload
     from mlafuse.ops import backends, library
     from mlafuse.plan.guards import backend_for, backend_refusal
-    from mlafuse.settings import Settings
+    from mlafuse.settings import Backend, Settings
 
     if not torch.cuda.is_available():
         raise InputError("bench needs a GPU, and torch finds none")
     device, mla, asked = torch.device("cuda", 0), layer.mla, Settings.from_environment().backend
-    gpu, kernels, quant = (
-        library.gpu_of(device),
-        backends.installed_kernels(),
-        layer.inputs[0].quant,
-    )
+    gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     if not (backend := backend_for(gpu, asked, kernels)):
         raise InputError(f"there are no kernels to time: {backend_refusal(gpu, asked, kernels)}")
     assert mla
+    quant = layer.inputs[0].quant
+    quant = quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE
+    widths = layer.hidden_size, mla.shape
+    against = projections.refusal(gpu.architecture, "bfloat16", *widths, (quant, quant))
     work = Workload(
-        *(layer.hidden_size, mla.shape),
-        quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE,
-        CacheLayout(mla.cache.layout),
+        *(*widths, quant, CacheLayout(mla.cache.layout)),
         mla.indexer.num_heads if mla.indexer else None,
         *(getattr(torch, gpu.fp8_dtype), device),
+        projects=backend == Backend.NATIVE and not against,
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}
     return {

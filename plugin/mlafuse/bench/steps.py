@@ -1,5 +1,7 @@
 """The timed ops, made of a contender's kernels, and mlafuse as one contender."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from mlafuse import ops
 from mlafuse.bench.workload import EPS, Inputs, Workload
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.indexer import WIDTH
+from mlafuse.formats.projections import MAX_TOKENS
 
 
 def ops_of(work: Workload) -> list[str]:
@@ -100,7 +103,7 @@ class Steps:
         return None
 
     def prologue(self, given: Inputs) -> object:
-        """From the input norm to attention. Every contender gets torch's GEMMs."""
+        """From the input norm to attention. The GEMMs are torch's."""
 
         def project(x: Tensor, weight: Tensor) -> Tensor:
             if x.dtype == torch.bfloat16:
@@ -125,27 +128,42 @@ class Ours(Steps):
         ops.store_kv(given.cache, given.slots, latent, rope, self.work.layout, given.one)
 
     def keys_and_query(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> object:
-        work, absorbed = self.work, None
-        quantises = work.layout == CacheLayout.FP8
-        if given.decodes:
-            size = *query.shape[:2], sum(given.widths[1:])
-            absorbed = query.new_empty(size, dtype=work.fp8 if quantises else query.dtype)
-        normed = latent.new_empty(latent.shape)
-        ops.rope_store(
-            *(query, latent, rope, given.gains[1], EPS),
-            positions=given.rotary[0],
-            cos_sin=given.rotary[1],
-            cache=given.cache,
-            slots=given.slots,
-            layout=work.layout,
-            scale=given.one,
-            latent_out=normed,
-            rope_out=rope.new_empty(rope.shape),
-            w_uk=None if absorbed is None else given.w_uk,
-            decode_query=absorbed,
-            query_scale=given.one if quantises else None,
+        options = self._options(given)
+        ops.rope_store(query, latent, rope, given.gains[1], EPS, **options)
+        return options
+
+    def prologue(self, given: Inputs) -> object:
+        if not self.work.projects or given.tokens > MAX_TOKENS:
+            return super().prologue(given)
+        (x, gain, residual), options = given.hidden, self._options(given)
+        pairs = zip(given.projections, given.weight_scales, strict=True)
+        a, q_b = ((weight, scales, self.work.quant) for weight, scales in pairs)
+        q_norm, kv_norm = ((each, EPS) for each in given.gains)
+        ops.decode_prologue(
+            x, a, q_norm, q_b, kv_norm, input_norm=(gain, EPS), residual=residual, **options
         )
-        return normed, absorbed
+        return options
+
+    def _options(self, given: Inputs) -> dict[str, Any]:
+        """What `rope_store` and `decode_prologue` share, with fresh outputs."""
+        work, (_, latent, rope), new = self.work, given.widths, given.query.new_empty
+        quantises, absorbed = work.layout == CacheLayout.FP8, None
+        if given.decodes:
+            size = given.tokens, work.shape.num_heads, latent + rope
+            absorbed = new(size, dtype=work.fp8) if quantises else new(size)
+        return {
+            "positions": given.rotary[0],
+            "cos_sin": given.rotary[1],
+            "cache": given.cache,
+            "slots": given.slots,
+            "layout": work.layout,
+            "scale": given.one,
+            "latent_out": new(given.tokens, latent),
+            "rope_out": new(given.tokens, rope),
+            "w_uk": given.w_uk if given.decodes else None,
+            "decode_query": absorbed,
+            "query_scale": given.one if quantises else None,
+        }
 
     def concat_k(self, given: Inputs) -> Tensor:
         return ops.concat_k(given.own_keys, given.latents[:, -given.widths[2] :])

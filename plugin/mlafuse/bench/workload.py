@@ -9,6 +9,7 @@ from torch import Tensor
 from mlafuse.check.formats import empty_cache
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.formats.projections import BLOCK
 
 EPS, PAGE = 1e-6, 64
 _POSITIONS = 8192
@@ -26,6 +27,7 @@ class Workload:
     index_heads: int | None
     fp8: torch.dtype
     device: torch.device
+    projects: bool = False  # whether `decode_prologue` takes small batches
 
 
 @dataclass(frozen=True)
@@ -91,6 +93,16 @@ class Inputs:
         dtype = torch.bfloat16 if work.quant == Quant.NONE else work.fp8
         first = self.random(sum(self.widths), work.hidden_size, dtype=dtype)
         return first, self.random(outputs, self.widths[0] or work.hidden_size, dtype=dtype)
+
+    @cached_property
+    def weight_scales(self) -> list[Tensor | None]:
+        """For `projections`, by block or by row."""
+        if self.work.quant == Quant.NONE:
+            return [None, None]
+        blocks = self.work.quant.group_size
+        shapes = (each.shape for each in self.projections)
+        sizes = [(-(-n // BLOCK), k // BLOCK) if blocks else (n,) for n, k in shapes]
+        return [torch.ones(size, device=self.work.device) for size in sizes]
 
     @cached_property
     def rotary(self) -> tuple[Tensor, Tensor]:

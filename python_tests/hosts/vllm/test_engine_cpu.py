@@ -1,6 +1,7 @@
 """Real vLLM engines on the CPU, with the reference ops: the switch, the hooks and two ranks."""
 
 import contextlib
+import json
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ import pytest
 
 import speculation
 from engines import VARIANTS, Engine
+from mlafuse.explain import explain
+from mlafuse.hardware import GPUS
 from models import MTP, write_checkpoint
 from posing import run_in_subprocess
 from speculation import eagle3, other_drafts, speculated
@@ -57,6 +60,7 @@ def _serve_all(folder):
     results = {}
     for name, launch in LAUNCHES.items():
         log = folder / f"{name}.log"
+        launch = launch | {"environment": {"MLAFUSE_PLAN_FILE": str(folder / f"plan {name}")}}
         with contextlib.closing(Engine(model, log, **ENGINE | launch)) as engine:
             results[name] = engine.call(log_probabilities, *SIZES) | {"log": log.read_text()}
             if name == "mlafuse-eager":
@@ -69,7 +73,8 @@ def _serve_all(folder):
             with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
                 found = engine.call(speculated, *SPECULATION_SIZES)
                 results[f"{name} {variant}"] = found | {"log": log.read_text()}
-    return results
+    plans = {file.name: json.loads(file.read_text()) for file in folder.glob("plan *")}
+    return results | {"plans": plans, "keys": list(explain(str(model), GPUS["sm90"]).as_json())}
 
 
 @pytest.fixture(scope="module")
@@ -103,6 +108,14 @@ def test_target_verify_and_draft_layers_are_fused(results, name):
     assert distance(got, want, "prefill") <= _limit(results, "prefill")
     assert got["verify"] <= _limit(results, "decode")
     assert other_drafts(got, want) <= 0.25  # a near tie may flip; a wrong draft flips nearly all
+
+
+def test_the_running_plan_is_saved_as_explain_prints_it(results):
+    plans = results["plans"]
+    assert "plan stock" not in plans and list(plans["plan mlafuse"]) == results["keys"]
+    stages = (plans[f"plan pipeline parallel{suffix}"]["layers"] for suffix in ("", ".1"))
+    assert [[layer["index"] for layer in stage] for stage in stages] == [[0, 1], [2]]
+    assert all(it["fusions"]["rope_store"]["enabled"] for it in plans["plan mlafuse"]["layers"])
 
 
 def test_nothing_is_fused_unless_asked(results):
