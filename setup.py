@@ -15,6 +15,7 @@ ROOT = Path(__file__).parent
 COMMON = ["-O3", "-std=c++17", "-shared"]
 # No fused multiply-add unless the source asks for one: results must not depend on the compiler.
 NVCC = ["--fmad=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+NVCC += ["--no-device-link"]  # Nothing needs it, and its threads can lose a file to each other.
 HIPCC = ["-ffp-contract=off", "-fPIC", "-fvisibility=hidden", "-x", "hip"]
 # The names that torch also takes in TORCH_CUDA_ARCH_LIST.
 GENERATIONS = {
