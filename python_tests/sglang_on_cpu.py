@@ -85,6 +85,14 @@ def install():
     _use_gloo()
 
 
+def install_as_a_later_version():
+    """As `install`, with layers that lack an attribute which SGLang reads only on ROCm."""
+    install()
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+    DeepseekV2AttentionMLA.init_mla_fused_rope_rocm_forward = lambda _: None
+
+
 def _use_gloo():
     """The collectives and copies of SGLang's CPU build, without its shared-memory kernels."""
     from sglang.srt.distributed import bootstrap, parallel_state

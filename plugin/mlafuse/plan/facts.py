@@ -8,6 +8,7 @@ from mlafuse.hardware import GPUS
 from mlafuse.settings import Fusion
 
 PLAIN_GEMM = "the 16-bit GEMM"
+AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,11 @@ class Obstacle:
 
     reason: str
     fusions: frozenset[Fusion] = frozenset(Fusion)
+
+
+def only(fusion: Fusion, reason: str) -> Obstacle:
+    """An obstacle to one fusion."""
+    return Obstacle(reason, frozenset({fusion}))
 
 
 @dataclass(frozen=True)

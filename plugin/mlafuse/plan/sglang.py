@@ -7,12 +7,11 @@ from enum import StrEnum
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FN
-from mlafuse.plan.facts import Cache, Launch, Layer, Obstacle
+from mlafuse.plan.facts import AROUND_ATTENTION, Cache, Launch, Layer, Obstacle, only
 from mlafuse.settings import Fusion
 
 EVERYTHING = frozenset(Fusion)
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
-AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 # These stand between the host's steps, and read or write the pool by the batch's own slots.
 BY_SLOT = AROUND_ATTENTION | {Fusion.INDEXER, Fusion.GATHER_KV}
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
@@ -87,11 +86,6 @@ def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) 
     if row == CacheLayout.DS_MLA.row_bytes(*widths) and dtype == E4M3FN:
         return Cache(CacheLayout.DS_MLA, "the pool holds FP8 rows with their scales")
     return Cache(dtype, f"the pool's rows hold {row} values of {dtype}")
-
-
-def only(fusion: Fusion, reason: str) -> Obstacle:
-    """An obstacle to one fusion."""
-    return Obstacle(reason, frozenset({fusion}))
 
 
 QUANTISED_W_UK = only(Fusion.DECODE_QUERY, "SGLang keeps this layer's W_UK quantised")

@@ -4,16 +4,12 @@ from collections.abc import Iterable
 from enum import StrEnum
 
 from mlafuse.formats import CacheLayout
-from mlafuse.plan.facts import Cache, Obstacle
+from mlafuse.plan.facts import AROUND_ATTENTION, Cache, Obstacle, only
 from mlafuse.settings import Fusion
 
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
 LAYER_HOOKS = frozenset(Fusion) - NORMS
-AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
-
-
-_PROJECTIONS = frozenset({Fusion.PROJECTIONS})
 # AITER has passes for norm + quant, and its back ends for the rest. None does RoPE with the store.
 LEFT_TO_AITER = NORMS | {Fusion.DECODE_QUERY, Fusion.CONCAT_K}
 
@@ -32,7 +28,7 @@ _STANDS_DOWN = {
     Feature.PREFILL_CONTEXT_PARALLEL: AROUND_ATTENTION,
     Feature.HISPARSE: AROUND_ATTENTION,
     Feature.LORA: NORMS | {Fusion.DECODE_QUERY},
-    Feature.OFFLOAD: _PROJECTIONS,
+    Feature.OFFLOAD: frozenset({Fusion.PROJECTIONS}),
     Feature.BATCH_INVARIANT: frozenset(Fusion) - {Fusion.CONCAT_K},  # which only copies
 }
 
@@ -58,7 +54,7 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
         "decode context parallelism gathers the query as it prepares it": context_parallel,
         "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
     }
-    return [Obstacle(each, frozenset({Fusion.DECODE_QUERY})) for each in reasons if reasons[each]]
+    return [only(Fusion.DECODE_QUERY, each) for each in reasons if reasons[each]]
 
 
 # These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
@@ -66,11 +62,9 @@ READABLE_GEMMS = (
     *("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "DeepGemmFp8BlockScaledMMKernel"),
     *("CutlassFp8BlockScaledMMKernel", "CutlassFP8ScaledMMLinearKernel"),
 )
-SCALED_QUERY = Obstacle("llama_4_scaling comes between q_b_proj and RoPE", _PROJECTIONS)
+SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
-GATHERED_INPUT = Obstacle(
-    "ranks gather the input norm's output in 16 bits", frozenset({Fusion.INPUT_NORM_QUANT})
-)
+GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks gather the input norm's output in 16 bits")
 
 _LAYOUTS = {
     "auto": CacheLayout.PLAIN,

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.plan.facts import Mla, Obstacle
+from mlafuse.plan.facts import Mla, Obstacle, only
 from mlafuse.settings import Fusion
 
 # The host does these, and the q norm, in two kernels that can only be replaced together.
@@ -32,5 +32,4 @@ def obstacles(
     if against := norm_refusal("q_lora_rank", mla.shape.q_lora_rank or 0, None):
         yield Obstacle(against, BUNDLE)
     if index == 0:
-        reason = "vLLM fuses the first layer's norm with the embedding"
-        yield Obstacle(reason, frozenset({Fusion.INPUT_NORM_QUANT}))
+        yield only(Fusion.INPUT_NORM_QUANT, "vLLM fuses the first layer's norm with the embedding")

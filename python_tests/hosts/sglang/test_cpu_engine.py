@@ -60,10 +60,10 @@ def folder(tmp_path_factory):
     return checkpoint(tmp_path_factory.mktemp("model"), SMALL)
 
 
-def start(folder, name, environment, **arguments):
+def start(folder, name, environment, prepare=sglang_on_cpu.install, **arguments):
     environment = environment | ISOLATION | {"TRITON_INTERPRET": "1"}
     environment["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
-    given = folder, folder / name, environment, sglang_on_cpu.install
+    given = folder, folder / name, environment, prepare
     return contextlib.closing(SglangEngine(*given, **ARGUMENTS | arguments))
 
 
@@ -122,6 +122,15 @@ def test_two_ranks_stay_fused_and_agree_with_one(runs, folder, name):
     gathers = name == "sliced"
     assert fused_layers(log) == dict.fromkeys(FUSED, LAYERS) | {"input_norm_quant": 2 - gathers}
     assert (GATHERED_INPUT.reason in log) == gathers
+
+
+def test_a_version_whose_layers_differ_serves_as_stock(runs, folder):
+    lenient, prepare = REFERENCE | {"MLAFUSE_STRICT": "0"}, sglang_on_cpu.install_as_a_later_version
+    with start(folder, "later", lenient, prepare) as engine:
+        answers = engine.call(log_probabilities, CASES)
+    assert set(distances(runs["stock"][0], answers).values()) == {0}
+    [warning] = re.findall(r"mlafuse \d.*", (folder / "later").read_text())
+    assert re.search("fuses nothing: .* has no attribute 'rocm_fused_decode_mla'", warning)
 
 
 def test_pool_and_staging_buffer_together_fill_the_hosts_budget(runs):

@@ -106,6 +106,7 @@ def switch_on_in_steps():
 
     from sglang.srt.model_executor.model_runner import ModelRunner
 
+    from mlafuse.hosts.faults import Part
     from mlafuse.hosts.patching import installed
     from mlafuse.hosts.sglang import adapter, moe
     from mlafuse.settings import Settings
@@ -131,9 +132,10 @@ def switch_on_in_steps():
     from sglang.srt.server_args import ServerArgs
 
     publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", ranks=SpawnRanks(0))
-    seen["layer hooks"] = [bool(adapter._prologue.__wrapped__(Settings()))]
+    layers = Part("fuses nothing", Settings(), adapter.logger)
+    seen["layer hooks"] = [bool(layers.attempt(adapter._prologue))]
     with patch.object(DeepseekV2AttentionMLA, "project_mla_values", lambda self, other: None):
-        seen["layer hooks"].append(bool(adapter._prologue.__wrapped__(Settings())))
+        seen["layer hooks"].append(bool(layers.attempt(adapter._prologue)))
     return seen
 
 

@@ -119,7 +119,7 @@ def run_case(gpu, aiter, case, folder):
     rig = Rig(*sglang_posing.build(folder), backend, dtype)
     settings = Settings(backend=Backend.REFERENCE, over_aiter=case.over_aiter)
     prologue.check()
-    plan = prologue.fuse(rig.runner, settings)
+    plan = prologue.fuse(rig.runner, prologue.describe_runner(rig.runner), settings)
     options = Options("sglang", kv_cache_dtype=case.cache, attention_backend=backend, aiter=aiter)
     found = {"predicted": verdicts(explain(folder, gpu, options, settings).plan)}
     found["decided"], layout = verdicts(plan), plan.kv_cache()["layout"]

@@ -2,11 +2,9 @@
 
 import functools
 import logging
-from types import ModuleType
 from typing import Any
 
-from mlafuse import __version__
-from mlafuse.errors import StartupError
+from mlafuse.hosts.faults import Part
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.sglang.registry import hook
 from mlafuse.settings import Settings
@@ -17,28 +15,15 @@ logger = logging.getLogger("mlafuse")
 @functools.cache
 def enable(settings: Settings) -> None:
     """Hook this process. SGLang stays as it was if that fails, unless the settings are strict."""
-    try:
-        hook(_patches(settings))
-    except (ImportError, StartupError) as error:
-        _failed(settings, "is off, its MoE guard included", error)
+    part = Part("is off, its MoE guard included", settings, logger)
+    part.attempt(lambda: hook(_patches(settings)))
 
 
-def _failed(settings: Settings, outcome: str, error: Exception) -> None:
-    if settings.strict:
-        raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
-    logger.warning("mlafuse %s %s: %s", __version__, outcome, error)
-
-
-@functools.cache
-def _prologue(settings: Settings) -> ModuleType | None:
+def _prologue() -> Any:
     """The layer hooks, if they fit. Only a process that holds a model pays for importing them."""
-    try:
-        from mlafuse.hosts.sglang import prologue
+    from mlafuse.hosts.sglang import prologue
 
-        prologue.check()
-    except (ImportError, StartupError) as error:
-        _failed(settings, "fuses nothing", error)
-        return None
+    prologue.check()
     return prologue
 
 
@@ -49,21 +34,28 @@ def _patches(settings: Settings) -> list[Patch]:
 
     from mlafuse.hosts.sglang import moe
 
+    # One part, so that no staging buffer is made which was not counted.
+    layers = Part("fuses nothing", settings, logger)
+
+    def count_staging(sizer: Any, kvc: Any) -> None:
+        size = 0 if kvc.is_draft_worker else _prologue().staging_bytes(kvc, settings)
+        reserved_page = size * kvc.page_size
+        sizes = sizer._cell_size + size, sizer._fixed_overhead_bytes + reserved_page
+        sizer._cell_size, sizer._fixed_overhead_bytes = sizes
+
     def counting_staging(original: Function) -> Function:
         def init(self: Any, kvc: Any) -> None:
             original(self, kvc)
-            if not kvc.is_draft_worker and (prologue := _prologue(settings)):
-                size = prologue.staging_bytes(kvc, settings)
-                self._cell_size += size
-                self._fixed_overhead_bytes += size * kvc.page_size  # the reserved page
+            layers.attempt(count_staging, self, kvc)
 
         return init
 
     def fusing_after(original: Function) -> Function:
         def init_attention_backends(self: Any) -> None:
             original(self)
-            if prologue := _prologue(settings):
-                prologue.fuse(self, settings)
+            prologue = layers.attempt(_prologue)
+            if prologue and (described := layers.attempt(prologue.describe_runner, self)):
+                prologue.fuse(self, described, settings)
 
         return init_attention_backends
 

@@ -22,8 +22,8 @@ from mlafuse.hosts.sglang.rivals import replaced, watched
 from mlafuse.ops.checks import name_of
 from mlafuse.plan import Cache, Launch, Layer, Mla, Obstacle
 from mlafuse.plan import sglang as rules
-from mlafuse.plan.facts import Indexer
-from mlafuse.plan.sglang import Feature, only
+from mlafuse.plan.facts import AROUND_ATTENTION, Indexer, only
+from mlafuse.plan.sglang import Feature
 from mlafuse.settings import Fusion
 
 _ATTENTIONS = (DeepseekV2AttentionMLA, attention_hooks.FusedAttention)
@@ -154,7 +154,7 @@ def _layer_obstacles(decoder: Any, dtype: torch.dtype) -> Iterator[Obstacle]:
     yield from (only(fusion, fault) for fusion, fault in faults.items() if fault)
     # Code that we did not write may take a norm's output for a tensor.
     if rival := replaced(attention, "forward", "forward_prepare", *attention_hooks.REPLACED):
-        yield Obstacle(rival, rules.NORMS | rules.AROUND_ATTENTION)
+        yield Obstacle(rival, rules.NORMS | AROUND_ATTENTION)
     if attention.w_kc is not None and attention.w_kc.dtype != dtype:
         yield rules.QUANTISED_W_UK
 

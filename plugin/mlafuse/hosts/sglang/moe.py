@@ -20,9 +20,10 @@ from sglang.srt.runtime_context import get_platform
 from sglang.srt.utils.aiter import use_aiter
 
 from mlafuse.hardware import CPU, Gpu, by_architecture
+from mlafuse.hosts.faults import Part
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.sglang.experts import of_fp8_config, of_layer, of_model_config
-from mlafuse.plan.moe import Experts, choose_moe, refusals, refused, veto
+from mlafuse.plan.moe import choose_moe, refusals, refused, veto
 from mlafuse.settings import Settings
 
 logger = logging.getLogger("mlafuse")
@@ -30,7 +31,7 @@ logger = logging.getLogger("mlafuse")
 
 def patches(settings: Settings) -> list[Patch]:
     """What to install in the launcher and in each scheduler."""
-    guard = _Guard(settings.deny_moe)
+    guard = _Guard(settings.deny_moe, Part("has no MoE guard", settings, logger))
     return [
         Patch(model_hook, "handle_model_specific_adjustments", ("server_args",), guard.resolving),
         Patch(Fp8MoEMethod, "__init__", ("self", "quant_config"), guard.before_method),
@@ -47,25 +48,18 @@ def chosen(model: torch.nn.Module) -> str | None:
 @dataclass(frozen=True)
 class _Guard:
     denied: frozenset[str]
+    part: Part
 
     def resolving(self, original: Function) -> Function:
         def adjust(server_args: Any) -> None:
             original(server_args)
-            view = resolved_view(server_args)
-            # An all-to-all back end hands over tokens in the layout of the runner that it implies.
-            if view._moe_runner_backend_explicitly_set or view.moe_a2a_backend != "none":
-                return
-            if experts := of_model_config(model_config_of(server_args)):
-                self._move_on(server_args, view.moe_runner_backend, experts)
+            self.part.attempt(self._move_on, server_args)
 
         return adjust
 
     def before_method(self, original: Function) -> Function:
         def init(method: Any, quant_config: Any, *args: Any, **kwargs: Any) -> None:
-            # SGLang asserts here, without saying what would work.
-            gpu, experts = _gpu(), of_fp8_config(quant_config)
-            if experts and gpu.known and get_moe_runner_backend().is_cutlass():
-                choose_moe("sglang", gpu, experts, "cutlass", self.denied, use_aiter())
+            self.part.attempt(self._check_cutlass, quant_config)
             original(method, quant_config, *args, **kwargs)
 
         return init
@@ -73,12 +67,18 @@ class _Guard:
     def after_layer(self, original: Function) -> Function:
         def init(layer: Any, *args: Any, **kwargs: Any) -> None:
             original(layer, *args, **kwargs)
-            if experts := of_layer(layer):
-                self._check(_runner(layer), experts)
+            self.part.attempt(self._check, layer)
 
         return init
 
-    def _move_on(self, server_args: Any, name: str, experts: Experts) -> None:
+    def _move_on(self, server_args: Any) -> None:
+        view = resolved_view(server_args)
+        # An all-to-all back end hands over tokens in the layout of the runner that it implies.
+        if view._moe_runner_backend_explicitly_set or view.moe_a2a_backend != "none":
+            return
+        if not (experts := of_model_config(model_config_of(server_args))):
+            return
+        name = view.moe_runner_backend
         if name == "auto" and use_aiter() and experts.method == "fp8":
             name = "aiter"
         if name not in ("aiter", "flashinfer_trtllm"):
@@ -93,8 +93,16 @@ class _Guard:
             logger.warning("mlafuse: FP8 experts move from %s to triton: %s", name, reasons[name])
             declare_resolution(server_args, "mlafuse", moe_runner_backend="triton")
 
-    def _check(self, name: str, experts: Experts) -> None:
-        gpu = _gpu()
+    def _check_cutlass(self, quant_config: Any) -> None:
+        """SGLang asserts on this, without saying what would work."""
+        gpu, experts = _gpu(), of_fp8_config(quant_config)
+        if experts and gpu.known and get_moe_runner_backend().is_cutlass():
+            choose_moe("sglang", gpu, experts, "cutlass", self.denied, use_aiter())
+
+    def _check(self, layer: Any) -> None:
+        if not (experts := of_layer(layer)):
+            return
+        name, gpu = _runner(layer), _gpu()
         reasons = refusals("sglang", gpu, experts, self.denied, use_aiter())
         reason = veto("sglang", name, gpu, self.denied)
         # Of the experts that a runner does not take, these are the ones that SGLang lets through.

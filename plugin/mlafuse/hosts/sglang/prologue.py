@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -22,13 +22,25 @@ from mlafuse.hosts.sglang.linears import describe_projection
 from mlafuse.ops import library
 from mlafuse.ops.backends import installed_kernels
 from mlafuse.ops.checks import name_of
-from mlafuse.plan import Cache, Layer, LayerPlan, MoeChoice, Obstacle, Plan, decide
+from mlafuse.plan import Cache, Launch, Layer, LayerPlan, MoeChoice, Obstacle, Plan, decide
 from mlafuse.plan import sglang as rules
+from mlafuse.plan.facts import only
 from mlafuse.plan.guards import shares_input
 from mlafuse.plan.summary import summary
 from mlafuse.settings import Fusion, Settings
 
 logger = logging.getLogger("mlafuse")
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a runner has built."""
+
+    launch: Launch
+    layers: list[Layer]
+    moe: MoeChoice | None
+    backend: str
+    ranks: Any  # the process group of those that repeat each other's projections
 
 
 def check() -> None:
@@ -54,13 +66,29 @@ def staging_bytes(configurator: Any, settings: Settings) -> int:
     return (config.kv_lora_rank + config.qk_rope_head_dim) * config.dtype.itemsize
 
 
-def fuse(runner: Any, settings: Settings) -> Plan:
-    """Plan for a runner that has its pool and back end but no graphs, and change it accordingly."""
-    device, dtype, kv_pool = _device(runner), runner.model_config.dtype, runner.token_to_kv_pool
-    name = _backend_name(
+def describe_runner(runner: Any) -> Description:
+    """A runner that has its pool and back end but no graphs. Nothing is changed."""
+    gpu, kv_pool = library.gpu_of(_device(runner)), runner.token_to_kv_pool
+    backend = _backend_name(
         [runner.prefill_attention_backend_str, runner.decode_attention_backend_str]
     )
-    plan = _plan(runner, name, settings)
+    launch = describe.describe_launch(runner.model, getattr(kv_pool, "post_capture_active", False))
+    cache = partial(pool.describe_cache, kv_pool, dtype=runner.model_config.dtype, gpu=gpu)
+    layers = _layers(runner, backend, gpu, cache)
+    hooks: Any = backends.module_of(backend) if any(each.mla for each in layers) else None
+    for kind in map(type, backends.instances(runner) if hooks else ()):
+        if kind not in (hooks.Host, hooks.Fused):
+            reason = f"{kind.__name__} is not an attention back end that mlafuse hooks"
+            launch = replace(launch, obstacles=(*launch.obstacles, Obstacle(reason, rules.BY_SLOT)))
+    experts = moe.chosen(runner.model)
+    choice = MoeChoice(experts, {}) if experts else None
+    return Description(launch, layers, choice, backend, get_parallel().attn_tp_group.cpu_group)
+
+
+def fuse(runner: Any, described: Description, settings: Settings) -> Plan:
+    """Plan for a runner, and change it accordingly."""
+    device, dtype, kv_pool = _device(runner), runner.model_config.dtype, runner.token_to_kv_pool
+    plan, name = _plan(runner, described, settings), described.backend
     decoders = [decoder for _, decoder in describe.decoders(runner.model)]
     for decoder, layer in zip(decoders, plan.layers, strict=True):
         _hook_layer(decoder, layer, dtype, device)
@@ -79,24 +107,14 @@ def fuse(runner: Any, settings: Settings) -> Plan:
     return plan
 
 
-def _plan(runner: Any, backend: str, settings: Settings) -> Plan:
-    device, kv_pool = _device(runner), runner.token_to_kv_pool
-    gpu = library.gpu_of(device)
-    launch = describe.describe_launch(runner.model, getattr(kv_pool, "post_capture_active", False))
-    cache = partial(pool.describe_cache, kv_pool, dtype=runner.model_config.dtype, gpu=gpu)
-    layers = _layers(runner, backend, gpu, cache)
-    hooks: Any = backends.module_of(backend) if any(each.mla for each in layers) else None
-    for kind in map(type, backends.instances(runner) if hooks else ()):
-        if kind not in (hooks.Host, hooks.Fused):
-            reason = f"{kind.__name__} is not an attention back end that mlafuse hooks"
-            launch = replace(launch, obstacles=(*launch.obstacles, Obstacle(reason, rules.BY_SLOT)))
+def _plan(runner: Any, described: Description, settings: Settings) -> Plan:
+    device, layers, launch = _device(runner), described.layers, described.launch
     if runner.is_draft_worker:  # It may be of another family, with nothing to fuse.
-        fuses = decide(layers, gpu, launch, settings, installed_kernels()).fuses_anything
-        settings = replace(settings, strict=settings.strict and fuses)
-    experts = moe.chosen(runner.model)
-    choice = MoeChoice(experts, {}) if experts else None
-    ranks = get_parallel().attn_tp_group.cpu_group  # these repeat each other's projections
-    return startup.proven_plan(layers, launch, settings, device, choice, logger, group=ranks)
+        plan = decide(layers, library.gpu_of(device), launch, settings, installed_kernels())
+        settings = replace(settings, strict=settings.strict and plan.fuses_anything)
+    return startup.proven_plan(
+        layers, launch, settings, device, described.moe, logger, group=described.ranks
+    )
 
 
 def _hook_layer(decoder: Any, plan: LayerPlan, dtype: torch.dtype, device: torch.device) -> None:
@@ -161,7 +179,7 @@ def _layers(holder: Any, backend: str, gpu: Gpu, cache: Callable[[MlaShape], Cac
     ]
     against = (it for layer in layers for it in layer.obstacles if Fusion.GATHER_KV in it.fusions)
     if first := next(against, None):
-        shared = rules.only(Fusion.GATHER_KV, first.reason)
+        shared = only(Fusion.GATHER_KV, first.reason)
         return [replace(layer, obstacles=(*layer.obstacles, shared)) for layer in layers]
     return layers
 

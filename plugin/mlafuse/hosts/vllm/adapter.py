@@ -14,6 +14,7 @@ from mlafuse.explain import Explanation
 from mlafuse.explain.saving import save
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.hosts import patching
+from mlafuse.hosts.faults import Part
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm import (
     attention,
@@ -50,13 +51,16 @@ def _fusing_after(load_model: Function) -> Function:
     return load_and_fuse
 
 
+def _describe(worker: Any) -> describe.Description:
+    config = worker.vllm_config
+    draft = worker.get_draft_model() if config.speculative_config else None
+    return describe.describe(worker.get_model(), draft, config)
+
+
 def _fuse_worker(worker: Any, settings: Settings) -> None:
     config = worker.vllm_config
     # Describing changes nothing, and on another version it is what meets a missing attribute.
-    with switch.standing_down("fuses nothing", settings) as fault:
-        draft = worker.get_draft_model() if config.speculative_config else None
-        described = describe.describe(worker.get_model(), draft, config)
-    if fault:
+    if not (described := Part("fuses nothing", settings, _LOG).attempt(_describe, worker)):
         return
     plan = _apply(described, config, worker.device, settings)
     if get_tp_group().is_first_rank:

@@ -22,6 +22,7 @@ from mlafuse.hosts.vllm.linears import describe_projection
 from mlafuse.ops.checks import name_of
 from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, vllm_sparse
 from mlafuse.plan import vllm as rules
+from mlafuse.plan.facts import AROUND_ATTENTION, only
 from mlafuse.plan.guards import needs_hook
 from mlafuse.plan.vllm import Feature
 from mlafuse.settings import Fusion
@@ -226,7 +227,7 @@ def _norm_obstacles(norm: Any, fusion: Fusion, by_pass: bool) -> Iterator[Obstac
     if by_pass:
         return
     if not _is_plain(norm):
-        yield Obstacle(f"{type(norm).__name__} is not a plain RMSNorm", frozenset({fusion}))
+        yield only(fusion, f"{type(norm).__name__} is not a plain RMSNorm")
     yield from foreign.taken(frozenset({fusion}), norm)
 
 
@@ -235,7 +236,7 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
     try:
         check_rope_store()
     except StartupError as error:
-        yield Obstacle(str(error), rules.AROUND_ATTENTION)
+        yield Obstacle(str(error), AROUND_ATTENTION)
     if wrapper.is_sparse:
         yield rules.SPARSE
     if type(wrapper) not in (MultiHeadLatentAttentionWrapper, FusedAttention):
@@ -243,11 +244,11 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
     if type(attention) is not MLAAttention:
         yield _unknown_class(attention, by_pass)
     # A hooked norm hands the wrapper's forward pass something other than a tensor.
-    inside = rules.AROUND_ATTENTION if by_pass else frozenset(Fusion) - {Fusion.CONCAT_K}
+    inside = AROUND_ATTENTION if by_pass else frozenset(Fusion) - {Fusion.CONCAT_K}
     yield from foreign.unknown_arguments(inside)
     yield from foreign.taken(inside, wrapper)
     for passed_by in (rotary, kv_norm, attention, attention.impl):
-        yield from foreign.taken(rules.AROUND_ATTENTION, passed_by, *_STORES)
+        yield from foreign.taken(AROUND_ATTENTION, passed_by, *_STORES)
     yield from foreign.taken(frozenset({Fusion.DECODE_QUERY}), attention, "_prepare_mqa_query")
     yield from foreign.taken(frozenset({Fusion.CONCAT_K}), attention.impl, "_concat_k_nope_k_pe")
     yield from rules.attention_obstacles(
@@ -258,9 +259,7 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
     if wrapper.q_lora_rank:
         yield from _norm_obstacles(wrapper.q_a_layernorm, Fusion.Q_NORM_QUANT, by_pass)
     if wrapper.fuse_qkv_rmsnorm:
-        yield Obstacle(
-            "the model has its own kernel for the latent norms", frozenset({Fusion.Q_NORM_QUANT})
-        )
+        yield only(Fusion.Q_NORM_QUANT, "the model has its own kernel for the latent norms")
     yield from rules.cache_obstacles(attention.kv_cache_dtype, name_of(dtype))
     faults = {
         "the attention output is gated": wrapper.g_proj is not None,
@@ -273,4 +272,4 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
         "the cache has more than one scale": attention._k_scale.numel() * attention._q_scale.numel()
         != 1,
     }
-    yield from (Obstacle(reason, rules.AROUND_ATTENTION) for reason, on in faults.items() if on)
+    yield from (Obstacle(reason, AROUND_ATTENTION) for reason, on in faults.items() if on)

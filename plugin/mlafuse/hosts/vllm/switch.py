@@ -1,16 +1,15 @@
 """Whether an engine asked for mlafuse. This runs in every vLLM process, so it imports little."""
 
-import contextlib
 import logging
-from collections.abc import Iterator
 from typing import Any
 
-from mlafuse import __version__
 from mlafuse.errors import StartupError, unknown
 from mlafuse.hosts import patching
+from mlafuse.hosts.faults import Part
 from mlafuse.settings import Settings, enabled_by_environment
 
 _KEY = "mlafuse"
+_LOG = logging.getLogger("vllm.mlafuse")
 
 
 def settings_if_enabled(config: Any) -> Settings | None:
@@ -37,24 +36,17 @@ def announce(config: Any) -> bool:
 def enter_worker(config: Any) -> None:
     """Hook this process if the engine asked for it."""
     if settings := settings_if_enabled(config):
-        with standing_down("has no MoE guard", settings):
-            from mlafuse.hosts.vllm import moe
-
-            patching.install(moe.patches(settings))
-        with standing_down("fuses nothing", settings):
-            from mlafuse.hosts.vllm import adapter
-
-            adapter.install()
+        Part("has no MoE guard", settings, _LOG).attempt(_guard_moe, settings)
+        Part("fuses nothing", settings, _LOG).attempt(_hook_prologue)
 
 
-@contextlib.contextmanager
-def standing_down(outcome: str, settings: Settings) -> Iterator[list[Exception]]:
-    """Turn what a host of another version raises into a warning, and into the list's entry."""
-    faults: list[Exception] = []
-    try:
-        yield faults
-    except Exception as error:
-        if settings.strict:
-            raise StartupError(f"MLAFUSE_STRICT=1, and a hook failed: {error}") from error
-        faults.append(error)
-        logging.getLogger("vllm.mlafuse").warning("mlafuse %s %s: %s", __version__, outcome, error)
+def _guard_moe(settings: Settings) -> None:
+    from mlafuse.hosts.vllm import moe
+
+    patching.install(moe.patches(settings))
+
+
+def _hook_prologue() -> None:
+    from mlafuse.hosts.vllm import adapter
+
+    adapter.install()
