@@ -1,70 +1,30 @@
-"""Print the results that vllm_engine.py saved."""
+"""Print the results that vllm_engine.py or sglang_engine.py saved."""
 
 import argparse
 import json
 import lzma
-import statistics
-from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from timeline import spans, typical_layer
-
-# Ours, and the peers of which the better counts.
-_CONTESTS = {
-    "mlafuse": ("stock", "opt-in"),
-    "mlafuse-normed": ("stock",),
-    "mlafuse-eager": ("stock-eager",),
-}
+import sglang_report
+import vllm_report
+from timeline import typical_layer
 
 
-def _figures(run: dict[str, Any], span: str) -> Iterator[tuple[tuple[str, str], float, str]]:
-    for case in run["steps"][0]:
-        if "traces" in run:
-            times = spans(typical_layer(run["traces"][case]), not case.startswith("prefill"))
-            yield (span, case), times[span], ""
-        steps = [each[case] for each in run["steps"]]
-        spread = (max(steps) - min(steps)) / 2 / statistics.median(steps)
-        yield ("whole step", case), statistics.median(steps), f" ±{spread:.0%}"
-    for name in ("resting", "peak"):
-        yield ("memory, MiB", name), run[name], ""
-
-
-def render(results: dict[str, Any], kernels: bool = False) -> str:
-    """Markdown tables. Times are microseconds; a ratio above 1 favours mlafuse."""
-    lines, machine = [], ""
-    for weights, runs in results.items():
-        for ours, peers in _CONTESTS.items():
-            names = [name for name in (*peers, ours) if name in runs]
-            if ours not in runs or len(names) < 2:
-                continue
-            machine = runs[ours]["machine"]
-            lines += [
-                "",
-                f"| {weights} | | {' | '.join(names)} | ratio |",
-                "|---" * (len(names) + 3) + "|",
-            ]
-            span = "after the norm" if ours == "mlafuse-normed" else "prologue"
-            span = "norm + quant" if weights.startswith("llama") else span
-            columns = [sorted(_figures(runs[name], span)) for name in names]
-            for row in zip(*columns, strict=True):
-                *theirs, mine = (figure for _, figure, _ in row)
-                # Memory depends on how the graph is split, so it is held to the same settings.
-                peer = theirs[0] if row[0][0][0].startswith("memory") else min(theirs)
-                cells = [*row[0][0], *(f"{figure:.1f}{spread}" for _, figure, spread in row)]
-                lines.append(f"| {' | '.join(cells)} | {peer / mine:.2f} |")
-        for variant, run in runs.items() if kernels else ():
-            for case, trace in run.get("traces", {}).items():
-                lines += ["", f"{weights}, {variant}, {case}: wait, length, kernel"]
-                lines += [
-                    f"{k.wait:7.1f}{k.length:8.1f}  {k.name[:90]}" for k in typical_layer(trace)
-                ]
-    return "\n".join([machine, *lines])
-
-
-if __name__ == "__main__":
+def main() -> None:
+    """Print Markdown tables."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path)
     parser.add_argument("--kernels", action="store_true", help="also list each layer's kernels")
     given = parser.parse_args()
-    print(render(json.loads(lzma.decompress(given.results.read_bytes())), given.kernels))
+    results = json.loads(lzma.decompress(given.results.read_bytes()))
+    print((sglang_report if "runs" in results else vllm_report).render(results))
+    for setup, runs in results.get("runs", results).items() if given.kernels else ():
+        for variant, run in runs.items():
+            for case, trace in run.get("traces", {}).items():
+                print(f"\n{setup}, {variant}, {case}: wait, length, kernel")
+                for kernel in typical_layer(trace):
+                    print(f"{kernel.wait:7.1f}{kernel.length:8.1f}  {kernel.name[:90]}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,7 +1,7 @@
 """Measure mlafuse against stock SGLang, inside real engines that run on one GPU in one go.
 
     python benchmarks/sglang_engine.py results.json.xz
-    python benchmarks/sglang_report.py results.json.xz
+    python benchmarks/report.py results.json.xz
 
 All engines start side by side. They are then measured in turn, the step times over several rounds.
 """

@@ -1,17 +1,11 @@
-"""Print the results that sglang_engine.py saved."""
+"""Tables of what sglang_engine.py measures."""
 
-import argparse
-import json
-import lzma
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
-
-from timeline import typical_layer
 
 BF16_CACHE = "stock with a BF16 cache"
 _Trace = list[tuple[str, float, float]]
@@ -49,7 +43,7 @@ def _figures(run: dict[str, Any]) -> Iterator[tuple[tuple[str, str], float]]:
             yield ("whole step", case), statistics.median(each[case] for each in run["steps"])
 
 
-def render(results: dict[str, Any], kernels: bool = False) -> str:
+def render(results: dict[str, Any]) -> str:
     """Markdown tables. Times are microseconds; the ratio is stock over mlafuse."""
     lines = [results["machine"]]
     for backend, runs in results["runs"].items():
@@ -66,18 +60,4 @@ def render(results: dict[str, Any], kernels: bool = False) -> str:
             cells = [*row, *(f"{each[row]:.1f}" for each in columns.values())]
             ratio = columns["stock"][row] / columns["mlafuse"][row]
             lines.append(f"| {' | '.join(cells)} | {ratio:.2f} |")
-        for variant, run in runs.items() if kernels else ():
-            for case, trace in run["traces"].items():
-                lines += ["", f"{backend}, {variant}, {case}: wait, length, kernel"]
-                lines += [
-                    f"{k.wait:7.1f}{k.length:8.1f}  {k.name[:90]}" for k in typical_layer(trace)
-                ]
     return "\n".join(lines)
-
-
-if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--kernels", action="store_true", help="also list each layer's kernels")
-    given = parser.parse_args()
-    print(render(json.loads(lzma.decompress(given.results.read_bytes())), given.kernels))

@@ -20,7 +20,7 @@ from typing import Any
 import workloads
 from engines import LAZY, VARIANTS, Engine, variant_arguments
 from models import MTP, write_config
-from report import render
+from vllm_report import render
 
 Key = tuple[str, str, str]  # shape, weights, variant
 _LAYERS = 8
