@@ -1,6 +1,7 @@
 """Log-probabilities of fixed tokens in a vLLM engine. These functions run in its process."""
 
 import random
+from functools import partial
 from unittest.mock import patch
 
 ARGUMENTS = {"enable_trace_replay": True, "enable_prefix_caching": True}
@@ -21,6 +22,25 @@ def prompt_scores(llm, prompts):
         ]
         for prompt, each in zip(prompts, outputs, strict=True)
     ]
+
+
+def _forced_scores(llm, starts, forced):
+    """The log-probabilities of `forced` after `starts`, and how many of those were cached."""
+    from vllm import SamplingParams
+
+    options = {"logprobs": 0, "ignore_eos": True, "detokenize": False}
+    decoded = llm.generate(
+        [{"prompt_token_ids": each} for each in starts],
+        [SamplingParams(max_tokens=len(it), trace_decode_token_ids=it, **options) for it in forced],
+        use_tqdm=False,
+    )
+    assert [list(output.outputs[0].token_ids) for output in decoded] == forced
+    scores = [
+        step[token].logprob
+        for output, each in zip(decoded, forced, strict=True)
+        for token, step in zip(each, output.outputs[0].logprobs, strict=True)
+    ]
+    return scores, sum(output.num_cached_tokens for output in decoded)
 
 
 def log_probabilities(llm, longest=700, requests=40, evict=False):
@@ -49,27 +69,36 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
     def decode(requests):
         forced = [tokens(6 + 2 * i) for i in range(requests)]
         starts = [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)]
-        options = {"logprobs": 0, "ignore_eos": True, "detokenize": False}
-        decoded = llm.generate(
-            [{"prompt_token_ids": each} for each in starts],
-            [
-                SamplingParams(max_tokens=len(it), trace_decode_token_ids=it, **options)
-                for it in forced
-            ],
-            use_tqdm=False,
-        )
-        assert [list(output.outputs[0].token_ids) for output in decoded] == forced
-        scores = [
-            step[token].logprob
-            for output, each in zip(decoded, forced, strict=True)
-            for token, step in zip(each, output.outputs[0].logprobs, strict=True)
-        ]
-        return scores, sum(output.num_cached_tokens for output in decoded)
+        return _forced_scores(llm, starts, forced)
 
     scores, cached = decode(requests)
     # Batches that fused projections take would be outweighed among the others.
     small = decode(16)[0] if requests > 16 else scores
     return {"prefill": prefill, "decode": scores, "small": small, "cached": cached}
+
+
+def continued(llm):
+    """Forced continuations of prompts that a KV connector may hold, with 215 tokens in all."""
+    generator, vocabulary = random.Random(1), range(llm.model_config.get_vocab_size())
+    starts = [generator.choices(vocabulary, k=length) for length in (70, 45, 100)]
+    scores, cached = _forced_scores(llm, starts, [each[:24] for each in starts])
+    return {"decode": scores, "cached": cached}
+
+
+def with_lora(llm, folder, *sizes):
+    """`log_probabilities` under the adapter in `folder`."""
+    from vllm.lora.request import LoRARequest
+
+    generate = partial(llm.generate, lora_request=LoRARequest("adapter", 1, str(folder)))
+    with patch.object(llm, "generate", generate):
+        return log_probabilities(llm, *sizes)
+
+
+def stay_idle(llm):
+    """A data-parallel rank without requests, which must still run the others' steps."""
+    while True:
+        if llm.llm_engine.has_unfinished_requests():
+            llm.llm_engine.step()
 
 
 def biased_scores(llm, requests):

@@ -7,6 +7,7 @@ import re
 import pytest
 
 import sglang_on_cpu
+from derived_models import in_kimis_wrapper
 from mlafuse.hardware import GPUS
 from mlafuse.plan.sglang import GATHERED_INPUT
 from mlafuse.settings import Backend
@@ -122,6 +123,13 @@ def test_two_ranks_stay_fused_and_agree_with_one(runs, folder, name):
     gathers = name == "sliced"
     assert fused_layers(log) == dict.fromkeys(FUSED, LAYERS) | {"input_norm_quant": 2 - gathers}
     assert (GATHERED_INPUT.reason in log) == gathers
+
+
+def test_kimis_wrapper_stays_fused_and_agrees_with_the_bare_model(runs, folder):
+    kimi = in_kimis_wrapper(folder)
+    with start(kimi, "log", REFERENCE, enable_multimodal=False) as engine:
+        assert_nearer_than_a_16_bit_cache(engine.call(log_probabilities, CASES), runs)
+    assert fused_layers((kimi / "log").read_text()) == dict.fromkeys(FUSED, LAYERS)
 
 
 def test_a_version_whose_layers_differ_serves_as_stock(runs, folder):

@@ -8,55 +8,35 @@ from pathlib import Path
 import pytest
 
 import speculation
+from cpu_engines import (
+    ENGINE,
+    ENVIRONMENT,
+    MODEL,
+    PHASES,
+    SIZES,
+    SPECULATION_SIZES,
+    TWO_RANKS,
+    WITH_A_DRAFT,
+)
+from derived_models import lora_of
 from engines import VARIANTS, Engine
 from mlafuse.explain import explain
 from mlafuse.hardware import GPUS
 from models import MTP, write_checkpoint
 from posing import run_in_subprocess
 from speculation import eagle3, other_drafts, speculated
-from teacher_forcing import ARGUMENTS, distance, log_probabilities, with_fault
+from teacher_forcing import distance, log_probabilities, with_fault, with_lora
 
 pytestmark = pytest.mark.vllm
 
-ENVIRONMENT = {
-    "VLLM_TARGET_DEVICE": "cpu",
-    "TRITON_INTERPRET": "1",
-    "CUDA_VISIBLE_DEVICES": "",
-    "MLAFUSE_BACKEND": "reference",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "GLOO_SOCKET_IFNAME": "lo",
-}
-# GLM-4.7-Flash's widths, which are the least that the fused projections take.
-MODEL = {
-    "hidden_size": 2048,
-    "intermediate_size": 128,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 16,
-    "q_lora_rank": 768,
-    "qk_nope_head_dim": 192,
-    "vocab_size": 256,
-    "max_position_embeddings": 4096,
-}
-ENGINE = ARGUMENTS | {
-    "max_model_len": 128,
-    "max_num_batched_tokens": 32,
-    "max_num_seqs": 4,
-    "kv_cache_memory_bytes": 1 << 24,
-    "worker_cls": "cpu_worker.Worker",
-    "distributed_executor_backend": "uni",
-    "kernel_config": {"enable_jit_warmup": False},
-}
-TWO_RANKS = VARIANTS["mlafuse-eager"] | {"distributed_executor_backend": "mp"}
 LAUNCHES = {name: VARIANTS[name] for name in ("stock", "stock-eager", "mlafuse", "mlafuse-eager")}
 LAUNCHES["tensor parallel"] = TWO_RANKS | {"tensor_parallel_size": 2}
 LAUNCHES["pipeline parallel"] = TWO_RANKS | {"pipeline_parallel_size": 2}
-SIZES, SPECULATION_SIZES = (72, 4), (24, 6)
-PHASES = ("prefill", "decode")
 
 
 def _serve_all(folder):
     folder = Path(folder)
-    model = write_checkpoint(folder, "deepseek", "bf16", 3, **MODEL | MTP)
+    model = write_checkpoint(folder / "model", "deepseek", "bf16", 3, **MODEL | MTP)
     results = {}
     for name, launch in LAUNCHES.items():
         log = folder / f"{name}.log"
@@ -66,13 +46,17 @@ def _serve_all(folder):
             if name == "mlafuse-eager":
                 results["broken"] = engine.call(with_fault, "rope", *SIZES)
     for name, draft in {"mtp": speculation.MTP, "eagle3": eagle3(model)}.items():
-        # The CPU does not chunk prompts, nor replay a trace beside a draft.
-        arguments = ENGINE | draft | {"max_num_batched_tokens": 128, "enable_trace_replay": False}
+        arguments = ENGINE | draft | WITH_A_DRAFT
         for variant in ("stock-eager", "mlafuse"):
             log = folder / f"{name}-{variant}.log"
             with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
                 found = engine.call(speculated, *SPECULATION_SIZES)
                 results[f"{name} {variant}"] = found | {"log": log.read_text()}
+    for variant in ("stock-eager", "mlafuse-eager"):
+        log, arguments = folder / f"lora-{variant}.log", ENGINE | {"enable_lora": True}
+        with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
+            found = engine.call(with_lora, lora_of(model), *SIZES)
+            results[f"lora {variant}"] = found | {"log": log.read_text()}
     plans = {file.name: json.loads(file.read_text()) for file in folder.glob("plan *")}
     return results | {"plans": plans, "keys": list(explain(str(model), GPUS["sm90"]).as_json())}
 
@@ -108,6 +92,14 @@ def test_target_verify_and_draft_layers_are_fused(results, name):
     assert distance(got, want, "prefill") <= _limit(results, "prefill")
     assert got["verify"] <= _limit(results, "decode")
     assert other_drafts(got, want) <= 0.25  # a near tie may flip; a wrong draft flips nearly all
+
+
+@pytest.mark.parametrize("phase", PHASES)
+def test_lora_keeps_its_effect(results, phase):
+    got, want = results["lora mlafuse-eager"], results["lora stock-eager"]
+    assert re.findall(r"(\w+): fused in 3 of 3", got["log"]) == ["rope_store", "concat_k"]
+    assert distance(want, results["stock"], phase) > 10 * _limit(results, phase)
+    assert distance(got, want, phase) <= _limit(results, phase)
 
 
 def test_the_running_plan_is_saved_as_explain_prints_it(results):
