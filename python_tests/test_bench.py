@@ -85,12 +85,24 @@ def test_the_peer_in_pytorch_does_the_work_that_we_do(layout, tokens):
         with torch.compiler.set_stance("force_eager"):
             steps.rope_store(given)
             caches.append(torch.cat(read_cache(given.cache, layout, 512), 1))
-            for op in (
-                set(ops_of(work)) - {"indexer"} if isinstance(steps, Compiled) else ops_of(work)
-            ):
+            for op in ops_of(work):
                 getattr(steps, op)(given)
     # The 656-byte layout's scales are rounded differently, which moves most values by a step.
     assert relative_error(*caches) <= (0.05 if layout == CacheLayout.DS_MLA else 0)
+
+
+def test_the_indexer_in_pytorch_gives_our_scores():
+    sizes = 256, SHAPE, Quant.NONE, CacheLayout.FP8, 2, torch.float8_e4m3fn, torch.device("cpu")
+    given = Inputs(work := Workload(*sizes), 70)
+    with torch.compiler.set_stance("force_eager"):
+        found = [steps(work).indexer(given) for steps in (Ours, Compiled)]
+    # Our scales are powers of two, so only their products with the values compare.
+    ours, theirs = (query.float().view(70, 2, -1) * scales[..., None] for query, scales in found)
+    assert relative_error(ours, theirs) <= 0.05
+    values, scales = given.index[-1].flatten(1).tensor_split([64 * 128], 1)
+    ours = values.view(work.fp8).float().view(-1, 64, 128) * scales.view(torch.float32)[..., None]
+    values, scales = given.index_parts
+    assert ours.any() and relative_error(ours, values.float() * scales[..., None]) <= 0.05
 
 
 @pytest.mark.parametrize("quant", [Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128])

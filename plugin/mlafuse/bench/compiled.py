@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from mlafuse.bench.steps import Steps
-from mlafuse.bench.workload import EPS, Inputs, Workload
+from mlafuse.bench.workload import EPS, PAGE, Inputs, Workload
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.cache import TILE
+from mlafuse.formats.indexer import ROPE_WIDTH, WIDTH
 from mlafuse.ops import reference
 from mlafuse.ops.calls import Rotary
 from mlafuse.ops.quantiser import FP8_DTYPES
@@ -69,6 +70,21 @@ def _gather(cache: Tensor, slots: Tensor, out: Tensor) -> None:
     out[slots] = cache[slots].to(out.dtype)
 
 
+def _indexer(fp8: torch.dtype, rotary: Rotary, slots: Tensor, *tensors: Tensor) -> object:
+    query, key, weights, gain, bias, values, scales = tensors
+
+    def prepared(heads: Tensor) -> tuple[Tensor, Tensor]:
+        turning, rest = heads.float().tensor_split([ROPE_WIDTH], -1)
+        rotated = torch.cat([reference.rotate(turning, rotary), rest], -1)
+        return _quantised(rotated.flatten(1), WIDTH, fp8)
+
+    key, key_scales = prepared(torch.layer_norm(key.float(), (WIDTH,), gain, bias, EPS)[:, None])
+    values[slots // PAGE, slots % PAGE] = key
+    scales[slots // PAGE, slots % PAGE] = key_scales[:, 0]
+    query, query_scales = prepared(query)
+    return query, weights * query_scales * (WIDTH * weights.shape[1]) ** -0.5
+
+
 class Compiled(Steps):
     """Dynamo specialises on the first batch size, and goes dynamic at the second."""
 
@@ -78,6 +94,7 @@ class Compiled(Steps):
         self._norm_quant, self._store = _compile(_norm_quant), _compile(_store)
         self._keys_and_query = _compile(_keys_and_query)
         self._concat_k, self._gather = _compile(_concat_k), _compile(_gather)
+        self._indexer = _compile(_indexer)
 
     def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
         # A model's widths are constants to its compiler.
@@ -98,6 +115,12 @@ class Compiled(Steps):
 
     def gather_kv(self, given: Inputs) -> object:
         return self._gather(given.cache.flatten(0, 1), given.slots, given.live[2].flatten(0, 1))
+
+    def indexer(self, given: Inputs) -> object:
+        """The cache's values and scales are tensors of their own, as views would be copied."""
+        *tensors, table, _ = given.index
+        rotary = Rotary(given.rotary[0], table, True)
+        return self._indexer(self.work.fp8, rotary, given.slots, *tensors, *given.index_parts)
 
 
 VARIANTS = (Compiled,)

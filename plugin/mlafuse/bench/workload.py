@@ -152,3 +152,9 @@ class Inputs:
             self.random(_POSITIONS, ROPE_WIDTH),
             torch.zeros(size, dtype=torch.uint8, device=self.work.device),
         )
+
+    @cached_property
+    def index_parts(self) -> tuple[Tensor, Tensor]:
+        """The values and the scales of the indexer's cache, apart."""
+        scales = torch.zeros(len(self.cache), PAGE, device=self.work.device)
+        return scales.new_zeros(*scales.shape, WIDTH, dtype=self.work.fp8), scales

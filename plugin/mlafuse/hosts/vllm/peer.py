@@ -8,6 +8,7 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_gr
 from mlafuse.bench.steps import Steps
 from mlafuse.bench.workload import EPS, Inputs
 from mlafuse.formats import CacheLayout, Quant
+from mlafuse.formats.indexer import WIDTH
 
 
 class Separate(Steps):
@@ -44,6 +45,14 @@ class Separate(Steps):
         keys[..., :nope] = given.own_keys
         keys[..., nope:] = given.latents[:, None, -given.widths[2] :]
         return keys
+
+    def indexer(self, given: Inputs) -> object:
+        query, key, weights, gain, bias, table, cache = given.index
+        key = torch.layer_norm(key.float(), (WIDTH,), gain, bias, EPS).to(key.dtype)
+        kernels.rotary_embedding(given.rotary[0], query, key[:, None], WIDTH, table, True)
+        kernels.indexer_k_quant_and_cache(key, cache, given.slots, WIDTH, "ue8m0")
+        values, scales = per_token_group_quant_fp8(query.flatten(1), WIDTH, use_ue8m0=True)
+        return values, weights * scales * (WIDTH * weights.shape[1]) ** -0.5
 
     def _cache(self, given: Inputs) -> tuple[Tensor, str]:
         if self.work.layout == CacheLayout.PLAIN:
