@@ -78,7 +78,8 @@ __global__ void __maxnreg__(80) stage_kernel(const __grid_constant__ AProjection
     await_previous_kernel();
     release_next_kernel();
     rows.read_gain();
-    rows.norm(blockIdx.x, *reinterpret_cast<typename Rows::Mail*>(shared_memory()), true);
+    auto& mail = *reinterpret_cast<typename Rows::Mail*>(shared_memory());
+    rows.template norm<Rows::kThreads>(blockIdx.x, mail, true);
     rows.write(blockIdx.x, p.staged);
     rows.copy_normed(blockIdx.x);
   }
@@ -127,7 +128,7 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
           }
         }
       }
-      return leave_together<Shape::kThreads>();
+      return;
     }
 
     Multiplier product(team, p.tokens);
@@ -138,10 +139,12 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     if constexpr (kStages) {
       if (stages) {
         rows.read_gain();
-        rows.norm(0, fixed.mail, false);
+        rows.template norm<Shape::kThreads>(0, fixed.mail, false);
         if (threadIdx.x == 0) fixed.normed.arrive();
         rows.write(0, own);
         if (blockIdx.x == 0) rows.copy_normed(0);
+      } else {
+        rows.template skip<Shape::kThreads>();
       }
       sync_first<Shape::kThreads>();
     }
@@ -157,7 +160,6 @@ __global__ void __maxnreg__(80) a_projection_kernel(const __grid_constant__ APro
     product.finish(sums, row_scales, [&](int token, uint32_t pair) {
       store(p.latents.at<uint16_t>(token) + first_row + product.pair_row(), pair);
     });
-    leave_together<Shape::kThreads>();
   }
 }
 

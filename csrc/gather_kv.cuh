@@ -36,7 +36,7 @@ struct GatherKv {
   }
 };
 
-constexpr int kGatherThreads = 256, kGatherBlocks = 768;
+constexpr int kGatherThreads = 256, kGatherBlocks = 528;
 constexpr int kRowVectors = 72;  // in flight at once: 576 values
 
 // Exact. A code's bits, moved to the top of a float's fields, lack only the exponent's bias.
@@ -94,10 +94,16 @@ template <class T, bool kFnuz>
 __global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherKv p) {
   constexpr int kTeams = kGatherThreads / kTeam;
   // Right for the first request, and so for a batch of one, whose time is all latency.
-  const uint32_t entry = p.page_of(blockIdx.x * kTeams + threadIdx.x / kTeam);
-  if (entry < uint32_t(p.table_width)) prefetch(p.table.at<int32_t>(0, entry));
+  const uint32_t token = blockIdx.x * kTeams + threadIdx.x / kTeam, entry = p.page_of(token);
+  const bool listed = entry < uint32_t(p.table_width);
+  if (listed) prefetch(p.table.at<int32_t>(0, entry));
   await_previous_kernel();
+  const uint32_t page = listed ? *p.table.at<int32_t>(0, entry) : -1;
   const int64_t capacity = int64_t(p.pages) * p.page_size, live = p.starts[p.starts.count - 1];
+  const int column = threadIdx.x % kTeam * 32;
+  if (token < p.starts[1] && page < uint32_t(p.pages) && column < p.width) {
+    prefetch(p.cache.at<uint8_t>(page, token - entry * p.page_size) + column);
+  }
   const bool whole = live >= capacity;
   const int64_t count = whole ? capacity : live;
   if (count <= gridDim.x * kTeams) {

@@ -49,10 +49,11 @@ MLAFUSE_DEVICE bool is_elected() {
   return elected;
 }
 
-// A barrier for the block's first kThreads threads.
-template <int kThreads, int kBarrier = 1>
+// A barrier for the block's first kThreads threads. All teams that share memory must come to every
+// one: compute-sanitizer's racecheck orders accesses by how many barriers their teams have passed.
+template <int kThreads>
 MLAFUSE_DEVICE void sync_first() {
-  asm volatile("bar.sync %0, %1;" ::"n"(kBarrier), "n"(kThreads) : "memory");
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
 // Completes this thread's reads of shared memory. Without it an arrival can overtake them, and the

@@ -29,6 +29,7 @@ struct NormQuant {
 constexpr int kNormThreads = 512;
 constexpr int kClusterBlocks = 4;
 constexpr int kClusterTokens = 64;
+constexpr int kWaveTokens = 384;  // whose blocks all run at once on an H100
 
 // ClusterMailbox for a block on its own.
 struct BlockMailbox {
@@ -105,6 +106,14 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
       if (column(v) < p.width) prefetch(weight + column(v) * (kFloatWeight ? 4 : 2));
     }
   }
+  // In a larger batch both hints cost bandwidth.
+  const bool hints = kBlocks == 1 && kVectors > 1 && p.tokens <= kWaveTokens;
+  if (hints && p.residual.data && thread % 4 == 0) {
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) {
+      if (column(v) < p.width) prefetch(p.residual.at<uint16_t>(token) + column(v));
+    }
+  }
   await_previous_kernel();
 
   uint4 bits[kVectors]{}, residual[kVectors]{};
@@ -112,7 +121,8 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (column(v) >= p.width) continue;
-    bits[v] = load(p.x.at<uint16_t>(token) + column(v));
+    const uint16_t* from = p.x.at<uint16_t>(token) + column(v);
+    bits[v] = hints ? load_last(from) : load(from);
     if (p.residual.data) residual[v] = load(p.residual.at<uint16_t>(token) + column(v));
     weight[v].read(p.weight, column(v), kFloatWeight);
   }
@@ -212,7 +222,9 @@ const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
   const auto run = [&](auto kernel, int each) {
     return launch(kernel, dim3(rows), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
   };
-  if (vectors <= kNormThreads / 2) return run(norm_quant_kernel<T, kFloatWeight, kSpan, 1>, 1);
+  if (vectors <= kNormThreads / 2 && p.tokens < 2048) {
+    return run(norm_quant_kernel<T, kFloatWeight, kSpan, 1>, 1);
+  }
   if constexpr (kHasClusters) {
     if (queue.from_sm90 && p.tokens <= kClusterTokens && vectors <= kTeam * kTeam) {
       const int threads = ceil_div(vectors, kClusterBlocks * kTeam) * kTeam;

@@ -66,6 +66,14 @@ MLAFUSE_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// For memory that is read no more, and so may leave the caches first.
+MLAFUSE_DEVICE uint4 load_last(const void* from) {
+  uint4 bits;
+  asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(from) : "memory");
+  return bits;
+}
+
 // 1 / x to within one unit in the last place: what a host's fast-math kernel divides with.
 MLAFUSE_DEVICE float fast_reciprocal(float x) {
   float guess;
@@ -215,6 +223,7 @@ MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(valu
 MLAFUSE_DEVICE void await_previous_kernel() {}
 MLAFUSE_DEVICE void release_next_kernel() {}
 MLAFUSE_DEVICE void prefetch(const void*) {}
+MLAFUSE_DEVICE uint4 load_last(const void* from) { return *static_cast<const uint4*>(from); }
 MLAFUSE_DEVICE float reciprocal(float x) { return 1.0f / x; }
 MLAFUSE_DEVICE float fast_reciprocal(float x) { return 1.0f / x; }
 

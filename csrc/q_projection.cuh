@@ -218,8 +218,7 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         }
       }
       sync_team();
-      write_keys(p, lane);
-      return leave_together<Shape::kThreads>();
+      return write_keys(p, lane);
     }
 
     Queries q = p.queries;
@@ -248,14 +247,12 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
 
     const Staged staged =
         staged_at(shared + memory.values, shared + memory.scales, Multiplier::kStagedPitch);
-    if (stages) {
-      const int token = rank + rows.row * Shape::kBlocks;
-      if (from_lane(token, 0) < p.tokens) {
-        rows.norm(min(token, p.tokens - 1), fixed.mail, false);
-        if (token < p.tokens) Shape::share(rows, token, staged, fixed.staged);
-      } else {
-        rows.skip();
-      }
+    const int own = rank + rows.row * Shape::kBlocks;
+    if (stages && from_lane(own, 0) < p.tokens) {
+      rows.template norm<Shape::kThreads>(min(own, p.tokens - 1), fixed.mail, false);
+      if (own < p.tokens) Shape::share(rows, own, staged, fixed.staged);
+    } else if (rank < p.tokens) {
+      rows.template skip<Shape::kThreads>();
     }
     if (absorbs && p.up_waits) up.start(first_head);
     fixed.staged.await(0);
@@ -306,7 +303,6 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         q.write<Bf16>(rotated, head, kLatent + second, turn.second, query_scale);
       }
     }
-    leave_together<Shape::kThreads>();
   }
 }
 

@@ -2,9 +2,9 @@
 // independent roles. A call that only stores goes to a kernel of its own.
 #pragma once
 
+#include "absorb.cuh"
 #include "entry.cuh"
 #include "keys.cuh"
-#include "queries.cuh"
 #include "store_kv.cuh"
 
 namespace mlafuse {
@@ -19,27 +19,54 @@ struct RopeStore {
 struct RopeStoreGrid {
   RopeStore params;
   uint32_t first_key_block, first_rotary_block;  // the absorbed query's blocks come first
+  int32_t run;                                   // tokens that one of them multiplies
 };
 
-constexpr int kRopeThreads = 128;
+constexpr int kRopeThreads = kAbsorbThreads;
 constexpr int kRopeTeams = kRopeThreads / kTeam;
 
-template <class T, bool kMultiplies, bool kByColumn = false>
-__global__ void __launch_bounds__(kRopeThreads) rope_store_kernel(const RopeStoreGrid grid) {
+// For the blocks after the absorbed query's.
+template <class T, int kHeads>
+MLAFUSE_DEVICE void rotate_or_store(const RopeStoreGrid& grid) {
   const RopeStore& p = grid.params;
-  const uint32_t team = threadIdx.x / kTeam, lane = threadIdx.x % kTeam;
-  await_previous_kernel();
   if (blockIdx.x >= grid.first_rotary_block) {
     const uint32_t index = (blockIdx.x - grid.first_rotary_block) * kRopeThreads + threadIdx.x;
-    rotate_query<T>(p.queries, p.rotary, p.tokens, index);
-  } else if (blockIdx.x >= grid.first_key_block) {
-    const int64_t token = (blockIdx.x - grid.first_key_block) * kRopeTeams + team;
-    if (token < p.tokens) write_key<T>(p.keys, p.rotary, token, lane);
-  } else if constexpr (kMultiplies) {
-    Absorb(p.queries, blockIdx.x * kRopeTeams + team, lane).run<T, kByColumn>(p.queries);
+    rotate_query<T, kHeads>(p.queries, p.rotary, p.tokens, index);
   } else {
-    copy_absorbed<T>(p.queries, blockIdx.x * kRopeThreads + threadIdx.x);
+    const int64_t token = (blockIdx.x - grid.first_key_block) * kRopeTeams + threadIdx.x / kTeam;
+    if (token < p.tokens) write_key<T>(p.keys, p.rotary, token, threadIdx.x % kTeam);
   }
+}
+
+// The product with W_UK, if there is one, has been made already.
+template <class T, int kHeads>
+__global__ void __launch_bounds__(kRopeThreads) rope_store_kernel(const RopeStoreGrid grid) {
+  await_previous_kernel();
+  if (blockIdx.x >= grid.first_key_block) return rotate_or_store<T, kHeads>(grid);
+  copy_absorbed<T>(grid.params.queries, blockIdx.x * kRopeThreads + threadIdx.x);
+}
+
+// With half the tiles, twice the blocks fit a multiprocessor.
+template <class T, bool kByColumn, int kChunks, int kTiles>
+__global__ void __launch_bounds__(kRopeThreads, 8 / kTiles)
+    rope_store_kernel_absorbing(const RopeStoreGrid grid) {
+  await_previous_kernel();
+  if (blockIdx.x >= grid.first_key_block) return rotate_or_store<T, 1>(grid);
+  Absorb<T, kByColumn, kChunks, kTiles>(grid.params.queries, grid.run).run();
+}
+
+// Splits the tokens so that the product's blocks fill an H100 once, and returns their kernel.
+template <class T, bool kByColumn>
+auto plan_product(RopeStoreGrid& grid) {
+  const Queries& q = grid.params.queries;
+  const bool wide = q.nope > 4 * kAbsorbChunk;
+  const int64_t parts = q.count * ceil_div(q.latent, kAbsorbThreads), room = wide ? 256 : 512;
+  const int64_t runs = parts < room ? room / parts : 1;
+  grid.run = ceil_div(q.decodes, runs * kAbsorbRound) * kAbsorbRound;
+  grid.first_key_block = parts * ceil_div(q.decodes, grid.run);
+  return wide                          ? rope_store_kernel_absorbing<T, kByColumn, 6, 4>
+         : grid.first_key_block <= 128 ? rope_store_kernel_absorbing<T, kByColumn, 4, 4>
+                                       : rope_store_kernel_absorbing<T, kByColumn, 4, 2>;
 }
 
 template <class T>
@@ -49,23 +76,23 @@ const char* launch_rope_store(const RopeStore& p, const Queue& queue) {
   if (!(q.heads.data || k.weight || p.rotary.table.data || k.latent_out.data || k.rope_out.data)) {
     return store_kv<T>({k.latent, k.rope, k.cache, k.width, p.rotary.width}, queue);
   }
-  auto kernel = rope_store_kernel<T, false>;
-  int64_t absorb_threads = 0;
+  // Where memory is the limit, a thread keeps two heads' loads in flight.
+  const int heads = !q.up.data && int64_t(p.tokens) * q.count >= 1 << 17 ? 2 : 1;
+  auto kernel = heads == 1 ? rope_store_kernel<T, 1> : rope_store_kernel<T, 2>;
+  RopeStoreGrid grid{p};
   if (q.absorbed.data) {
-    absorb_threads = int64_t(q.decodes) * q.count * (q.latent / kVector);
+    const int64_t vectors = int64_t(q.decodes) * q.count * (q.latent / kVector);
+    grid.first_key_block = ceil_div(vectors, kRopeThreads);
   } else if (q.up.data) {
     if constexpr (kHasMma) {
-      kernel = q.by_column ? rope_store_kernel<T, true, true> : rope_store_kernel<T, true>;
-      absorb_threads =
-          ceil_div(q.decodes, Absorb::kTokens) * q.count * (q.latent / Absorb::kColumns) * kTeam;
+      kernel = q.by_column ? plan_product<T, true>(grid) : plan_product<T, false>(grid);
     } else {
       return "this build cannot multiply by W_UK";
     }
   }
-  const int64_t rotary_threads = int64_t(p.tokens) * q.count * (p.rotary.width / kRotaryUnit);
-  RopeStoreGrid grid{p, uint32_t(ceil_div(absorb_threads, kRopeThreads)), 0};
+  const int64_t units = p.tokens * ceil_div(q.count, heads) * (p.rotary.width / kRotaryUnit);
   grid.first_rotary_block = grid.first_key_block + ceil_div(p.tokens, kRopeTeams);
-  const dim3 blocks(grid.first_rotary_block + ceil_div(rotary_threads, kRopeThreads));
+  const dim3 blocks(grid.first_rotary_block + ceil_div(units, kRopeThreads));
   return launch(kernel, blocks, kRopeThreads, queue, grid);
 }
 

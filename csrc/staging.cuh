@@ -62,7 +62,8 @@ struct Stager {
     for (int v = 0; v < kVectors; ++v) gain[v] = load(in.gain + column(v));
   }
 
-  // All kThreads threads call this or `skip`. With `updates` the residual receives the sum.
+  // The first kAll threads call this or `skip`. With `updates` the residual receives the sum.
+  template <int kAll>
   MLAFUSE_DEVICE void norm(int token, Mail& mail, bool updates) {
     Floats x[kVectors];
     read(x, token, updates);
@@ -86,7 +87,7 @@ struct Stager {
     squares = reduce_lanes<kLanes>(squares, Sum{});
     if (gathers()) {
       if (part == 0) mail[row][group] = {squares, largest};
-      sync_first<kThreads, kBarrier>();
+      sync_first<kAll>();
       const float2 all = gather(mail[row]);
       if (norms()) factor = rsqrtf(fmaf(all.x, 1.0f / kWidth, in.epsilon));
       if (in.per_token) largest = all.y;
@@ -96,8 +97,9 @@ struct Stager {
     for (int v = 0; v < kVectors; ++v) normed[v] = narrow<Bf16>(times(x[v], factor));
   }
 
+  template <int kAll>
   MLAFUSE_DEVICE void skip() const {
-    if (gathers()) sync_first<kThreads, kBarrier>();
+    if (gathers()) sync_first<kAll>();
   }
 
   // Calls `put(offset in the row, 16 bytes)` with the thread's values, and returns their scale.
@@ -142,8 +144,6 @@ struct Stager {
   }
 
  private:
-  static constexpr int kBarrier = 2;
-
   MLAFUSE_DEVICE bool norms() const { return !kFirst || in.gain; }
   MLAFUSE_DEVICE bool gathers() const { return norms() || in.per_token; }
 

@@ -1,5 +1,6 @@
-// The cache store alone. A lane takes one vector of a token, so that at decode sizes there is
-// little to fetch, of data or of instructions, between the loads and the stores.
+// The cache store alone. At decode sizes a lane takes one vector of a token, so that there is
+// little to fetch, of data or of instructions, between the loads and the stores. A larger batch
+// would wait for its blocks to be started, so there a team takes a token.
 #pragma once
 
 #include "keys.cuh"
@@ -12,13 +13,15 @@ struct StoreKv {
   int32_t width, rope_width;
 };
 
-constexpr int kStoreThreads = 96;  // for the widest latent and RoPE part
+constexpr int kStoreThreads = 128;
+constexpr int kStoreTeams = 3;  // that the widest latent and RoPE part fill
 
 // `row` is null for a token that is not stored.
 template <class T, Cache::Layout kLayout>
-MLAFUSE_DEVICE void store_vector(const StoreKv& p, uint8_t* row, uint4 bits, float given) {
+MLAFUSE_DEVICE void store_vector(const StoreKv& p, uint8_t* row, int column, uint4 bits,
+                                 float given) {
   const Quantiser& quantiser = p.cache.quantiser;
-  const int column = threadIdx.x * kVector, in_rope = column - p.width;
+  const int in_rope = column - p.width;
   const bool writes = row && in_rope < p.rope_width;
   if constexpr (kLayout == Cache::kPlain) {
     if (writes) store(row + 2 * column, bits);
@@ -40,51 +43,57 @@ MLAFUSE_DEVICE void store_vector(const StoreKv& p, uint8_t* row, uint4 bits, flo
   }
 }
 
-// A block takes kTokens tokens: with one each, a large batch waits for blocks to be started.
-template <class T, Cache::Layout kLayout, int kTokens>
+template <class T, Cache::Layout kLayout, bool kTeamEach>
 __global__ void __launch_bounds__(kStoreThreads) store_kv_kernel(const StoreKv p) {
+  constexpr int kVectors = kTeamEach ? kStoreTeams : 1;
   const Cache& cache = p.cache;
-  const int64_t first = int64_t(blockIdx.x) * kTokens;
-  const int column = threadIdx.x * kVector, in_rope = column - p.width;
-  const bool inside = in_rope < p.rope_width;
-  const uint16_t* from = in_rope < 0 ? p.latent.at<uint16_t>(first) + column
-                                     : p.rope.at<uint16_t>(first) + in_rope;
-  const int64_t pitch = in_rope < 0 ? p.latent.outer : p.rope.outer;
-  if (kTokens == 1) {
-    if (inside) prefetch(from);
-    prefetch(cache.slots.address(first));
-  }
-  await_previous_kernel();
-  uint4 bits[kTokens]{};
-  int64_t slots[kTokens];
+  const int64_t token =
+      kTeamEach ? blockIdx.x * (kStoreThreads / kTeam) + threadIdx.x / kTeam : blockIdx.x;
+  const auto column = [&](int v) -> int {
+    return (kTeamEach ? v * kTeam + threadIdx.x % kTeam : threadIdx.x) * kVector;
+  };
+  const auto inside = [&](int v) { return column(v) < p.width + p.rope_width; };
+  const bool exists = !kTeamEach || token < cache.slots.count;
+  const bool early = !kTeamEach || (exists && cache.slots.count <= 6144);  // about one wave
+  const uint16_t* from[kVectors];
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    const bool exists = i == 0 || first + i < cache.slots.count;
-    if (exists && inside) bits[i] = load(from + i * pitch);
-    slots[i] = exists ? cache.slots[first + i] : -1;
+  for (int v = 0; v < kVectors; ++v) {
+    from[v] = column(v) < p.width ? p.latent.at<uint16_t>(token) + column(v)
+                                  : p.rope.at<uint16_t>(token) + (column(v) - p.width);
+    if (early && inside(v)) prefetch(from[v]);
   }
+  if (early) prefetch(cache.slots.address(token));
+  await_previous_kernel();
+  if (!exists) return;
+  uint4 bits[kVectors]{};
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    if (inside(v)) bits[v] = kTeamEach ? load_last(from[v]) : load(from[v]);
+  }
+  const int64_t slot = cache.slots[token];
   const float given = kLayout == Cache::kFp8 && cache.scale ? *cache.scale : 1.0f;
   release_next_kernel();
+  uint8_t* row = cache.row(slot);
 #pragma unroll
-  for (int i = 0; i < kTokens; ++i) {
-    store_vector<T, kLayout>(p, cache.row(slots[i]), bits[i], given);
-  }
+  for (int v = 0; v < kVectors; ++v) store_vector<T, kLayout>(p, row, column(v), bits[v], given);
 }
 
-template <class T, int kTokens>
+template <class T, bool kTeamEach>
 const char* launch_store_kv(const StoreKv& p, const Queue& queue) {
-  constexpr void (*kKernels[])(StoreKv) = {store_kv_kernel<T, Cache::kPlain, kTokens>,
-                                           store_kv_kernel<T, Cache::kFp8, kTokens>,
-                                           store_kv_kernel<T, Cache::kDsMla, kTokens>};
-  const int threads = ceil_div(p.width + p.rope_width, kVector * kTeam) * kTeam;
-  const dim3 blocks(ceil_div(p.cache.slots.count, kTokens));
+  constexpr void (*kKernels[])(StoreKv) = {store_kv_kernel<T, Cache::kPlain, kTeamEach>,
+                                           store_kv_kernel<T, Cache::kFp8, kTeamEach>,
+                                           store_kv_kernel<T, Cache::kDsMla, kTeamEach>};
+  const int threads =
+      kTeamEach ? kStoreThreads : ceil_div(p.width + p.rope_width, kVector * kTeam) * kTeam;
+  const dim3 blocks(ceil_div(p.cache.slots.count, kTeamEach ? kStoreThreads / kTeam : 1));
   return launch(kKernels[p.cache.layout], blocks, threads, queue, p);
 }
 
 template <class T>
 const char* store_kv(const StoreKv& p, const Queue& queue) {
-  if (p.cache.slots.count == 0) return nullptr;
-  return (p.cache.slots.count < 2560 ? launch_store_kv<T, 1> : launch_store_kv<T, 4>)(p, queue);
+  const int tokens = p.cache.slots.count;
+  if (tokens == 0) return nullptr;
+  return (tokens < 768 ? launch_store_kv<T, false> : launch_store_kv<T, true>)(p, queue);
 }
 
 }  // namespace mlafuse

@@ -194,14 +194,6 @@ struct Product {
   }
 };
 
-// Ends a kernel of kThreads threads and a team that fills. compute-sanitizer's racecheck seems to
-// count a team that leaves early as an arrival at the others' barrier.
-template <int kThreads>
-MLAFUSE_DEVICE void leave_together() {
-  sync_team();
-  sync_first<kThreads + kTeam, 3>();
-}
-
 // Hands out a block's shared memory, on the host to count it and in the kernel to use it.
 struct Arena {
   int bytes = 0;

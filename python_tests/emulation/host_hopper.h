@@ -22,7 +22,7 @@ struct Copy {
 };
 
 inline std::vector<uint8_t> shared[kMaxBlocks];
-inline Barrier firsts[kMaxBlocks][4], cluster;
+inline Barrier firsts[kMaxBlocks], cluster;
 inline std::vector<Copy> started[kMaxThreads];
 inline std::vector<std::vector<Copy>> fetched;  // for each signal that has been opened
 
@@ -44,9 +44,9 @@ inline void finish_reading() {}
 inline void sync_team() { emulation::share(0); }
 inline void sync_cluster() { emulation::cluster.wait(); }
 
-template <int kThreads, int kBarrier = 1>
+template <int kThreads>
 void sync_first() {
-  emulation::Barrier& barrier = emulation::firsts[emulation::rank()][kBarrier];
+  emulation::Barrier& barrier = emulation::firsts[emulation::rank()];
   barrier.participants = kThreads;
   barrier.wait();
 }

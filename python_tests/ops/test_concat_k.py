@@ -5,7 +5,7 @@ from mlafuse import ops
 from tensors import assert_same_bytes
 
 
-@pytest.mark.parametrize("tokens", [0, 1, 6])
+@pytest.mark.parametrize("tokens", [0, 1, 6, 90])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize(
     ("heads", "nope", "rope"),

@@ -29,7 +29,7 @@ HALVES = [torch.bfloat16, torch.float16]
 
 def batches(device):
     """On a GPU, small and large batches take different kernels."""
-    return (3, 64, 301) if device.type == "cuda" else (3,)
+    return (3, 64, 301, 2050) if device.type == "cuda" else (3,)
 
 
 def check(device, by_reference, name, tokens, width, dtype, *, add, weight_dtype=None, fp8=None):

@@ -49,7 +49,7 @@ def test_new_tensors_get_their_own_results(device, query_dtype, nope, repeated):
         patch.object(checks, "rope_store", wraps=checks.rope_store) as vetted,
     ):
         second = step(device, 1, 2, query_dtype, nope)
-    assert vetted.called != (repeated and backends.for_device(device).multiplies)
+    assert vetted.called != (repeated and backends.for_device(device).absorbs(1, nope, True))
     replay.forget()
     for got, want in zip(
         second + first, (*step(device, 1, 2, query_dtype, nope), *kept), strict=True

@@ -9,6 +9,9 @@ from tensors import assert_last_bit_only, assert_same_bytes
 FP8 = torch.float8_e4m3fn
 # Heads, latent, nope, rope: DeepSeek and Kimi, GLM, MiniCPM3, no RoPE, and one that no tile fits.
 SHAPES = [(3, 512, 128, 64), (2, 512, 192, 64), (5, 256, 64, 32), (2, 512, 256, 0), (1, 72, 40, 16)]
+native = pytest.mark.parametrize(
+    "device", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 def check(
@@ -100,6 +103,29 @@ def test_layouts_tables_and_both_ways_to_absorb(
 def test_batches(device, by_reference, tokens, decodes):
     shape = (128, 512, 128, 64) if device.type == "cuda" else (2, 64, 32, 16)
     check(device, by_reference, shape, tokens=tokens, decodes=decodes)
+
+
+@native
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "tokens", "layout"),
+    [
+        ((130, 32, 64, 16), 75, "fp8"),  # a block takes three rounds, and one team has columns
+        ((65, 160, 32, 16), 9, "16-bit"),
+        ((130, 32, 160, 16), 41, "16-bit"),
+    ],
+)
+def test_a_block_that_multiplies_many_tokens(
+    device, by_reference, shape, tokens, layout, transposed
+):
+    options = {"tokens": tokens, "decodes": tokens, "layout": layout, "transposed": transposed}
+    check(device, by_reference, shape, **options)
+
+
+@native
+@pytest.mark.parametrize("decodes", [0, 2])
+def test_a_batch_so_large_that_a_thread_rotates_two_heads(device, by_reference, decodes):
+    check(device, by_reference, (127, 8, 8, 16), tokens=1033, decodes=decodes)
 
 
 def test_a_rope_part_that_is_not_rotated(device, by_reference):

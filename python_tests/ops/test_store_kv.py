@@ -55,7 +55,7 @@ def test_the_whole_cache_equals_the_reference(
 @pytest.mark.parametrize(
     ("layout", "dtype"), [("16-bit", torch.bfloat16), ("fp8", FP8), ("fp8_ds_mla", torch.uint8)]
 )
-def test_a_batch_so_large_that_a_block_takes_several_tokens(device, by_reference, layout, dtype):
+def test_a_batch_so_large_that_a_team_takes_a_token(device, by_reference, layout, dtype):
     rows = torch.randn(2570, 576, device=device).bfloat16()
     slots = (torch.randperm(2660, device=device) - 30)[:2563]
     size = 162, 16, CacheLayout(layout).row_bytes(512, 64)

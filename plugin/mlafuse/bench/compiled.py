@@ -96,11 +96,18 @@ class Compiled(Steps):
         self._concat_k, self._gather = _compile(_concat_k), _compile(_gather)
         self._indexer = _compile(_indexer)
 
-    def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+    def _normed(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> tuple[Tensor, ...]:
         # A model's widths are constants to its compiler.
         for each in filter(torch.is_tensor, (x, weight, residual)):
             torch._dynamo.mark_static(each, each.dim() - 1)
-        return self._norm_quant(self.work, x, weight, residual)[0]
+        return self._norm_quant(self.work, x, weight, residual)
+
+    def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
+        return self._normed(x, weight, residual)[0]
+
+    def input_norm(self, given: Inputs) -> object:
+        """The sum is a new tensor. Were it dropped, every call would write the same cache lines."""
+        return self._normed(*given.hidden)
 
     def store(self, given: Inputs, latent: Tensor, rope: Tensor) -> None:
         self._store(self.work.layout, given.cache.flatten(0, 1), given.slots, latent, rope)

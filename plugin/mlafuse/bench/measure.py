@@ -35,7 +35,8 @@ def measure(work: Workload, sizes: Sequence[int]) -> dict[str, Any]:
     # Large first, so that torch.compile tunes its dynamic kernels for a large batch.
     cases = list(product(ops_of(work), sorted(set(sizes), reverse=True)))
     for op, tokens in tqdm(cases, "mlafuse bench", leave=False):
-        batches = [Inputs(work, tokens) for _ in range(min(max(_TOKENS // tokens, 2), _CALLS))]
+        calls = min(max(_TOKENS // tokens, 2), _CALLS)
+        batches = [Inputs(work, tokens) for _ in range(1 + calls)]
         times = {OURS: _time(Ours(work), op, batches)._asdict()}
         times |= {name: _best(variants, op, batches) for name, variants in present.items()}
         rows.append({"op": op, "tokens": tokens, "times": times})

@@ -19,16 +19,23 @@ class Time(NamedTuple):
 
 
 def time_calls(calls: Sequence[Callable[[], object]]) -> Time:
-    """`calls` do the same work on different memory. Each runs once beforehand."""
+    """`calls` do the same work on different memory. Each runs once beforehand.
+
+    The first is not timed. It fetches the kernels' code again after the flush.
+    """
     for call in calls:
         call()
-    graph, flush = torch.cuda.CUDAGraph(), torch.empty(_FLUSH_BYTES // 4, device="cuda")
+    flush = torch.empty(_FLUSH_BYTES // 4, device="cuda")
+    lead, graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(lead):
+        calls[0]()
     with torch.cuda.graph(graph):
-        results = [call() for call in calls]  # held, so that no two share their output's memory
+        results = [call() for call in calls[1:]]  # held, so that no two share their output's memory
     laps = []
     for _ in range(_REPLAYS + 1):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.sum()  # Reading leaves nothing to write back, and lets the CPU get ahead.
+        lead.replay()
         start.record()
         graph.replay()
         end.record()

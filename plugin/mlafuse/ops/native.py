@@ -24,16 +24,16 @@ SCALINGS = (
     *(Quant.MXFP8, Quant.MXFP4, Quant.NVFP4),
 )
 SCALE_LAYOUTS = {ScaleLayout.PACKED: 1, ScaleLayout.SWIZZLED: 2}  # the others go by their strides
-# The kernel absorbs in tiles of this many rows and columns. It beats a separate batched GEMM up to
-# this many heads over all decode tokens.
-_ABSORB_TILE = 32
-_ABSORB_HEADS = 4096
+_ABSORB_TILE = 32  # rows and columns of W_UK
+_ABSORB_ROWS = 192  # that the native kernel can keep in registers
 
 
 class Packer(ABC):
     """The ops, for kernels that take csrc's structs: the native ones and Triton's."""
 
-    multiplies: bool  # whether the `rope_store` kernel can apply W_UK itself
+    @abstractmethod
+    def absorbs(self, heads: int, nope: int, quantises: bool) -> bool:
+        """Whether `rope_store` beats a separate GEMM with W_UK, for `heads` over all tokens."""
 
     @abstractmethod
     def _launch(self, entry: str, device: torch.device, params: bytes) -> None: ...
@@ -100,8 +100,7 @@ class Packer(ABC):
         by_column = w_uk.stride(2) != 1  # as SGLang keeps it
         rows = w_uk.transpose(1, 2) if by_column else w_uk
         if (
-            self.multiplies
-            and decodes * heads <= _ABSORB_HEADS
+            self.absorbs(decodes * heads, nope, scale is not None)
             and not (nope % _ABSORB_TILE or width % _ABSORB_TILE)
             and pack.is_aligned(rows)
         ):
@@ -175,7 +174,12 @@ class Native(Packer):
     """The ops of one library."""
 
     def __init__(self, library: Library) -> None:
-        self.library, self.multiplies = library, library.has_mma
+        self.library = library
+
+    def absorbs(self, heads: int, nope: int, quantises: bool) -> bool:
+        """A GEMM's result would take another pass to be quantised."""
+        wins = quantises or heads * nope <= 1 << 21
+        return self.library.has_mma and nope <= _ABSORB_ROWS and wins
 
     def _launch(self, entry: str, device: torch.device, params: bytes) -> None:
         self.library.launch(entry, device, params)

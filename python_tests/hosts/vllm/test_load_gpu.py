@@ -80,7 +80,9 @@ def test_thousands_of_mixed_requests(tmp_path):
         variants, sample = ("stock", "stock-eager"), load.sample(requests)
         peers = [pool.submit(stock_scores, model, each, sample) for each in variants]
         with serving(model, log, *flags, env=env) as url:
+            start = log.read_text()
             found = asyncio.run(drive(url, requests, memory_log))
         load.assert_sound(requests, *found, *(each.result() for each in peers))
     assert f"projections: fused in {LAYERS} of {LAYERS} layers" in log.read_text()
-    assert not re.search("ERROR|Traceback", log.read_text())
+    # Without a tokenizer, stock's start prints tracebacks as warnings.
+    assert "ERROR" not in log.read_text() and "Traceback" not in log.read_text()[len(start) :]

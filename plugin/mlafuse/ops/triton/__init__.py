@@ -25,10 +25,12 @@ KERNELS = {
 class Triton(Packer):
     """The ops on one device."""
 
-    multiplies = True
-
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
+
+    def absorbs(self, heads: int, nope: int, quantises: bool) -> bool:
+        """The kernel reads the weights anew for each tile of tokens."""
+        return heads <= 4096
 
     def _launch(self, entry: str, device: torch.device, params: bytes) -> None:
         self._launcher.launch(KERNELS[entry], params)

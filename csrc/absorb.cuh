@@ -1,0 +1,154 @@
+// The product of decode queries and W_UK, on the tensor cores.
+//
+// A block takes a run of one head's tokens, which pass through shared memory. Each of its teams
+// keeps 32 columns of the weights in registers, on the instruction's wide side. A sum does not care
+// about the order of its terms, nor a product about that of its columns, so both are permuted to
+// suit wide loads: of a chunk's 32 rows a lane holds 8 adjacent ones, 4 columns wide.
+#pragma once
+
+#include "queries.cuh"
+
+namespace mlafuse {
+
+constexpr int kAbsorbThreads = 128;  // and a block's columns
+constexpr int kAbsorbChunk = 32;     // rows of the weights
+constexpr int kAbsorbRound = 32;     // tokens in shared memory
+
+// For up to kChunks chunks. A team multiplies kTiles x 8 tokens side by side.
+template <class T, bool kByColumn, int kChunks, int kTiles>
+struct Absorb {
+  const Queries& p;
+  const int quad = threadIdx.x % kTeam / 4, part = threadIdx.x % 4;
+  int first, end, head, column;
+
+  MLAFUSE_DEVICE Absorb(const Queries& p, int run) : p(p) {
+    const HeadPart at(blockIdx.x, p.count, (p.latent + kAbsorbThreads - 1) / kAbsorbThreads);
+    first = at.token * run;
+    end = first + run < p.decodes ? first + run : p.decodes;
+    head = at.head;
+    column = at.part * kAbsorbThreads + threadIdx.x - part;
+  }
+
+  MLAFUSE_DEVICE void run() const {
+    __shared__ Round round;
+    const float scale = p.read_scale();
+    Chunks coming;
+    read_queries(coming, first);
+    Chunks loaded[4]{}, weights[2][2];
+    if (column < p.latent) read_weights(loaded);
+    stage(round, coming);
+    arrange(weights, loaded);
+#pragma unroll 1
+    for (int token = first;; token += kAbsorbRound) {
+      const bool last = token + kAbsorbRound >= end;
+      if (!last) read_queries(coming, token + kAbsorbRound);
+#pragma unroll 1
+      for (int base = 0; base < kAbsorbRound && token + base < end; base += kTiles * 8) {
+        float sums[kTiles][2][4]{};
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) multiply(sums[i], weights, round[base + i * 8 + quad]);
+#pragma unroll
+        for (int i = 0; i < kTiles; ++i) write(sums[i], token + base + i * 8 + part * 2, scale);
+      }
+      if (last) return;
+      __syncthreads();
+      stage(round, coming);
+    }
+  }
+
+ private:
+  static constexpr int kVectors = kChunks * kAbsorbChunk / kVector;  // of a token
+  using Chunks = uint4[kChunks];
+  using Round = uint4[kAbsorbRound][kVectors + 4];  // padded, to put neighbours in other banks
+
+  MLAFUSE_DEVICE void read_queries(Chunks& to, int from) const {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const uint32_t at = i * kAbsorbThreads + threadIdx.x;
+      const int token = from + at / kVectors, offset = at % kVectors * kVector;
+      const bool inside = token < end && offset < p.nope;
+      to[i] = inside ? load(p.heads.at<uint16_t>(token, head) + offset) : uint4{};
+    }
+  }
+
+  static MLAFUSE_DEVICE void stage(Round& round, const Chunks& queries) {
+#pragma unroll
+    for (int i = 0; i < kChunks; ++i) {
+      const uint32_t at = i * kAbsorbThreads + threadIdx.x;
+      round[at / kVectors][at % kVectors] = queries[i];
+    }
+    __syncthreads();
+  }
+
+  // A vector holds the eight rows of one column, or else the four columns of two rows.
+  MLAFUSE_DEVICE void read_weights(Chunks (&to)[4]) const {
+    const int row = part * kVector;
+    const uint16_t* up = kByColumn ? p.up.at<uint16_t>(head, column) + row
+                                   : p.up.at<uint16_t>(head, row) + column;
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      if (c * kAbsorbChunk >= p.nope) continue;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if constexpr (kByColumn) {
+          to[i][c] = load(up + i * p.up.inner + c * kAbsorbChunk);
+        } else {
+          const uint16_t* from = up + (c * kAbsorbChunk + 2 * i) * p.up.inner;
+          const uint2 a = *reinterpret_cast<const uint2*>(from);
+          const uint2 b = *reinterpret_cast<const uint2*>(from + p.up.inner);
+          to[i][c] = uint4{a.x, a.y, b.x, b.y};
+        }
+      }
+    }
+  }
+
+  // Into the instruction's operands: by half of the rows, then by pair of columns.
+  static MLAFUSE_DEVICE void arrange(Chunks (&to)[2][2], const Chunks (&from)[4]) {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint4 a = from[2 * i][c], b = from[2 * i + 1][c];
+        if constexpr (kByColumn) {
+          to[0][i][c] = {a.x, b.x, a.y, b.y};
+          to[1][i][c] = {a.z, b.z, a.w, b.w};
+        } else {
+          to[i][0][c] = {lows(a.x, a.z), highs(a.x, a.z), lows(b.x, b.z), highs(b.x, b.z)};
+          to[i][1][c] = {lows(a.y, a.w), highs(a.y, a.w), lows(b.y, b.w), highs(b.y, b.w)};
+        }
+      }
+    }
+  }
+
+  MLAFUSE_DEVICE void multiply(float (&sums)[2][4], const Chunks (&weights)[2][2],
+                               const uint4* query) const {
+#pragma unroll
+    for (int c = 0; c < kChunks; ++c) {
+      const uint4 x = query[c * 4 + part];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const uint2 input = half ? uint2{x.z, x.w} : uint2{x.x, x.y};
+        mma(T{}, sums[0], weights[half][0][c], input);
+        mma(T{}, sums[1], weights[half][1][c], input);
+      }
+    }
+  }
+
+  // Four columns of this token, then of the next.
+  MLAFUSE_DEVICE void write(const float (&s)[2][4], int token, float scale) const {
+    if (token >= end || column >= p.latent) return;
+    const uint4 bits =
+        narrow<T>({{s[0][0], s[0][2], s[1][0], s[1][2], s[0][1], s[0][3], s[1][1], s[1][3]}});
+    const bool both = token + 1 < end;
+    if (p.scale) {
+      const uint2 codes = p.quantise(widen<T>(bits), scale);
+      store(p.out.at<uint8_t>(token, head) + column, codes.x);
+      if (both) store(p.out.at<uint8_t>(token + 1, head) + column, codes.y);
+    } else {
+      store(p.out.at<uint16_t>(token, head) + column, uint2{bits.x, bits.y});
+      if (both) store(p.out.at<uint16_t>(token + 1, head) + column, uint2{bits.z, bits.w});
+    }
+  }
+};
+
+}  // namespace mlafuse
