@@ -107,6 +107,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherK
   const bool whole = live >= capacity;
   const int64_t count = whole ? capacity : live;
   if (count <= gridDim.x * kTeams) {
+    release_next_kernel();
     widen_rows<T, kFnuz, kTeam>(p, count, whole);
   } else {
     widen_rows<T, kFnuz, 8>(p, count, whole);

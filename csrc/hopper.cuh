@@ -56,6 +56,13 @@ MLAFUSE_DEVICE void sync_first() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
+// The one exception, for all of a block's threads just before they end.
+template <int kThreads>
+MLAFUSE_DEVICE void leave_together() {
+  sync_team();
+  asm volatile("bar.sync 3, %0;" ::"n"(kThreads) : "memory");
+}
+
 // Completes this thread's reads of shared memory. Without it an arrival can overtake them, and the
 // copy engine overwrite what they were to read.
 MLAFUSE_DEVICE void finish_reading() {

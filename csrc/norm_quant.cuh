@@ -1,7 +1,8 @@
 // Residual add, RMSNorm and quantisation in one pass: a row stays in registers.
 //
-// A block takes a row. In a small batch one multiprocessor's own bandwidth would be the limit, so
-// there a cluster of blocks shares the row.
+// A block takes a row, or a cluster of blocks shares it: in a small batch because one
+// multiprocessor's own bandwidth would be the limit, and in a large one because small blocks keep
+// more loads in flight.
 #pragma once
 
 #include <type_traits>
@@ -226,7 +227,8 @@ const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
     return run(norm_quant_kernel<T, kFloatWeight, kSpan, 1>, 1);
   }
   if constexpr (kHasClusters) {
-    if (queue.from_sm90 && p.tokens <= kClusterTokens && vectors <= kTeam * kTeam) {
+    const bool large = p.tokens > kWaveTokens && rows < 1 << 16 && vectors > kNormThreads;
+    if (queue.from_sm90 && (p.tokens <= kClusterTokens || large) && vectors <= kTeam * kTeam) {
       const int threads = ceil_div(vectors, kClusterBlocks * kTeam) * kTeam;
       return launch(norm_quant_kernel<T, kFloatWeight, kSpan, 1, kClusterBlocks>,
                     dim3(kClusterBlocks, rows), threads, queue, p, true);

@@ -41,10 +41,11 @@ const char* launch_a_projection(const Prologue& p, const Queue& queue) {
   const int blocks = p.latents_width() / Shape::kRows, steps = Shape::Sizes::kSteps;
   const bool ready = !kFp8 && !p.a_input.gain, stages = !ready && p.tokens == 1;
   // The rings leave room for a block of the next kernel, unless that is too large anyway.
-  const int slots = stages ? (p.queries.count > 16 ? 8 : 6) : p.tokens > kTileTokens ? 3 : 4;
+  const int slots =
+      stages && kFp8 ? (p.queries.count > 16 ? 8 : 6) : p.tokens > kTileTokens ? 3 : 4;
   a.slots = std::min(steps, slots);
   a.hold = p.a_input.gain ? 2 : steps;
-  a.release = steps < 8 ? 0 : steps - (p.tokens == 1 ? 6 : 3);
+  a.release = steps < 8 ? 0 : steps - (p.tokens > 1 ? 3 : p.a_input.gain ? 5 : 6);
   a.first = ready || stages;
   if (ready) {
     a.staged = {static_cast<uint8_t*>(p.a_input.x.data), nullptr, int32_t(2 * p.a_input.x.outer)};
@@ -79,8 +80,9 @@ const char* launch_q_projection(const Prologue& p, const Queue& queue) {
   q.slots = std::min(2, q.rounds * Shape::Sizes::kSteps);
   // Fetching early delays the A projection. That pays for a few heads, or if staging is too short
   // to hide a fetch.
-  q.up_waits = heads > 8;
-  q.weights_wait = heads > 8 && q.rounds == 1 && p.tokens > 1;
+  const bool large = kWidth == 2048 && heads >= 8 && p.tokens > 1;  // GLM-5's heads
+  q.up_waits = large || heads > 8;
+  q.weights_wait = large || (heads > 8 && q.rounds == 1 && p.tokens > 1);
   while (typename Shape::Memory(q).bytes > kMaxSharedBytes) --q.slots;
   void (*const kernels[2][2])(QProjection) = {
       {q_projection_kernel<kFp8, kWidth, kNope, 1, false>,

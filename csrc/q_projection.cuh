@@ -218,7 +218,8 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         }
       }
       sync_team();
-      return write_keys(p, lane);
+      write_keys(p, lane);
+      return leave_together<Shape::kThreads + kTeam>();
     }
 
     Queries q = p.queries;
@@ -303,6 +304,8 @@ __global__ void __maxnreg__(kWidth == 1536 ? 88 : 112)
         q.write<Bf16>(rotated, head, kLatent + second, turn.second, query_scale);
       }
     }
+    // Not needed for the result, but with 16-bit weights the kernel is up to 1.5 µs faster so.
+    leave_together<Shape::kThreads + kTeam>();
   }
 }
 

@@ -51,6 +51,11 @@ void sync_first() {
   barrier.wait();
 }
 
+template <int kThreads>
+void leave_together() {
+  __syncthreads();
+}
+
 struct Signal {
   int64_t bytes : 22;
   uint64_t arrivals : 10, missing : 10, phase : 1, index : 21;

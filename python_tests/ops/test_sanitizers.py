@@ -20,10 +20,9 @@ MODELS = {
 }
 
 
-def launch_all(model):
+def launch_all(model, form):
     widths, heads = MODELS[model]
-    cases = list(product((BLOCK, TOKEN, PLAIN), (1, 7, 16)))
-    for (form, tokens), (i, count) in product(cases, enumerate(heads)):
+    for tokens, (i, count) in product((1, 7, 16), enumerate(heads)):
         entry = ("residual", "normed")[(i + (form == TOKEN)) % 2]
         print(form, tokens, count, entry, flush=True)
         run(inputs(torch.device("cuda", 0), widths, count, (form, form), tokens, entry))
@@ -31,13 +30,14 @@ def launch_all(model):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("form", [BLOCK, TOKEN, PLAIN])
 @pytest.mark.parametrize("model", MODELS)
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_tool_finds_nothing(tool, model):
+def test_the_tool_finds_nothing(tool, model, form):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
     # Without torch's pool, the tool knows where each tensor ends.
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    script = f"from ops.test_sanitizers import launch_all; launch_all({model!r})"
+    script = f"from ops.test_sanitizers import launch_all; launch_all({model!r}, {form!r})"
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
     subprocess.run([*command, sys.executable, "-c", script], env=os.environ | env, check=True)

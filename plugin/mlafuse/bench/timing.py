@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 _REPLAYS = 11
+_WARM_UPS = 8  # From a graph's seventh launch, overlapping kernels can take 0.3 µs longer each.
 _FLUSH_BYTES = 1 << 29  # twice MI300X's last-level cache
 
 
@@ -21,7 +22,7 @@ class Time(NamedTuple):
 def time_calls(calls: Sequence[Callable[[], object]]) -> Time:
     """`calls` do the same work on different memory. Each runs once beforehand.
 
-    The first is not timed. It fetches the kernels' code again after the flush.
+    The first is not timed. It leaves as much in the cache to be written back as the last does.
     """
     for call in calls:
         call()
@@ -32,7 +33,7 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Time:
     with torch.cuda.graph(graph):
         results = [call() for call in calls[1:]]  # held, so that no two share their output's memory
     laps = []
-    for _ in range(_REPLAYS + 1):
+    for _ in range(_WARM_UPS + _REPLAYS):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         flush.sum()  # Reading leaves nothing to write back, and lets the CPU get ahead.
         lead.replay()
@@ -41,7 +42,7 @@ def time_calls(calls: Sequence[Callable[[], object]]) -> Time:
         end.record()
         end.synchronize()
         laps.append(1e3 * start.elapsed_time(end) / len(results))
-    low, median, high = statistics.quantiles(laps[1:])
+    low, median, high = statistics.quantiles(laps[_WARM_UPS:])
     return Time(median, (high - low) / 2)
 
 

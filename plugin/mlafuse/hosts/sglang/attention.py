@@ -60,6 +60,7 @@ SEAMS = {
 REPLACED = (*_PREPARING, "prepare_mla_qkv", "_split_latent_cache", "_set_mla_kv_buffer")
 PROJECTING = ("prepare_qkv_latent", "q_b_proj_forward")
 _FP8 = torch.float8_e4m3fn
+_FUSED_HEADS = 1 << 14  # over all tokens
 _Keys = tuple[Tensor, Tensor]  # the normed latent and the RoPE key, as one head
 # The RoPE parts of query and keys, then the others. A whole query is among the others.
 _Absorbed = tuple[Tensor | None, Tensor, Tensor, Tensor]
@@ -126,7 +127,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
                 selection = self._selection(hidden_states, source, *state[:2], prev_topk_indices)
                 with beside:
                     query = self._query(source)
-                    if self.mlafuse_absorbs:
+                    if self.mlafuse_absorbs and not self._wants_parts(query):
                         tensors = self._absorbed(partial(self._rope_store, query, keys), *state)
                     else:
                         tensors = self._absorbed_by_host(query, keys, *state)
@@ -161,6 +162,11 @@ class FusedAttention(DeepseekV2AttentionMLA):
         """Whether `decode_prologue` takes this batch. Scattered input is gathered later."""
         small = isinstance(hidden_states, Tensor) and 0 < len(hidden_states) <= MAX_TOKENS
         return small and bool(self.mlafuse_forms) and not get_attn_tp_context().input_scattered
+
+    def _wants_parts(self, query: Tensor) -> bool:
+        """FA3 takes a query in two parts. A large product is cuBLAS's anyway, and 6% faster when it
+        has a tensor to itself."""
+        return self.current_attention_backend == "fa3" and query.shape[:2].numel() > _FUSED_HEADS
 
     def _selection(
         self, hidden_states: Any, source: Any, positions: Tensor, batch: Any, previous: Any
