@@ -56,6 +56,8 @@ def using(implementation):
 
 
 _on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+# Narrows `device` to csrc in waves of 32: emulated, and on the GPU.
+native = pytest.mark.parametrize("device", ["emulated", _on_gpu("gpu")], indirect=True)
 
 
 @pytest.fixture(params=["emulated", "wave64", "interpreted", *map(_on_gpu, ON_GPU)])

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import layers
+from devices import native
 from layers import DEEPSEEK, FP8, GLM_5, GLM_FLASH, LATENT, ROPE, random
 from mlafuse import ops
 from mlafuse.check.formats import empty_cache
@@ -18,9 +19,9 @@ from mlafuse.ops.prologue.call import Stage
 from tensors import assert_last_bit_only, assert_same_bytes
 
 BLOCK, TOKEN, PLAIN = "fp8-group128", "fp8-token", "none"
-ON_GPU = pytest.param("gpu", marks=pytest.mark.gpu)
-everywhere = pytest.mark.parametrize("device", ["emulated", ON_GPU], indirect=True)
-on_gpu = pytest.mark.parametrize("device", [ON_GPU], indirect=True)
+on_gpu = pytest.mark.parametrize(
+    "device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
+)
 
 
 @pytest.fixture
@@ -113,7 +114,7 @@ def check(given, by_reference, decodes=None):
         assert_same_bytes(got["cache"], cache)
 
 
-@everywhere
+@native
 @pytest.mark.parametrize(
     ("widths", "heads", "form", "tokens", "entry"),
     [
@@ -147,7 +148,7 @@ def test_real_shapes(device, by_reference, widths, heads, form, entry):
         check(inputs(device, widths, heads, (form, form), tokens, entry), by_reference)
 
 
-@everywhere
+@native
 @pytest.mark.parametrize(
     "forms",
     [
@@ -174,7 +175,7 @@ def test_rules_and_mixed_weights(device, by_reference, forms):
         check(given, by_reference)
 
 
-@everywhere
+@native
 @pytest.mark.parametrize("layout", ["16-bit", "fp8_ds_mla"])
 def test_as_sglang_keeps_things(device, by_reference, layout):
     given = inputs(device, tokens=10)
@@ -193,7 +194,7 @@ def test_as_sglang_keeps_things(device, by_reference, layout):
     check(given, by_reference, decodes=9)
 
 
-@everywhere
+@native
 def test_exact_sums_give_the_same_bytes(device, by_reference):
     """Small integers and scales that are powers of two. The first token is all zeros."""
     given = inputs(device, entry="normed") | {"cos_sin": None}
@@ -208,7 +209,7 @@ def test_exact_sums_give_the_same_bytes(device, by_reference):
     assert not got["decode_query"][0].float().any()
 
 
-@everywhere
+@native
 @pytest.mark.parametrize("form", [BLOCK, PLAIN])
 def test_a_token_does_not_depend_on_its_batch(device, form):
     """Not even on one of padding, which may hold anything."""
@@ -221,7 +222,7 @@ def test_a_token_does_not_depend_on_its_batch(device, form):
         assert_same_bytes(together[name][:1], alone[name])
 
 
-@everywhere
+@native
 def test_a_replayed_call_takes_its_own_tensors(device, by_reference):
     run(inputs(device))
     given = inputs(device)
@@ -232,7 +233,7 @@ def test_a_replayed_call_takes_its_own_tensors(device, by_reference):
         assert_same_bytes(got[name], want)
 
 
-@everywhere
+@native
 def test_no_tokens_and_no_cache(device):
     run(inputs(device, tokens=0))
     given = inputs(device, tokens=1)
@@ -241,7 +242,7 @@ def test_no_tokens_and_no_cache(device):
     assert_same_bytes(query, want["decode_query"])
 
 
-@everywhere
+@native
 def test_under_torch_compile(device):
     torch.compiler.reset()
     given = inputs(device)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 
+from devices import native
 from mlafuse import ops
 from mlafuse.check.formats import empty_cache
 from mlafuse.formats import CacheLayout
@@ -9,9 +10,6 @@ from tensors import assert_last_bit_only, assert_same_bytes
 FP8 = torch.float8_e4m3fn
 # Heads, latent, nope, rope: DeepSeek and Kimi, GLM, MiniCPM3, no RoPE, and one that no tile fits.
 SHAPES = [(3, 512, 128, 64), (2, 512, 192, 64), (5, 256, 64, 32), (2, 512, 256, 0), (1, 72, 40, 16)]
-native = pytest.mark.parametrize(
-    "device", ["emulated", pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def check(
