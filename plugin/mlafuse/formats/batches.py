@@ -1,0 +1,16 @@
+"""The batch sizes at which a layer must be tried, for each of its kernels to have run."""
+
+# Ascending, and the fewest that fall on both sides of every switch by the number of tokens. The
+# middle ones fill no tile, so they also try the padding of rows and of scales.
+#
+# `rope_store` and `concat_k` also switch by tokens times heads, which no fixed batch settles for
+# every model. The last size is past those switches from 64 heads a rank. check/trials.py reaches
+# them whatever the model.
+BATCHES: tuple[int, ...] = (
+    1,  # The projections' blocks stage a single token themselves.
+    5,  # From 2 to 8, a kernel stages the tokens, and the projections multiply one tile.
+    13,  # From 9 to 16 they multiply two.
+    23,  # From 17 the separate ops serve. Under 32, swap_ab has its other quantiser.
+    67,  # From 65 to 384, a wide norm takes one block a row. Otherwise it takes a cluster.
+    2048,  # From 768 a store takes a team a token. From 2,048 a narrow norm halves its threads.
+)
