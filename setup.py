@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -41,8 +42,19 @@ def find(compiler: str, home: str, default_home: str) -> str | None:
     return shutil.which(compiler) or shutil.which(compiler, path=f"{default_home}/bin")
 
 
+def buildable(compiler: str, targets: list[str], refusals: dict[str, str]) -> list[str]:
+    """The `targets` that the compiler does not refuse. The others get Triton's kernels."""
+    kept = [name for name in targets if name not in refusals]
+    if not kept:
+        reasons = "".join(f"\n{name}: {refusals[name]}" for name in targets)
+        sys.exit(f"mlafuse: {compiler} builds for none of {', '.join(targets)}{reasons}")
+    for name in refusals:
+        print(f"mlafuse builds no native kernels for {name}: {refusals[name]}", file=sys.stderr)
+    return kept
+
+
 def cuda_command(nvcc: str) -> tuple[list[str], list[str]]:
-    """The command and its architectures: TORCH_CUDA_ARCH_LIST's, or all that nvcc knows."""
+    """The command and its architectures: all that nvcc knows, or those of TORCH_CUDA_ARCH_LIST."""
     offered = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).replace("_", "").split()
     listed = os.environ.get("TORCH_CUDA_ARCH_LIST", "")
     listed += "".join(f" {numbers}" for name, numbers in GENERATIONS.items() if name in listed)
@@ -51,16 +63,32 @@ def cuda_command(nvcc: str) -> tuple[list[str], list[str]]:
     targets = [name for name in known_architectures("sm") if name in (wanted or offered)]
     if not targets:
         sys.exit(f"mlafuse: TORCH_CUDA_ARCH_LIST names none of {known_architectures('sm')}")
+    refusals = {name: "this nvcc predates it" for name in targets if name not in offered}
+    targets = buildable(nvcc, targets, refusals)
     codes = [f"-gencode=arch=compute_{name[2:]},code=sm_{name[2:]}" for name in targets]
     return [nvcc, *NVCC, *codes], targets
 
 
+def hip_refusal(hipcc: str, target: str) -> str | None:
+    """Why hipcc cannot build an empty file for `target`. It has no option that lists them."""
+    with tempfile.TemporaryDirectory() as folder:
+        source = Path(folder, "empty.hip")
+        source.touch()
+        command = [hipcc, *HIPCC, f"--offload-arch={target}", "-c", str(source)]
+        done = subprocess.run([*command, "-o", f"{source}.o"], capture_output=True, text=True)
+    if not done.returncode:
+        return None
+    return done.stderr.strip() or f"hipcc exited with {done.returncode}"
+
+
 def hip_command(hipcc: str) -> tuple[list[str], list[str]]:
-    """The command and its architectures: PYTORCH_ROCM_ARCH's, or all that mlafuse knows."""
+    """The command and its architectures: all that hipcc knows, or those of PYTORCH_ROCM_ARCH."""
     wanted = re.findall(r"gfx\w+", os.environ.get("PYTORCH_ROCM_ARCH", ""))
     targets = [name for name in known_architectures("gfx") if name in wanted or not wanted]
     if not targets:
         sys.exit(f"mlafuse: PYTORCH_ROCM_ARCH names none of {known_architectures('gfx')}")
+    refusals = {name: against for name in targets if (against := hip_refusal(hipcc, name))}
+    targets = buildable(hipcc, targets, refusals)
     return [hipcc, *HIPCC, *(f"--offload-arch={name}" for name in targets)], targets
 
 

@@ -164,18 +164,27 @@ const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue& qu
                            const Params& params) {
   if (const char* error = select_device(queue)) return error;
   cudaLaunchAttribute options[3]{};
-  options[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  options[0].val.programmaticStreamSerializationAllowed = 1;
-  options[1].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
-  options[1].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
-  options[2].id = cudaLaunchAttributeClusterDimension;
-  options[2].val.clusterDim = {uint32_t(shape.cluster), 1, 1};
+  uint32_t count = 0;
+  options[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  options[count++].val.programmaticStreamSerializationAllowed = 1;
+#if MLAFUSE_FROM_CUDA_12_8
+  options[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+  options[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
+#else
+  const cudaError_t refusal = cudaFuncSetAttribute(
+      kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared);
+  if (refusal) return message_of(refusal);
+#endif
+  if (shape.cluster > 1) {
+    options[count].id = cudaLaunchAttributeClusterDimension;
+    options[count++].val.clusterDim = {uint32_t(shape.cluster), 1, 1};
+  }
   const cudaLaunchConfig_t config{dim3(shape.blocks),
                                   dim3(shape.threads),
                                   size_t(shape.shared_bytes),
                                   static_cast<cudaStream_t>(queue.stream),
                                   options,
-                                  shape.cluster > 1 ? 3u : 2u};
+                                  count};
   const cudaError_t error =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   return message_of(error ? error : cudaLaunchKernelEx(&config, kernel, params));

@@ -24,6 +24,19 @@ MLAFUSE_DEVICE uint32_t encode_fp4(const Floats& x, float inverse) {
   return codes;
 }
 
+// FP4 has no NaN, so in all three formats a block that holds one becomes zeros under a scale of
+// NaN. A block's largest magnitude therefore keeps NaN.
+struct MaxOrNan {
+  MLAFUSE_DEVICE float operator()(float a, float b) const { return max_or_nan(a, b); }
+};
+
+MLAFUSE_DEVICE float largest_magnitude_or_nan(const Floats& x) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) largest = max_or_nan(largest, fabsf(x[i]));
+  return largest;
+}
+
 struct BlockScale {
   uint32_t code;
   float inverse;
@@ -35,14 +48,15 @@ MLAFUSE_DEVICE BlockScale mx_scale(float magnitude, bool is_fp4) {
   const int32_t carried = (__float_as_uint(magnitude) + (is_fp4 ? 0x200000 : 0x1fffff)) >> 23;
   const int32_t exponent = carried - (is_fp4 ? 2 : 8);
   const uint32_t code = exponent < 0 ? 0 : exponent;
-  return {code, __uint_as_float((254 - code) << 23)};
+  return {magnitude == magnitude ? code : 0xff, __uint_as_float((254 - code) << 23)};
 }
 
 // An FP8 number, in units of 1 / `global`.
 MLAFUSE_DEVICE BlockScale nvfp4_scale(float magnitude, float global, const Fp8& fp8) {
   const uint32_t code = fp8.encode(global * (magnitude * (1.0f / 6)));
   const float value = __uint_as_float(code << 20) * 0x1p120f;
-  return {code, code ? fast_reciprocal(value * fast_reciprocal(global)) : 0.0f};
+  return {magnitude == magnitude ? code : 0x7f,
+          code ? fast_reciprocal(value * fast_reciprocal(global)) : 0.0f};
 }
 
 // ScaleLayout.SWIZZLED of formats/activation.py: tiles of this many rows and four columns.

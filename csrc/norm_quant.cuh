@@ -73,10 +73,12 @@ MLAFUSE_DEVICE void store_microscaled(const NormQuant& p, int64_t token, int col
   const BlockScale scale =
       is_nvfp4 ? nvfp4_scale(magnitude, global, p.quantiser.fp8) : mx_scale(magnitude, is_fp4);
   uint8_t* row = p.quantised.at<uint8_t>(token);
+  const uint32_t kept = magnitude == magnitude ? ~0u : 0;
   if (is_fp4) {
-    store(row + column / 2, encode_fp4(x, scale.inverse));
+    store(row + column / 2, encode_fp4(x, scale.inverse) & kept);
   } else {
-    store(row + column, p.quantiser.fp8.encode(times(x, scale.inverse)));
+    const uint2 codes = p.quantiser.fp8.encode(times(x, scale.inverse));
+    store(row + column, uint2{codes.x & kept, codes.y & kept});
   }
   const int shift = is_nvfp4 ? 4 : 5, block = column >> shift;
   if (block << shift == column) {
@@ -146,7 +148,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
     const Floats factor = weight[v].template floats<T>(kFloatWeight);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) x[v][i] *= factor[i];
-    largest[v] = largest_magnitude(x[v]);
+    largest[v] = kSpan == Span::kBlock ? largest_magnitude_or_nan(x[v]) : largest_magnitude(x[v]);
   }
 
   constexpr int kScales = kGroups ? kVectors : 1;  // that a thread uses
@@ -155,9 +157,9 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if constexpr (kSpan == Span::kBlock) {
-      largest[v] = reduce_lanes<16 / kVector>(largest[v], Max{});
+      largest[v] = reduce_lanes<16 / kVector>(largest[v], MaxOrNan{});
       const int partner = p.scaling == NormQuant::kNvfp4 ? 0 : 16 / kVector;
-      largest[v] = fmaxf(largest[v], shuffle_xor(largest[v], partner));
+      largest[v] = max_or_nan(largest[v], shuffle_xor(largest[v], partner));
     } else if constexpr (kGroups) {
       largest[v] = reduce_lanes<64 / kVector>(largest[v], Max{});
       largest[v] = fmaxf(largest[v], shuffle_xor(largest[v], group_shift == 7 ? 64 / kVector : 0));

@@ -39,11 +39,21 @@ struct Queue {
 // Rare code goes out of line: at decode sizes, instruction fetches are much of a kernel's time.
 #define MLAFUSE_RARE __device__ __noinline__
 
+// CUDA 12.6 has neither a relaxed arrival at an mbarrier nor a carve-out for a single launch.
+#define MLAFUSE_FROM_CUDA_12_8 (CUDART_VERSION >= 12080)
+
 constexpr bool kHasMma = true;
 constexpr bool kHasClusters = true;
 
 MLAFUSE_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
+}
+
+// As fmaxf, but NaN wins.
+MLAFUSE_DEVICE float max_or_nan(float a, float b) {
+  float larger;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
+  return larger;
 }
 
 // No kernel reads or writes memory before this.
@@ -148,7 +158,11 @@ struct ClusterMailbox {
       const uint32_t bytes = kBlocks * (blockDim.x / kTeam) * sizeof(float2);
       asm volatile(
           "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+#if MLAFUSE_FROM_CUDA_12_8
           "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
+#else
+          "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;\n"
+#endif
           "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
     }
     asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
@@ -215,11 +229,8 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& 
 
 #define MLAFUSE_RARE MLAFUSE_DEVICE  // a call would need scratch memory
 
-constexpr bool kHasClusters = false;
-template <int kBlocks>
-struct ClusterMailbox;
-
 MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask, kTeam); }
+MLAFUSE_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
 MLAFUSE_DEVICE void await_previous_kernel() {}
 MLAFUSE_DEVICE void release_next_kernel() {}
 MLAFUSE_DEVICE void prefetch(const void*) {}
@@ -258,6 +269,10 @@ MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float limit) {
 #endif
 
 #if defined(__HIP__)
+constexpr bool kHasClusters = false;
+template <int kBlocks>
+struct ClusterMailbox;
+
 constexpr bool kHasMma = false;
 template <class T>
 __device__ void mma(T, float (&sum)[4], uint4 a, uint2 b);

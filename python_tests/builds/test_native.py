@@ -20,6 +20,8 @@ AMD = {
     "gfx1201": (32, "v_cvt_pk_fp8_f32"),
 }
 NVIDIA = {"sm80", "sm89", "sm90", "sm100", "sm103", "sm120"}
+CUDA_12_4 = "sm_75 sm_80 sm_86 sm_89 sm_90"
+CUDA_13 = f"{CUDA_12_4} sm_100 sm_103 sm_110 sm_120 sm_121"
 CUOBJDUMP = "backends/nvidia/bin/cuobjdump"
 NO_TOOLKIT = {"CUDA_HOME": os.devnull, "ROCM_PATH": os.devnull}
 
@@ -97,21 +99,57 @@ def test_without_a_toolkit_nothing_is_built(tmp_path):
     assert build(tmp_path, **NO_TOOLKIT) == []
 
 
+def stand_in(folder, compiler, prelude):
+    """A compiler that runs `prelude`, then writes its arguments in place of a library."""
+    (folder / "bin").mkdir()
+    (folder / "bin" / compiler).write_text(f'#!/bin/bash\n{prelude}\necho "$@" > "${{@: -1}}"\n')
+    (folder / "bin" / compiler).chmod(0o755)
+    return NO_TOOLKIT | {"CUDA_HOME" if compiler == "nvcc" else "ROCM_PATH": str(folder)}
+
+
 @pytest.mark.parametrize(
-    ("asked", "named"),
+    ("known", "asked", "named"),
     [
-        ("9.0", "sm90"),
-        ("7.5 8.0;8.9 9.0a;10.0f 10.3;12.0+PTX", "sm80:sm89:sm90:sm100:sm103:sm120"),
-        ("Hopper;8.0", "sm80:sm90"),
+        (CUDA_13, "9.0", "sm90"),
+        (CUDA_13, "7.5 8.0;8.9 9.0a;10.0f 10.3;12.0+PTX", "sm80:sm89:sm90:sm100:sm103:sm120"),
+        (CUDA_13, "Hopper;8.0", "sm80:sm90"),
+        (CUDA_12_4, "9.0;10.0;12.0", "sm90"),
+        (CUDA_12_4, "", "sm80:sm86:sm89:sm90"),
     ],
 )
-def test_the_cuda_architecture_list_is_honoured(tmp_path, asked, named):
-    """With an nvcc that writes its arguments in place of a library."""
-    (tmp_path / "bin").mkdir()
-    script = '#!/bin/bash\n[[ $1 == --list-gpu-code ]] || echo "$@" > "${@: -1}"\n'
-    (tmp_path / "bin/nvcc").write_text(script)
-    (tmp_path / "bin/nvcc").chmod(0o755)
-    options = NO_TOOLKIT | {"CUDA_HOME": str(tmp_path), "TORCH_CUDA_ARCH_LIST": asked}
-    command = build(tmp_path, **options)[0].read_text()
+def test_nvcc_builds_what_it_knows_of_the_architecture_list(tmp_path, known, asked, named):
+    options = stand_in(tmp_path, "nvcc", f"[[ $1 == --list-gpu-code ]] && echo {known} && exit")
+    command = build(tmp_path, **options, TORCH_CUDA_ARCH_LIST=asked)[0].read_text()
     assert f"-DMLAFUSE_ARCHITECTURES={named} " in command
     assert re.findall(r"code=sm_(\d+)", command) == re.findall(r"\d+", named)
+
+
+OLD_HIPCC = (
+    """[[ $* =~ gfx(950|1201) ]] && echo "invalid target ID '$BASH_REMATCH'" >&2 && exit 1"""
+)
+
+
+@pytest.mark.parametrize(
+    ("asked", "named"), [("", "gfx90a:gfx942:gfx1100"), ("gfx942;gfx950", "gfx942")]
+)
+def test_an_old_hipcc_builds_what_it_knows(tmp_path, asked, named):
+    options = stand_in(tmp_path, "hipcc", OLD_HIPCC)
+    command = build(tmp_path, **options, PYTORCH_ROCM_ARCH=asked)[0].read_text()
+    assert f"-DMLAFUSE_ARCHITECTURES={named} " in command
+    assert re.findall(r"--offload-arch=(\w+)", command) == named.split(":")
+
+
+def test_a_compiler_that_knows_nothing_that_is_asked_for_is_an_error(tmp_path):
+    with pytest.raises(AssertionError, match=r"builds for none of gfx950\s+gfx950: invalid target"):
+        build(tmp_path, **stand_in(tmp_path, "hipcc", OLD_HIPCC), PYTORCH_ROCM_ARCH="gfx950")
+
+
+@pytest.mark.parametrize("release", ["12.4", "12.6"])
+def test_an_older_nvcc_builds_every_entry(tmp_path, release):
+    variable = f"CUDA_{release.replace('.', '_')}_HOME"
+    if not (home := os.environ.get(variable)):
+        pytest.skip(f"{variable} names no toolkit")
+    assert f"release {release}," in run(Path(home, "bin/nvcc"), "--version")
+    (built,) = build(tmp_path, **NO_TOOLKIT | {"CUDA_HOME": home}, TORCH_CUDA_ARCH_LIST="9.0;10.0")
+    assert library.Library(built).architectures == {"sm90"}
+    assert "mlafuse_decode_prologue" in run("nm", "--dynamic", built)

@@ -137,6 +137,7 @@ const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue&,
                            const Params& params) {
   using namespace emulation;
   if (shape.shared_bytes > kMaxSharedBytes) return "too much shared memory";
+  if (kCensus) return enlist(kernel);
   body = [&] { kernel(params); };
   blockDim = dim3(shape.threads), gridDim = dim3(shape.blocks);
   for (int first = 0; first < shape.blocks; first += shape.cluster) {

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <cstdlib>
 #include <functional>
+#include <vector>
 
 #ifndef EMULATED_WAVE
 #define EMULATED_WAVE 32
@@ -80,6 +81,20 @@ inline void finish() {
   ++progress, --waves[thread / kWave].participants;
 }
 
+// A census runs no kernel. It only lists those that are launched, and so can offer clusters too.
+#ifdef EMULATED_CENSUS
+constexpr bool kCensus = true;
+#else
+constexpr bool kCensus = false;
+#endif
+inline std::vector<const void*> launched;
+
+template <class Kernel>
+const char* enlist(Kernel* kernel) {
+  launched.push_back(reinterpret_cast<const void*>(kernel));
+  return nullptr;
+}
+
 inline uint32_t rank() { return thread / blockDim.x; }
 
 // Runs `count` blocks side by side. False when some thread waits for one that will never come.
@@ -109,6 +124,14 @@ inline bool run_blocks(uint32_t first, uint32_t count = 1) {
 
 }  // namespace emulation
 
+// Takes a kernel off the census's list. Null when there is none left.
+extern "C" __attribute__((visibility("default"))) const void* emulation_take_launched() {
+  if (emulation::launched.empty()) return nullptr;
+  const void* kernel = emulation::launched.back();
+  emulation::launched.pop_back();
+  return kernel;
+}
+
 inline void __syncthreads() { emulation::blocks[emulation::rank()].wait(); }
 
 // As HIP has it: a lane past the caller's run of `width` means the caller itself. A lane that takes
@@ -125,6 +148,14 @@ inline float __shfl_xor(float value, int mask, int width) {
 namespace mlafuse {
 
 constexpr bool kHasMma = emulation::kWave == 32;
+constexpr bool kHasClusters = emulation::kCensus;
+
+// Lets a census name the kernels that need a cluster. They cannot run here.
+template <int kBlocks>
+struct ClusterMailbox {
+  void open() { std::abort(); }
+  float2 exchange(float2) { std::abort(); }
+};
 
 // m16n8k16, by the fragment layout in the PTX manual.
 template <class T>
@@ -146,7 +177,8 @@ void mma(T type, float (&sum)[4], uint4 a, uint2 b) {
 
 template <class Params, class Queue>
 const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue&,
-                   const Params& params) {
+                   const Params& params, bool /* clustered */ = false) {
+  if (emulation::kCensus) return emulation::enlist(kernel);
   emulation::body = [&] { kernel(params); };
   blockDim = dim3(threads), gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {

@@ -1,9 +1,14 @@
 """A wrong argument is named, with what was expected and what came, and nothing is written."""
 
+import inspect
+
 import pytest
 import torch
 
+import layers
 from mlafuse import ops
+from mlafuse.errors import InputError
+from tensors import assert_same_bytes
 
 FP8 = torch.float8_e4m3fn
 
@@ -75,6 +80,8 @@ def rope_arguments(device="cpu"):
             "format: unknown value 'fp8-row'; valid values are none, fp8-static",
         ),
         ({"format": "fp8-group128:wide"}, "format option: unknown value 'wide'"),
+        ({"format": "fp8-group128:tma:column"}, "format: expected one layout, got tma and column"),
+        ({"format": "fp8-token:group:floored"}, "format: expected one rule, got group and floored"),
         ({"format": "fp8-token:tma"}, "format: fp8-token has no groups"),
         ({"format": "fp8-group128:packed"}, "format: packed scales hold exponents"),
         ({"format": "fp8-tensor"}, "format: expected one of none, .* got fp8-tensor"),
@@ -150,6 +157,124 @@ def test_concat_k():
     refused(
         ops.concat_k, {"nope": ones(2, 4, 128), "rope": ones(3, 64)}, r"rope: expected shape \[2,"
     )
+
+
+def every_argument(name):
+    """A valid call of a public op, with every tensor that it takes."""
+    floats, outputs = torch.float32, {"latent_out": ones(2, 512), "rope_out": ones(2, 64)}
+    scales = {"scale": torch.tensor(0.5), "query_scale": torch.tensor(0.25)}
+    rope = rope_arguments() | outputs | scales | {"decode_query": ones(1, 4, 576, dtype=FP8)}
+    if name == "decode_prologue":
+        rest = {
+            each: rope[each] for each in rope.keys() - {"query", "latent", "rope", "weight", "eps"}
+        }
+        rows = {each: ones(2, 256) for each in ("x", "residual", "normed_out")}
+        weights = layers.layer(layers.Widths(256, 128, 128), 4, ("fp8-group128",) * 2, "cpu")
+        return rest | rows | weights | {"q_latent_out": ones(2, 128)}
+    return {
+        "norm_quant": norm_arguments() | {"format": "fp8-static", "scale": scales["scale"]},
+        "store_kv": store_arguments() | {"scale": scales["scale"]},
+        "rope_store": rope,
+        "indexer": {
+            **{each: rope[each] for each in ("eps", "positions", "cos_sin", "slots")},
+            **{each: ones(128, dtype=floats) for each in ("norm_weight", "norm_bias")},
+            "query": ones(2, 4, 128),
+            "key": ones(2, 128),
+            "weights": ones(2, 4),
+            "softmax_scale": 0.1,
+            "cache": ones(2, 4, 132, dtype=torch.uint8),
+            "selection": ones(2, 8, dtype=torch.int32),
+        },
+        "concat_k": {"nope": ones(2, 4, 128), "rope": ones(2, 64)},
+        "gather_kv": {
+            "cache": rope["cache"],
+            "table": ones(1, 1, dtype=torch.int32),
+            "starts": torch.tensor([0, 2]),
+            "out": ones(2, 4, 576),
+        },
+    }[name]
+
+
+def parameters_of(name):
+    return inspect.signature(getattr(ops, name)).parameters
+
+
+PARAMETERS = [(name, each) for name in ops.__all__ for each in parameters_of(name)]
+NORMS = "input_norm", "q_norm", "kv_norm"
+
+
+@pytest.mark.parametrize(("name", "parameter"), PARAMETERS)
+@pytest.mark.parametrize("wrong", [[[1.0, 2.0]], "false"], ids=["list", "string"])
+def test_an_argument_of_another_type_is_named(name, parameter, wrong):
+    op, given = getattr(ops, name), every_argument(name)
+    op(**given)
+    refused(op, given | {parameter: wrong}, f"^{parameter}: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [each for each in PARAMETERS if "None" not in str(parameters_of(each[0])[each[1]].annotation)],
+)
+def test_so_is_none_where_it_is_no_choice(name, parameter):
+    refused(getattr(ops, name), every_argument(name) | {parameter: None}, f"^{parameter}: ")
+
+
+@pytest.mark.parametrize("parameter", [*NORMS, "a_proj", "q_b_proj"])
+def test_so_is_a_list_within_a_norm_or_a_projection(parameter):
+    given = every_argument("decode_prologue")
+    for index in range(len(given[parameter])):
+        parts = [*given[parameter][:index], [1.0], *given[parameter][index + 1 :]]
+        refused(ops.decode_prologue, given | {parameter: tuple(parts)}, f"^{parameter}")
+
+
+def test_a_projections_format_has_one_layout():
+    given = every_argument("decode_prologue")
+    change = {"q_b_proj": (*given["q_b_proj"][:2], "fp8-group128:tma:column")}
+    refused(ops.decode_prologue, given | change, "^q_b_proj's format: expected one layout")
+
+
+@pytest.mark.parametrize("eps", [-2.0, float("nan"), float("inf"), 1e39])
+def test_every_epsilon_is_finite_and_not_negative(eps):
+    for name in "norm_quant", "rope_store", "indexer":
+        refused(getattr(ops, name), every_argument(name) | {"eps": eps}, "^eps: expected a number")
+    given = every_argument("decode_prologue")
+    for norm in NORMS:
+        change = {norm: (given[norm][0], eps)}
+        refused(ops.decode_prologue, given | change, f"^{norm}: expected an epsilon")
+
+
+def test_the_indexers_softmax_scale_is_finite():
+    given = every_argument("indexer") | {"softmax_scale": float("nan")}
+    refused(ops.indexer, given, "^softmax_scale: expected a number that is finite")
+
+
+SCALES = [each for each in PARAMETERS if each[1] in ("scale", "query_scale")]
+
+
+@pytest.mark.parametrize(("name", "parameter"), SCALES)
+def test_a_scale_that_would_make_nan_is_refused(name, parameter):
+    for scale in 0, -1.0, 1e-50, float("nan"), float("inf"):
+        with pytest.raises(InputError, match=f"^{parameter}: expected a positive number"):
+            getattr(ops, name)(**every_argument(name) | {parameter: scale})
+
+
+@pytest.mark.parametrize(("name", "parameter"), SCALES)
+def test_a_scale_may_be_a_float(name, parameter):
+    def outcome(scale):
+        torch.manual_seed(0)
+        given = every_argument(name)
+        returned = getattr(ops, name)(**given | {parameter: scale}) or ()
+        return [*returned, *filter(torch.is_tensor, given.values())]
+
+    for got, want in zip(outcome(0.3), outcome(torch.tensor([0.3])), strict=True):
+        assert_same_bytes(got, want)
+
+
+def test_the_plain_format_may_name_its_default_layout():
+    given = norm_arguments() | {"residual": None}
+    normed, scales = ops.norm_quant(**given | {"format": "none:row"})
+    assert scales is None
+    assert_same_bytes(normed, ops.norm_quant(**given | {"format": "none"})[0])
 
 
 def test_what_only_kernels_refuse(device):

@@ -24,6 +24,7 @@ def prologue(x, residual, weight, positions, table, cache, w_uk):
         cache=cache,
         slots=positions,
         layout="fp8",
+        scale=0.5,
         w_uk=w_uk,
         decode_query=absorbed,
     )

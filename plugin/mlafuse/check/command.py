@@ -33,12 +33,12 @@ _CASES = (
 
 
 def run() -> int:
-    """Print the report. Returns 0 when every kernel passes, and fused and unfused agree."""
+    """Print the report. Returns 0 when the library loads, every kernel passes and the layer agrees."""
     asked = Settings.from_environment().backend
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     print(*_machine(device), sep="\n")
-    failures = int(bool(library.load_failure()) and device.type == "cuda")
+    failures, broken = 0, library.load_failure()
     for backend in candidates(Backend.AUTO):
         if against := backend_refusal(gpu, backend, kernels):
             print(f"\nThe {backend} back end cannot run: {against}.")
@@ -62,9 +62,11 @@ def run() -> int:
         print(f"FAILED: {disagreements} of {len(_CASES)} cases")
     elif failures:
         print("FAILED: this layer agrees, but see the kernels above")
+    elif broken:
+        print(f"FAILED: this layer agrees, but {broken}")
     else:
         print("Fused and unfused agree.")
-    return int(bool(failures or disagreements))
+    return int(bool(failures or disagreements or broken))
 
 
 def _machine(device: torch.device) -> Iterator[str]:

@@ -145,6 +145,9 @@ class Activation:
         for option in options:
             if option not in valid:
                 raise unknown("format option", option, valid)
+        for noun, kind in ("layout", ScaleLayout), ("rule", Rule):
+            if len(named := [each for each in options if each in list(kind)]) > 1:
+                raise InputError(f"format: expected one {noun}, got {' and '.join(named)}")
         return Activation(
             Quant(name),
             layout=next((each for each in ScaleLayout if each in options), ScaleLayout.ROW),

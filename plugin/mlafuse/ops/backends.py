@@ -93,6 +93,8 @@ def for_device(device: torch.device) -> Implementation:
 def _choose(device: torch.device) -> Implementation:
     """CPU tensors take the reference. So does, under `auto`, a GPU that has no kernels."""
     asked, gpu = Settings.from_environment().backend, library.gpu_of(device)
+    if device.type == "cuda" and asked == Backend.AUTO and (broken := library.load_failure()):
+        _LOG.warning("mlafuse moves on from its native kernels: %s", broken)
     while device.type == "cuda" and (backend := backend_for(gpu, asked, installed_kernels())):
         try:
             use(backend, device)

@@ -11,6 +11,7 @@ from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.ops.calls import Gather, Indexer, RopeStore, Store
 from mlafuse.ops.quantiser import FP8_DTYPES
 
+FLOAT32 = torch.finfo(torch.float32)
 _HALVES = (torch.bfloat16, torch.float16)
 _INDICES = (torch.int64, torch.int32)
 _EMITTED = [quant for quant in Quant if quant not in (Quant.FP8_TENSOR, Quant.OTHER)]
@@ -63,6 +64,14 @@ def writable(name: str, tensor: Tensor) -> None:
             raise mismatch(name, "rows that do not overlap", f"strides {tensor.stride()}")
 
 
+def epsilon(name: str, eps: float, noun: str = "a number") -> None:
+    """Vet a norm's epsilon, which the kernels take as float32."""
+    if eps < 0:
+        raise mismatch(name, f"{noun} that is not negative", eps)
+    if not eps <= FLOAT32.max:
+        raise mismatch(name, f"{noun} that is finite in float32", eps)
+
+
 def _scalar(name: str, scale: Tensor | None, wanted: bool, why: str, device: torch.device) -> None:
     if (scale is not None) != wanted:
         got = "None" if scale is None else "a tensor"
@@ -88,8 +97,7 @@ def norm_quant(
         raise mismatch("format", "one of " + ", ".join(_EMITTED), form.quant)
     if width % group or not width:
         raise mismatch("x", f"a width that is a positive multiple of {group} for {form}", width)
-    if not eps >= 0:
-        raise mismatch("eps", "a number that is not negative", eps)
+    epsilon("eps", eps)
     if fp8_dtype not in FP8_DTYPES:
         raise mismatch("fp8_dtype", " or ".join(map(str, FP8_DTYPES)), fp8_dtype)
     expect("weight", weight, (width,), (x.dtype, torch.float32), device)
@@ -132,6 +140,7 @@ def rope_store(call: RopeStore) -> None:
         _store(call.store, latent, rope_width)
     if call.weight is not None:
         expect("weight", call.weight, (width,), dtype, device)
+    epsilon("eps", call.eps)
     if call.rotary:
         positions, table, _ = call.rotary
         expect("positions", positions, (tokens,), _INDICES, device, dense=False)
@@ -174,8 +183,9 @@ def indexer(call: Indexer) -> None:
     expect("weights", call.weights, (tokens, heads), dtype + floats, device)
     expect("norm_weight", call.norm_weight, (WIDTH,), floats, device)
     expect("norm_bias", call.norm_bias, (WIDTH,), floats, device)
-    if not call.eps >= 0:
-        raise mismatch("eps", "a number that is not negative", call.eps)
+    epsilon("eps", call.eps)
+    if not abs(call.softmax_scale) <= FLOAT32.max:
+        raise mismatch("softmax_scale", "a number that is finite in float32", call.softmax_scale)
     if call.quantiser.dtype not in FP8_DTYPES:
         raise mismatch("fp8_dtype", " or ".join(map(str, FP8_DTYPES)), call.quantiser.dtype)
     positions, table, _ = call.rotary

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from mlafuse.hardware import CPU, Gpu, by_architecture
-from mlafuse.ops import replay
+from mlafuse.ops import elf, replay
 
 _QUEUE = struct.Struct("Pii")
 _TOOLKIT, _COMPILER = ("hip", "hipcc") if torch.version.hip else ("cuda", "nvcc")
@@ -31,6 +31,7 @@ class Library:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        elf.require_whole(path)
         self._dll = ctypes.CDLL(str(path))
         entries = "norm_quant", "rope_store", "concat_k", "gather_kv", "indexer"
         for name in ("architectures", *entries):
@@ -44,7 +45,7 @@ class Library:
         function.restype = ctypes.c_char_p  # of an entry that not every build has
         # Only a build for the CPU is given other tensors.
         on_gpu = device.type == "cuda"
-        from_sm90 = on_gpu and (gpu_of(device).capability or 0) >= 90
+        from_sm90 = (gpu_of(device).capability or 0) >= 90
 
         def repeat(params: bytes) -> None:
             if on_gpu and index != torch._C._cuda_getDevice():

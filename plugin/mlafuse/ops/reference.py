@@ -68,9 +68,14 @@ def to_fp4(x: Tensor) -> Tensor:
 
 
 def microscale(x: Tensor, quant: Quant, global_scale: Tensor | None) -> tuple[Tensor, Tensor]:
-    """The values of `x` in a microscaling format, and a scale of one byte for each block."""
+    """The values of `x` in a microscaling format, and a scale of one byte for each block.
+
+    FP4 has no NaN, so in all three a block that holds one becomes zeros under a scale of NaN.
+    """
     blocks = x.float().unflatten(-1, (-1, quant.block_size))
-    magnitude = blocks.abs().nan_to_num(0, posinf=torch.inf).amax(-1, keepdim=True)
+    holds_nan = blocks.isnan().any(-1, keepdim=True)
+    blocks = blocks.masked_fill(holds_nan, 0)
+    magnitude = blocks.abs().amax(-1, keepdim=True)
     if quant == Quant.NVFP4:
         factor = magnitude.new_ones(1) if global_scale is None else global_scale.view(1)
         scales = to_fp8(factor * (magnitude * (1 / 6)), torch.float8_e4m3fn)
@@ -83,6 +88,8 @@ def microscale(x: Tensor, quant: Quant, global_scale: Tensor | None) -> tuple[Te
         carry, largest = (0x200000, 2) if quant.is_fp4 else (0x1FFFFF, 8)
         exponents = (((magnitude.view(torch.int32) + carry) >> 23) - largest).clamp(min=0)
         scales, inverse = exponents.to(torch.uint8), ((254 - exponents) << 23).view(torch.float32)
+    nan_code = 0x7F if quant == Quant.NVFP4 else 0xFF
+    scales = scales.view(torch.uint8).masked_fill(holds_nan, nan_code).view(scales.dtype)
     values = (blocks * inverse).flatten(-2)
     return to_fp4(values) if quant.is_fp4 else to_fp8(values, torch.float8_e4m3fn), scales[..., 0]
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mlafuse.errors import InputError
 from mlafuse.formats import Activation
 from mlafuse.ops import backends, calls, checks, registry
 from mlafuse.ops.native import Native
@@ -12,6 +13,13 @@ from mlafuse.ops.prologue import kernels, reference
 from mlafuse.ops.prologue.call import Prologue, Stage, check_stage, empty_scratch
 
 _HALVES = (torch.bfloat16, torch.float16)
+
+
+def _form(name: str, text: str, tokens: int) -> Activation:
+    try:
+        return Activation.parse(text).for_tokens(tokens)
+    except InputError as error:
+        raise InputError(f"{name}'s {error}") from None
 
 
 def _decode_prologue(
@@ -55,6 +63,7 @@ def _decode_prologue(
     checks.expect("w_uk", w_uk, ("heads", "nope", "latent"), dtype, device, dense=False)
     tokens, q_width, (heads, nope, width) = x.shape[0], q_gain.shape[0], w_uk.shape
     checks.expect("kv_norm", kv_gain, (width,), dtype, device)
+    checks.epsilon("kv_norm", kv_eps, noun="an epsilon")
     if decode_query.dim() != 3 or decode_query.shape[2] < width or not heads:
         wanted = f"shape [decodes, heads, {width} + rope], with one head or more"
         raise checks.mismatch("decode_query", wanted, list(decode_query.shape))
@@ -69,7 +78,7 @@ def _decode_prologue(
     scratch = empty_scratch(x, rows)
     latents = scratch[: tokens * rows].view(tokens, rows)
     q_latent, latent, rope = latents.split_with_sizes((q_width, width, rope_width), 1)
-    forms = [Activation.parse(each).for_tokens(tokens) for each in (a_form, q_form)]
+    forms = _form("a_proj", a_form, tokens), _form("q_b_proj", q_form, tokens)
     a = Stage(input_gain, input_eps, normed_out, forms[0], a_weight, a_scale)
     q_b = Stage(q_gain, q_eps, q_latent_out, forms[1], q_weight, q_scale)
     check_stage(a, x, rows, ("input_norm", "normed_out", "a_proj"))

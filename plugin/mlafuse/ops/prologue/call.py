@@ -57,8 +57,7 @@ def check_stage(stage: Stage, x: Tensor, rows: int, names: tuple[str, str, str])
     width, dtype, device = x.shape[1], (x.dtype,), x.device
     if stage.gain is not None:
         expect(norm, stage.gain, (width,), dtype, device)
-        if not stage.eps >= 0:
-            raise mismatch(norm, "an epsilon that is not negative", stage.eps)
+        checks.epsilon(norm, stage.eps, noun="an epsilon")
     if stage.normed is not None:
         expect(copy, stage.normed, x.shape, dtype, device)
         checks.writable(copy, stage.normed)

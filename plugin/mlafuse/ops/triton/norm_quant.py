@@ -120,21 +120,24 @@ def norm_quant_kernel(
         tl.store(row(total, T, token) + columns[part], added.to(T), masks[part] & (total.data != 0))
         weighted += (added * gains[part],)
         squares = added * added if part == 0 else tl.fma(added, added, squares)
-        magnitude = tl.abs(weighted[part])
+        # As an integer, NaN is the largest magnitude. A maximum of floats passes over it.
+        magnitude = bits_of(weighted[part]) & 0x7FFFFFFF if MICROSCALED else tl.abs(weighted[part])
         magnitudes = magnitude if part == 0 else tl.maximum(magnitudes, magnitude)
     if QUANT == "fp8-token":
         flat = tl.reshape(squares, (STEP,)), tl.reshape(magnitudes, (STEP,))
         squares, largest = tl.reduce(flat, 0, _sum_and_max)
     else:
         largest, squares = tl.max(magnitudes, 1, keep_dims=True), tl.sum(squares)
+    if MICROSCALED:
+        largest = quantise.float_of(largest)
     inverse_rms = tl.rsqrt(tl.fma(squares, 1 / WIDTH, epsilon))
     largest = (largest * inverse_rms).to(T).to(tl.float32)
 
     q = Quantiser(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
     if QUANT == "nvfp4":
-        code, inverse = quantise.nvfp4_scale(tl.maximum(largest, 0.0), given, SM)
-    elif MICROSCALED:  # the maximum passes over NaN
-        code, inverse = quantise.mx_scale(tl.maximum(largest, 0.0), FP4)
+        code, inverse = quantise.nvfp4_scale(largest, given, SM)
+    elif MICROSCALED:
+        code, inverse = quantise.mx_scale(largest, FP4)
     elif QUANT == "fp8-static":
         inverse = reciprocal(given, SM)
     else:
@@ -146,11 +149,15 @@ def norm_quant_kernel(
         norm = narrow(weighted[part] * inverse_rms, T, SM)
         tl.store(row(normed, T, token) + column, norm, inside & (normed.data != 0))
         norm, target = widen(norm, SM), row(quantised, tl.uint8, token) + column
+        if MICROSCALED:  # A block that holds NaN becomes zeros.
+            scaled = tl.where(largest == largest, norm * inverse, 0.0)
         if FP4:
             pair = (group * SPAN + part * STEP) // 2 + tl.arange(0, STEP // 2)[None, :]
             start = aligned(quantised.data, offset_of(quantised, tl.uint8, token), tl.uint8, 2)
-            tl.store(start + pair, quantise.to_fp4(norm * inverse), pair < WIDTH // 2)
-        elif MICROSCALED or QUANT == "fp8-static":
+            tl.store(start + pair, quantise.to_fp4(scaled), pair < WIDTH // 2)
+        elif MICROSCALED:
+            tl.store(target, quantise.to_fp8(scaled, q.limit, FNUZ, SM), inside)
+        elif QUANT == "fp8-static":
             tl.store(target, quantise.to_fp8(norm * inverse, q.limit, FNUZ, SM), inside)
         elif QUANT != "none":
             tl.store(target, quantise.encode(q, norm, scale, inverse, FNUZ, SM), inside)

@@ -186,12 +186,13 @@ def mx_scale(magnitude: tl.tensor, FP4: tl.constexpr) -> tl.tensor:
     """A block's exponent, and what its values are multiplied by: see reference.microscale."""
     carried = (bits_of(magnitude) + (0x200000 if FP4 else 0x1FFFFF)) >> 23
     code = tl.maximum(carried - (2 if FP4 else 8), 0)
-    return code, float_of(254 - code << 23)
+    return tl.where(magnitude == magnitude, code, 0xFF), float_of(254 - code << 23)
 
 
 @triton.jit
 def nvfp4_scale(magnitude: tl.tensor, global_scale: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """A block's FP8 scale, and what its values are multiplied by."""
     code = to_fp8(global_scale * (magnitude * (1 / 6)), 448.0, False, SM)
+    code = tl.where(magnitude == magnitude, code, 0x7F)
     unit = from_fp8(code, False, SM) * fast_reciprocal(global_scale, SM)
     return code, tl.where(code == 0, 0.0, fast_reciprocal(unit, SM))
