@@ -1,29 +1,35 @@
-"""Print the results that vllm_engine.py or sglang_engine.py saved."""
+"""Rewrite the manual's tables and chart from benchmarks/results/, or print some results."""
 
 import argparse
-import json
-import lzma
 from pathlib import Path
 
-import sglang_report
-import vllm_report
-from timeline import typical_layer
+from whole_step import pages, results, tables
+
+_ROOT = Path(__file__).resolve().parents[1]
 
 
 def main() -> None:
-    """Print Markdown tables."""
+    """Write or print."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("results", type=Path)
-    parser.add_argument("--kernels", action="store_true", help="also list each layer's kernels")
+    parser.add_argument(
+        "results", nargs="*", type=Path, help="print these files of measure.py, and write nothing"
+    )
+    parser.add_argument(
+        "--kernels", action="store_true", help="print a layer's kernels, and write nothing"
+    )
     given = parser.parse_args()
-    results = json.loads(lzma.decompress(given.results.read_bytes()))
-    print((sglang_report if "runs" in results else vllm_report).render(results))
-    for setup, runs in results.get("runs", results).items() if given.kernels else ():
-        for variant, run in runs.items():
-            for case, trace in run.get("traces", {}).items():
-                print(f"\n{setup}, {variant}, {case}: wait, length, kernel")
-                for kernel in typical_layer(trace):
-                    print(f"{kernel.wait:7.1f}{kernel.length:8.1f}  {kernel.name[:90]}")
+    try:
+        runs = [results.load(file) for file in given.results]
+        if given.kernels:
+            print("\n".join(map(tables.kernels, runs or pages.recorded_runs(_ROOT))))
+        elif runs:
+            print(tables.details(runs))
+        else:
+            for file, text in pages.render(_ROOT).items():
+                file.write_text(text)
+                print(f"wrote {file.relative_to(_ROOT)}")
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
 
 
 if __name__ == "__main__":

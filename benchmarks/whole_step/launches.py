@@ -1,0 +1,96 @@
+"""The ways to start each host, with and without the plugin."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from whole_step.ranks import Rank
+
+# The launch whose figures are the headline: the plugin on, and no other flag.
+HEADLINE = "mlafuse"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """What a user adds to the host's defaults."""
+
+    title: str
+    plugin: bool = False
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    environment: Mapping[str, str] = field(default_factory=dict)
+    sparse: bool | None = None  # If set, the launch is only for sparse, or only for dense models.
+
+    def suits(self, rank: Rank) -> bool:
+        """Whether the launch is timed for this model."""
+        return self.sparse in (None, rank.sparse)
+
+
+@dataclass(frozen=True)
+class Host:
+    """A host's launches, the most important first, and its `Driver` as "module:class"."""
+
+    title: str
+    driver: str
+    launches: Mapping[str, Launch]
+
+
+_DEFAULT = Launch(title="Default")
+_MLAFUSE = Launch(title="mlafuse", plugin=True)
+_DEEP_GEMM = Launch(title="DeepGEMM", arguments={"linear_backend": "deep_gemm"})
+# These fusions are compiler passes, and vLLM does not compile sparse models. They need DeepGEMM
+# because Hopper's default block GEMM hides its quantiser from them.
+_OPT_IN = Launch(
+    title="Opt-in fusions, DeepGEMM",
+    sparse=False,
+    arguments={
+        "linear_backend": "deep_gemm",
+        "compilation_config": {
+            "pass_config": {
+                "fuse_norm_quant": True,
+                "fuse_act_quant": True,
+                "fuse_attn_quant": True,
+                "fuse_rope_kvcache_cat_mla": True,
+            },
+            "use_inductor_graph_partition": True,
+            "custom_ops": ["+quant_fp8"],
+        },
+    },
+)
+_GEMV = Launch(title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"})
+
+HOSTS = {
+    "vllm": Host(
+        title="vLLM",
+        driver="whole_step.vllm_driver:VllmDriver",
+        launches={
+            "default": _DEFAULT,
+            HEADLINE: _MLAFUSE,
+            "opt-in": _OPT_IN,
+            "mlafuse-opt-in": replace(
+                _OPT_IN, title="mlafuse, opt-in fusions, DeepGEMM", plugin=True
+            ),
+            "deep-gemm": _DEEP_GEMM,
+            "mlafuse-deep-gemm": replace(
+                _DEEP_GEMM, title="mlafuse, DeepGEMM", plugin=True, sparse=True
+            ),
+        },
+    ),
+    "sglang": Host(
+        title="SGLang",
+        driver="whole_step.sglang_driver:SglangDriver",
+        launches={
+            "default": _DEFAULT,
+            HEADLINE: _MLAFUSE,
+            "gemv": _GEMV,
+            "mlafuse-gemv": replace(_GEMV, title="mlafuse, GEMV", plugin=True),
+            # Beside its default, DeepGEMM, these are the block-FP8 GEMMs that it has for Hopper.
+            "flashinfer-gemm": Launch(
+                title="FlashInfer's GEMM",
+                arguments={"fp8_gemm_runner_backend": "flashinfer_deepgemm"},
+            ),
+            "triton-gemm": Launch(
+                title="Triton's GEMM", arguments={"fp8_gemm_runner_backend": "triton"}
+            ),
+        },
+    ),
+}
