@@ -32,6 +32,6 @@ def test_choices_are_those_of_the_gpu_whichever_came_before(tmp_path):
     root = write_models(tmp_path)
     forwards = run_in_subprocess(kernels, root, [80, 90, 100, 120])
     assert forwards == run_in_subprocess(kernels, root, [120, 100, 90, 80])
-    assert forwards["90 block"][0] == "FlashInferFp8DeepGEMMDynamicBlockScaledKernel"
+    assert forwards["90 block"][0] == "FlashInferFp8DeepGemmDynamicBlockLinearKernel"
     assert "Cutlass" in forwards["90 compressed-channel"][0]
     assert "Marlin" in forwards["80 block"][0]

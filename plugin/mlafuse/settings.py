@@ -64,9 +64,10 @@ class Settings:
     @classmethod
     def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
         """Parse every setting; an unknown value raises InputError."""
+        disabled = _several(environ, "MLAFUSE_DISABLE", [*Fusion, "all"])
         return cls(
             enable=enabled_by_environment(environ),
-            disable=frozenset(map(Fusion, _several(environ, "MLAFUSE_DISABLE", Fusion))),
+            disable=frozenset(Fusion if "all" in disabled else map(Fusion, disabled)),
             backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
@@ -78,6 +79,11 @@ class Settings:
 def enabled_by_environment(environ: Mapping[str, str] = os.environ) -> bool:
     """MLAFUSE_ENABLE alone: a host that does not use mlafuse ignores the other settings."""
     return _TRUTH[_one(environ, "MLAFUSE_ENABLE", _TRUTH, "0")]
+
+
+def truth(name: str, value: object) -> bool:
+    """A switch, given as a boolean or spelt as in the environment."""
+    return _TRUTH[_checked(name, str(value), _TRUTH)]
 
 
 def _checked(variable: str, text: str, valid: Iterable[str]) -> str:

@@ -5,13 +5,14 @@ import itertools
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
 from mlafuse import ops
-from mlafuse.check import startup, trials
+from mlafuse.check import backend, startup, trials
 from mlafuse.check.formats import empty_cache
 from mlafuse.errors import StartupError
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
@@ -24,6 +25,7 @@ from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
 
 FORM = Activation.parse("fp8-group128:tma:ue8m0:swap_ab")
+NO_HOOKS = SimpleNamespace(cases=lambda plan: [], apply=lambda plan, edits: None)
 LOG = logging.getLogger(__name__)
 INSTALLED, NO_ERROR = library.installed.__wrapped__, contextlib.nullcontext()
 
@@ -40,7 +42,7 @@ def machine(device, gpu="sm90", **implementations):
     """A fresh process on `gpu`, whose back ends are these if any are given."""
     replay.forget()
     with contextlib.ExitStack() as stack:
-        for state in backends._failures, backends._chosen, startup._asked:
+        for state in backends._failures, backends._chosen, backend._asked:
             stack.enter_context(patch.dict(state, clear=True))
         if implementations:
             loaded = implementations | {"reference": reference}
@@ -50,8 +52,15 @@ def machine(device, gpu="sm90", **implementations):
 
         def prove(each=None, compiled=False, pooled=False, group=None, **settings):
             launch = Launch("vllm", compiled, pooled=pooled)
-            given = [each or layer()], launch, Settings(**settings), device, None, LOG, group
-            return startup.proven_plan(*given)
+            return startup.fuse(
+                *([each or layer()], launch, NO_HOOKS),
+                changed=(),
+                moe=None,
+                settings=Settings(**settings),
+                device=device,
+                log=LOG,
+                groups=[group] if group else [],
+            )
 
         prove.running = lambda: type(backends.for_device(device)).__name__
         yield prove
@@ -78,7 +87,7 @@ def test_right_kernels_pass(prove, layout, rope):
 def test_they_pass_in_the_formats_of_other_gpus(wave64, gpu):
     with machine(torch.device("cpu"), gpu, native=wave64) as prove:
         plan = prove(compiled=True, pooled=True, strict=True)
-        tried = {each.shapes[1].quant for each in startup._asked if "norm_quant" in str(each)}
+        tried = {each.shapes[1].quant for each in backend._asked if "norm_quant" in str(each)}
     assert plan.backend == Backend.NATIVE
     assert {quant for quant in tried if quant.block_size} == GPUS[gpu].microscaling
 

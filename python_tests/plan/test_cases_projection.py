@@ -59,7 +59,7 @@ def test_block_fp8_is_refused_where_the_gemm_takes_only_per_token_input(block):
 
 def test_aiter_s_block_gemm_gets_no_quantised_input_in_vllm():
     layer, verdict = first(model(fp8()), "MI300X", aiter=True)
-    assert (layer.inputs[0].gemm, verdict.enabled) == ("AiterFp8BlockScaledMMKernel", False)
+    assert (layer.inputs[0].gemm, verdict.enabled) == ("AiterFp8BlockLinearKernel", False)
     assert layer.inputs[0].accepts is None
 
 

@@ -66,11 +66,18 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     patterns: Mapping[Pattern, Decision]
     moe: MoeChoice | None = None
+    by_pattern: frozenset[Fusion] = frozenset()  # those that the FX patterns may do, in any layer
 
     @property
     def fuses_anything(self) -> bool:
         """Whether some layer has a fusion on."""
         return any(each.enabled for layer in self.layers for each in layer.fusions.values())
+
+    @property
+    def enabled(self) -> frozenset[Fusion]:
+        """The fusions that are on in some layer, or for the FX patterns."""
+        on = {name for it in self.layers for name, each in it.fusions.items() if each.enabled}
+        return frozenset(on | self.by_pattern)
 
     def kv_cache(self) -> dict[str, Any]:
         """The first MLA layer's cache layout, and the bytes that a token takes in it."""
@@ -87,6 +94,7 @@ class Plan:
         return {
             "version": __version__,
             "host": self.launch.host,
+            "host_version": self.launch.version,
             "gpu": self.gpu.architecture,
             "fp8_dtype": self.gpu.fp8_dtype,
             "fp8_gemm": self.gpu.fp8_gemm,

@@ -32,6 +32,7 @@ class Projection:
     quant: Quant = Quant.NONE  # what the checkpoint, after online quantisation, gives it
     gemm: str = PLAIN_GEMM  # the kernel that the host chose, for messages
     accepts: Activation | None = None  # the one quantised form which that kernel takes from us
+    known: bool = True  # whether mlafuse has heard of that kernel
 
     @property
     def form(self) -> Activation:
@@ -114,6 +115,7 @@ class Launch:
     pooled: bool = False
     left_to_aiter: frozenset[Fusion] = frozenset()
     readable_gemms: tuple[str, ...] = ()
+    version: str | None = None  # of the installed host; a prediction has none
 
 
 @dataclass(frozen=True)

@@ -21,6 +21,7 @@ from mlafuse.settings import Backend, Fusion, Settings
 
 _DTYPES = ("bfloat16", "float16")
 _IN_A_POOL = (Fusion.STORE_KV, Fusion.GATHER_KV)
+_BY_PATTERN = (Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT)
 _PATTERN_QUANTS = {
     Pattern.STATIC: Quant.FP8_STATIC,
     Pattern.TOKEN: Quant.FP8_TOKEN,
@@ -42,13 +43,16 @@ def decide(
 ) -> Plan:
     """Decide every fusion of every layer."""
     guards = _Guards(gpu, launch, settings, kernels)
+    patterns = {pattern: guards.pattern(pattern) for pattern in Pattern}
+    searches = any(each.enabled for each in patterns.values())
     return Plan(
         gpu=gpu,
         launch=launch,
         backend=backend_for(gpu, settings.backend, kernels),
         layers=tuple(guards.layer(layer) for layer in sorted(layers, key=lambda each: each.draft)),
-        patterns={pattern: guards.pattern(pattern) for pattern in Pattern},
+        patterns=patterns,
         moe=moe,
+        by_pattern=frozenset(it for it in _BY_PATTERN if searches and not guards.common(it)),
     )
 
 
@@ -117,7 +121,7 @@ class _Guards:
             verdict = own.get(fusion, Decision(False, f"the layer has no {lacks}"))
             against = _first(layer.obstacles, fusion) if layer.mla or fusion in own else None
             if verdict.enabled:
-                against = against or self._common(fusion)
+                against = against or self.common(fusion)
                 if layer.dtype not in _DTYPES:
                     against = against or f"the model is {layer.dtype}, not bfloat16 or float16"
                 for base in _rests_on(fusion, layer):
@@ -140,11 +144,12 @@ class _Guards:
         against = (
             self._missing_quantiser(pattern)
             or self._unproducible(quant)
-            or (self._common(Fusion.Q_NORM_QUANT) and self._common(Fusion.INPUT_NORM_QUANT))
+            or (self.common(Fusion.Q_NORM_QUANT) and self.common(Fusion.INPUT_NORM_QUANT))
         )
         return Decision(not against, against or "the host's quantiser and our kernel both exist")
 
-    def _common(self, fusion: Fusion) -> str | None:
+    def common(self, fusion: Fusion) -> str | None:
+        """What rules `fusion` out whatever the layer."""
         if fusion in self.settings.disable:
             return "turned off by MLAFUSE_DISABLE"
         if fusion in self.launch.left_to_aiter and not self.settings.over_aiter:
@@ -173,6 +178,8 @@ class _Guards:
             return f"{reader.name} takes input that is neither FP8 nor FP4"
         if against := self._unproducible(reader.quant):
             return against
+        if not reader.known:
+            return f"{reader.name} runs on {reader.gemm}, which is unknown to mlafuse"
         if reader.accepts is None:
             return f"{reader.name} runs on {reader.gemm}, which takes no ready {reader.quant} input"
         if reader.accepts.quant != reader.quant:

@@ -10,7 +10,8 @@ from mlafuse.settings import Fusion
 def summary(plan: Plan) -> str:
     """What is fused in how many layers, and what is not and why."""
     kernels = f"{plan.backend} kernels" if plan.backend else "no kernels"
-    lines = [f"mlafuse {__version__} in {plan.launch.host} on {plan.gpu.architecture}, {kernels}"]
+    host = " ".join(filter(None, [plan.launch.host, plan.launch.version]))
+    lines = [f"mlafuse {__version__} in {host} on {plan.gpu.architecture}, {kernels}"]
     for fusion in Fusion:
         verdicts = Counter(
             layer.fusions[fusion] for layer in plan.layers if fusion in layer.fusions

@@ -57,10 +57,17 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
     return [only(Fusion.DECODE_QUERY, each) for each in reasons if reasons[each]]
 
 
+# GEMM classes come in pairs: the name in vLLM 0.36, then that in 0.35.
+SWAP_AB_KERNELS = (
+    "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+)
 # These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
 READABLE_GEMMS = (
-    *("FlashInferFp8DeepGEMMDynamicBlockScaledKernel", "DeepGemmFp8BlockScaledMMKernel"),
-    *("CutlassFp8BlockScaledMMKernel", "CutlassFP8ScaledMMLinearKernel"),
+    *SWAP_AB_KERNELS,
+    *("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel"),
+    *("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel"),
+    *("CutlassFp8LinearKernel", "CutlassFP8ScaledMMLinearKernel"),
 )
 SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")

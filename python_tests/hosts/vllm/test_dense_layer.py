@@ -11,9 +11,10 @@ import pytest
 import torch
 
 import posing
+import vllm_on_cpu
 from mlafuse import ops
 from mlafuse.check.formats import relative_error
-from mlafuse.settings import Backend, Fusion, Settings
+from mlafuse.settings import Fusion
 
 pytestmark = pytest.mark.vllm
 
@@ -34,7 +35,6 @@ LAUNCHES = {
     "gfx950": ("gfx950", False, FP8, "TRITON_MLA"),
     "gfx942, AITER": ("gfx942", True, FP8, "ROCM_AITER_MLA"),
 }
-REFERENCE = torch.device("cpu"), Settings(backend=Backend.REFERENCE)
 
 
 def build(folder, arguments):
@@ -43,6 +43,7 @@ def build(folder, arguments):
 
     from models import write_config
 
+    vllm_on_cpu.stand_in_for_kernels()
     write_config(folder, "deepseek", "bf16", 1, **SMALL)
     sizes = {"max_model_len": 64, "max_num_batched_tokens": 64, "max_num_seqs": 4}
     # PyTorch's forms of the host's norm, RoPE and quantiser run on the CPU.
@@ -109,13 +110,11 @@ def compare(root, names):
         posing.pose_as_cuda(gpu) if isinstance(gpu, int) else posing.pose_as_rocm(gpu, aiter)
         from vllm.config import set_current_vllm_config
 
-        from mlafuse.hosts.vllm import adapter
-
         config, model = build(Path(root, name), arguments)
         wrapper = model.model.layers[0].self_attn.mla_attn
         with set_current_vllm_config(config), torch.inference_mode():
             want, stock_stores = step(config, wrapper)
-            adapter.fuse(model, config, *REFERENCE)
+            vllm_on_cpu.fuse(model, config)
             with patch.object(ops, "rope_store", wraps=ops.rope_store) as ours:
                 got, stores = step(config, wrapper)
         assert [(k, v.dtype) for k, v in got.items()] == [(k, v.dtype) for k, v in want.items()]
@@ -135,13 +134,9 @@ def take_over(root):
     from vllm.config import set_current_vllm_config
     from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper as Wrapper
 
-    from mlafuse.hosts.vllm import adapter
-
     def wrapping(owner, name):
         original = getattr(owner, name)
         return patch.object(owner, name, functools.wraps(original)(lambda *a: original(*a)))
-
-    def with_argument(self, positions, hidden_states, window=None): ...
 
     def subclassed(wrapper):
         wrapper.__class__ = type("Other", (Wrapper,), {})
@@ -151,7 +146,6 @@ def take_over(root):
         "nothing": lambda wrapper: contextlib.nullcontext(),
         "forward": lambda wrapper: wrapping(wrapper, "forward"),
         "the class's forward": lambda wrapper: wrapping(Wrapper, "forward"),
-        "an argument": lambda wrapper: patch.object(Wrapper, "forward", with_argument),
         "a subclass": subclassed,
         "a hook on the kv norm": lambda it: it.kv_a_layernorm.register_forward_hook(
             lambda *_: None
@@ -163,7 +157,7 @@ def take_over(root):
     for name, change in ways.items():
         config, model = build(Path(root), {})
         with set_current_vllm_config(config), change(model.model.layers[0].self_attn.mla_attn):
-            plans = [adapter.fuse(model, config, *REFERENCE) for _ in range(2)]
+            plans = [vllm_on_cpu.fuse(model, config) for _ in range(2)]
         assert plans[0] == plans[1]
         results[name] = {k: v.enabled or v.reason for k, v in plans[0].layers[0].fusions.items()}
     return results
@@ -197,7 +191,6 @@ def test_what_another_plugin_owns_stands_down_with_its_reason(tmp_path):
     reasons = {name: each[Fusion.ROPE_STORE] for name, each in results.items()}
     assert reasons.pop("nothing") is reasons.pop("the query") is True
     assert "has hooked MLAAttention" in results["the query"][Fusion.DECODE_QUERY]
-    assert "unknown argument window" in reasons.pop("an argument")
     assert "Other is not a class that mlafuse hooks" in reasons.pop("a subclass")
     assert all("has hooked" in each for each in reasons.values())
     assert results["the store"][Fusion.CONCAT_K] is True

@@ -83,7 +83,7 @@ def _fused_model(gpu, quantization, backend, eager):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
-    from mlafuse.hosts.vllm import adapter
+    from vllm_on_cpu import hook_unproven
     from mlafuse.ops import library
     from mlafuse.settings import Settings
 
@@ -93,7 +93,6 @@ def _fused_model(gpu, quantization, backend, eager):
     settings = Settings.from_environment(
         {"MLAFUSE_BACKEND": "reference", "MLAFUSE_OVER_AITER": "1"}
     )
-    adapter.install()
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"), patch.object(torch.Tensor, "cuda", lambda self: self):
         built = initialize_model(config)
@@ -104,7 +103,7 @@ def _fused_model(gpu, quantization, backend, eager):
                 linear.quant_method.process_weights_after_loading(linear)
     posed = GPUS[gpu if isinstance(gpu, str) else f"sm{gpu}"]
     with set_current_vllm_config(config), patch.object(library, "gpu_of", return_value=posed):
-        return built, config, adapter.fuse(built, config, torch.device("cpu"), settings)
+        return built, config, hook_unproven(built, config, settings)
 
 
 def _gemm_inputs(built, config):

@@ -164,16 +164,15 @@ def _engine(shape, weights, capability, disable, model, engine):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
-    from mlafuse.hosts.vllm import adapter
     from mlafuse.ops import library
     from mlafuse.settings import Settings
+    from vllm_on_cpu import hook_unproven
 
     folder = write_config(Path(tempfile.mkdtemp()), shape, weights, 2, **SMALL | model)
     config = engine_config(folder, max_model_len=256, max_num_seqs=4, **engine)
     settings = Settings.from_environment(
         {"MLAFUSE_BACKEND": "reference", "MLAFUSE_DISABLE": disable}
     )
-    adapter.install()
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"):
         built = initialize_model(config)
@@ -185,7 +184,7 @@ def _engine(shape, weights, capability, disable, model, engine):
                 setattr(linear, name, torch.nn.Parameter(parameter.data, requires_grad=False))
     gpu = patch.object(library, "gpu_of", return_value=GPUS[f"sm{capability}"])
     with set_current_vllm_config(config), gpu:
-        plan = adapter.fuse(built, config, torch.device("cpu"), settings)
+        plan = hook_unproven(built, config, settings)
         yield built, config, plan
 
 
@@ -202,6 +201,10 @@ def _near_misses(config):
     static = QuantFP8(True, GroupShape.PER_TENSOR, compile_native=False)
     weight, bound = torch.ones(256).bfloat16(), torch.ones(1, dtype=torch.float32)
     float_weight, half_weight, other_bound = weight.float(), weight[:128].clone(), bound.clone()
+
+    forms = "fp8-token", "fp8-token:reciprocal", "fp8-static", "fp8-group64", "fp8-group128"
+    allowed = [["input_norm_quant", width, form] for width in (128, 256) for form in forms]
+    config.additional_config["mlafuse_plan"]["allowed"] = allowed
 
     def norm(x, weight=weight, *more):
         return ir.ops.rms_norm(x, weight, 1e-6, *more)
@@ -224,6 +227,7 @@ def _near_misses(config):
         "per-head norm": lambda x: token(norm(x.view(-1, 2, 128), half_weight).view(-1, 256)),
         "unaligned rows": lambda x: token(norm(x[:, 1:129], half_weight)),
         "float32 model": lambda x: token(norm(x.float(), float_weight)),
+        "an untried format": lambda x: per_token_group_quant_fp8(norm(x), 128, use_ue8m0=True),
         "another floor": lambda x: per_token_group_quant_fp8(norm(x), 128, 1e-4, use_ue8m0=False),
     }
     return {

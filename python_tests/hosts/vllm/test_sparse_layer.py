@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import posing
+import vllm_on_cpu
 from mlafuse.check.formats import index_keys, read_cache, relative_error
 from mlafuse.formats import CacheLayout
 
@@ -108,8 +109,10 @@ def step(config, layer, short, capturing, special=None):
         patch("vllm.model_executor.layers.sparse_attn_indexer.sparse_attn_indexer", score),
         patch.multiple(layer.impl, forward_mqa=absorbed, forward_mha=by_head, index_group=None),
         patch("torch.cuda.is_current_stream_capturing", return_value=capturing),
+        vllm_on_cpu.connector() as calls,
     ):
         output = layer(positions=torch.tensor([40, 7, 8, 9, 0]), hidden_states=hidden)
+    assert calls == [f"wait {layer.layer_name}", f"save {layer.layer_name}"]
     layout = CacheLayout.DS_MLA if scaled else CacheLayout.PLAIN
     seen["fp8 cached latent"], seen["cached rope"] = read_cache(layer.kv_cache, layout, 512)
     if layer.indexer:
@@ -124,12 +127,9 @@ def compare(root):
 
     posing.pose_as_cuda(90)
     from vllm.config import set_current_vllm_config
-    from vllm.platforms import current_platform
 
-    from mlafuse.hosts.vllm import adapter
-    from mlafuse.settings import Backend, Settings
 
-    current_platform.is_arch_support_pdl = lambda: False  # the interpreter has none
+    vllm_on_cpu.stand_in_for_kernels()
     errors = {}
     for name in MODELS:
         config, model = build(Path(root, name), name)
@@ -137,7 +137,7 @@ def compare(root):
         cases = [(index, kind) for index in range(len(layers)) for kind in STEPS]
         with set_current_vllm_config(config), torch.inference_mode():
             stock = [step(config, layers[index], *STEPS[kind]) for index, kind in cases]
-            adapter.fuse(model, config, torch.device("cpu"), Settings(backend=Backend.REFERENCE))
+            vllm_on_cpu.fuse(model, config)
             assert all("forward" in vars(layer) for layer in layers)
             for (index, kind), want in zip(cases, stock, strict=True):
                 got = step(config, layers[index], *STEPS[kind])

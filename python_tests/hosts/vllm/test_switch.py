@@ -22,6 +22,9 @@ LAUNCHES = {
     "flag": (ON, {}, True),
     "variable": ({}, {"MLAFUSE_ENABLE": "TRUE"}, True),
     "flag over variable": (OFF, {"MLAFUSE_ENABLE": "1"}, False),
+    "true as text": ({"mlafuse": "true"}, {}, True),
+    "false as text": ({"mlafuse": "False"}, {"MLAFUSE_ENABLE": "1"}, "False"),
+    "all fusions off": (ON, {"MLAFUSE_DISABLE": "all"}, True),
     "text for a flag": ({"mlafuse": "yes"}, {}, ["--additional-config", "yes", "true", "false"]),
     "bad back end": (ON, {"MLAFUSE_BACKEND": "fast"}, ["MLAFUSE_BACKEND", "fast", "native"]),
     "bad fusion": (ON, {"MLAFUSE_DISABLE": "concat_k,rop"}, ["MLAFUSE_DISABLE", "rope_store"]),
@@ -41,6 +44,7 @@ def _switches(model):
 
 
 def _planned(model, gpu="sm90", **settings):
+    from mlafuse.check.edits import Edits
     from mlafuse.hardware import GPUS
     from mlafuse.hosts.vllm import compilation
     from mlafuse.plan import Kernels, Launch, decide
@@ -48,7 +52,7 @@ def _planned(model, gpu="sm90", **settings):
 
     config, chosen = engine_config(model, additional_config=dict(ON)), Settings(**settings)
     plan = decide([], GPUS[gpu], Launch("vllm", compiled=True), chosen, Kernels())
-    compilation.record([config], plan, chosen)
+    compilation.record([config], plan, chosen, [], Edits())
     return config
 
 
@@ -98,7 +102,7 @@ def test_the_switch(survey, name):
     if isinstance(expected, list):
         assert [word for word in expected if word not in found] == []
     else:
-        assert found is expected
+        assert found == expected
 
 
 def test_a_front_end_loads_no_kernels(survey):

@@ -32,7 +32,7 @@ _FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant")) | {
 
 
 class Vllm(Host):
-    """vLLM 0.35."""
+    """vLLM 0.36."""
 
     ONLINE = online.ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {

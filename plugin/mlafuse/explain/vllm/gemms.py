@@ -34,8 +34,8 @@ class Gemm:
     accepts: Activation | None = None
 
 
-_MARLIN = Gemm("MarlinFP8ScaledMMLinearKernel", "marlin", True)
-_HUMMING = Gemm("HummingFP8ScaledMMLinearKernel", "humming", True)
+_MARLIN = Gemm("MarlinFp8LinearKernel", "marlin", True)
+_HUMMING = Gemm("HummingFp8LinearKernel", "humming", True)
 
 
 @dataclass(frozen=True)
@@ -91,33 +91,35 @@ def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
         layout = ScaleLayout.ROW if layout == ScaleLayout.ROW else ScaleLayout.COLUMN
         return Activation(scheme.inputs, layout, ue8m0, Rule.FLOORED)
 
-    triton = Gemm("TritonFp8BlockScaledMMKernel", "triton", True, form(ScaleLayout.ROW))
+    triton = Gemm("TritonFp8BlockLinearKernel", "triton", True, form(ScaleLayout.ROW))
     if site.gpu.is_rocm:
         aiter = site.aiter and wide and architecture in AITER_GPUS
-        return [Gemm("AiterFp8BlockScaledMMKernel", "aiter", aiter), triton]
+        return [Gemm("AiterFp8BlockLinearKernel", "aiter", aiter), triton]
     aligned = outputs % 64 == 0 and inputs % 128 == 0
     deep = wide and aligned and architecture in _DEEP_GEMM and site.dtype == "bfloat16"
     column = form(ScaleLayout.COLUMN)
     cutlass = wide and architecture in _CUTLASS_BLOCK
+    trtllm = wide and architecture in ("sm100", "sm103") and site.dtype == "bfloat16"
     b12x = wide and aligned and outputs % 128 == 0 and architecture in _SM12X
     return [
         Gemm(
-            "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+            "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
             "flashinfer_cutlass",
             deep and hopper,
             form(ScaleLayout.TMA, ue8m0=True, swap_ab=True),
         ),
         Gemm(
-            "DeepGemmFp8BlockScaledMMKernel",
+            "DeepGemmFp8BlockLinearKernel",
             "deep_gemm",
             deep,
             form(ScaleLayout.TMA if hopper else ScaleLayout.PACKED, ue8m0=True),
         ),
-        Gemm("CutlassFp8BlockScaledMMKernel", "cutlass", cutlass, column),
-        Gemm("B12xFp8BlockScaledMMKernel", "b12x", b12x),
+        Gemm("FlashInferTrtllmFp8BlockLinearKernel", "flashinfer_trtllm", trtllm, column),
+        Gemm("CutlassFp8BlockLinearKernel", "cutlass", cutlass, column),
+        Gemm("B12xFp8BlockLinearKernel", "b12x", b12x),
         *_weight_only(site.gpu),
         triton,
-        Gemm("BlockWiseTorchFP8ScaledMMLinearKernel", "torch", wide and hopper, column),
+        Gemm("BlockWiseTorchFp8LinearKernel", "torch", wide and hopper, column),
     ]
 
 
@@ -133,25 +135,25 @@ def _unblocked(site: Site, scheme: Scheme) -> list[Gemm]:
     # Outside a compiled model, torch's GEMMs want their input padded with more rows.
     unpadded = form if site.compiled else None
     torch = [
-        Gemm("PerTensorTorchFP8ScaledMMLinearKernel", "torch", fp8 and scalar, unpadded),
-        Gemm("ChannelWiseTorchFP8ScaledMMLinearKernel", "torch", fp8 and not scalar, unpadded),
+        Gemm("PerTensorTorchFp8LinearKernel", "torch", fp8 and scalar, unpadded),
+        Gemm("ChannelWiseTorchFp8LinearKernel", "torch", fp8 and not scalar, unpadded),
     ]
     if gpu.is_rocm:
         aiter = site.aiter and vectors and gpu.architecture in AITER_GPUS
         row_wise = fp8 and vectors and site.dtype != "float16"
         return [
             # For widths that AITER has not been tuned for, vLLM moves on to the next.
-            Gemm("AiterPerTokenFp8ScaledMMLinearKernel", "aiter", aiter),
-            Gemm("ROCmFP8ScaledMMLinearKernel", "", fp8 and scalar, form),
-            Gemm("RowWiseTorchFP8ScaledMMLinearKernel", "torch", row_wise, unpadded),
+            Gemm("AiterPerTokenFp8LinearKernel", "aiter", aiter),
+            Gemm("ROCmFp8LinearKernel", "", fp8 and scalar, form),
+            Gemm("RowWiseTorchFp8LinearKernel", "torch", row_wise, unpadded),
             *torch,
         ]
     blackwell = (gpu.capability or 0) >= 100
     b12x = scalar and quant == Quant.FP8_STATIC and gpu.architecture in _SM12X
     return [
-        Gemm("FlashInferFP8ScaledMMLinearKernel", "flashinfer_cutlass", blackwell and scalar, form),
-        Gemm("CutlassFP8ScaledMMLinearKernel", "cutlass", fp8, form),
-        Gemm("B12xTensorFP8ScaledMMLinearKernel", "b12x", b12x),
+        Gemm("FlashInferFp8LinearKernel", "flashinfer_cutlass", blackwell and scalar, form),
+        Gemm("CutlassFp8LinearKernel", "cutlass", fp8, form),
+        Gemm("B12xTensorFp8LinearKernel", "b12x", b12x),
         *torch,
         *_weight_only(gpu),
     ]

@@ -23,22 +23,15 @@ from vllm.utils.torch_utils import (
 )
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
-from mlafuse.hosts import patching
 from mlafuse.hosts.vllm.norms import Normed
 from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 from mlafuse.ops.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
 _OUR_OP = "mlafuse::vllm_attention"
-
-
-def check_rope_store() -> None:
-    """Raise StartupError unless the host's attention op is one that we can call."""
-    leading = "q", "kv_c_normed", "k_pe", "output", "layer_name"
-    op = {"unified_mla_attention_with_output": (*leading, "q_dcp_replicated", "mqa_q_prepared")}
-    patching.check_seams({mla_attention: op})
 
 
 @dataclass(frozen=True)
@@ -230,7 +223,7 @@ class FusedAttention(MultiHeadLatentAttentionWrapper):
 
 
 def fuse_rope_store(
-    wrapper: Any, layout: CacheLayout, decode_query: bool, norms_latent: bool
+    wrapper: Any, layout: CacheLayout, decode_query: bool, norms_latent: bool, edits: Edits
 ) -> None:
     """Send a wrapper's forward pass through our op, with the kv norm if `norms_latent`."""
     layer, norm, query_dtype = wrapper.mla_attn, wrapper.kv_a_layernorm, None
@@ -240,24 +233,26 @@ def fuse_rope_store(
     projection = wrapper.q_proj if wrapper.q_lora_rank is None else wrapper.q_b_proj
     replicated_by = projection if wrapper.dcp_q_replicate else None
     facts = norm.variance_epsilon, wrapper.rotary_emb, layout, query_dtype, replicated_by
-    layer.mlafuse, wrapper.mlafuse_norms_latent = _Prologue(*facts), norms_latent
-    wrapper.__class__ = FusedAttention
+    edits.set(layer, mlafuse=_Prologue(*facts))
+    edits.set(wrapper, mlafuse_norms_latent=norms_latent)
+    edits.set_class(wrapper, FusedAttention)
 
 
-def fuse_projections(wrapper: Any, projections: Projections, folds: bool) -> None:
+def fuse_projections(wrapper: Any, projections: Projections, folds: bool, edits: Edits) -> None:
     """After `fuse_rope_store`. With `folds`, the FX pass may move the input norm in too."""
-    wrapper.mla_attn.mlafuse_projections = projections
-    wrapper.mlafuse_projects, wrapper.mlafuse_folds = True, folds
+    edits.set(wrapper.mla_attn, mlafuse_projections=projections)
+    edits.set(wrapper, mlafuse_projects=True, mlafuse_folds=folds)
 
 
-def split_graphs_at_our_op(config: Any) -> None:
+def split_graphs_at_our_op(config: Any, edits: Edits) -> None:
     """Wherever the host's attention op would have split them."""
     splitting_ops = config.compilation_config.splitting_ops or []
     if _HOST_OP in splitting_ops and _OUR_OP not in splitting_ops:
         splitting_ops.append(_OUR_OP)
+        edits.callback(splitting_ops.remove, _OUR_OP)
 
 
-def fuse_concat_k(layer: Any) -> None:
+def fuse_concat_k(layer: Any, edits: Edits) -> None:
     """Build a layer's prefill keys with our op."""
     impl = layer.impl
 
@@ -266,4 +261,4 @@ def fuse_concat_k(layer: Any) -> None:
             return type(impl)._concat_k_nope_k_pe(impl, nope, rope)
         return ops.concat_k(nope, rope.flatten(1))
 
-    impl._concat_k_nope_k_pe = concat
+    edits.set(impl, _concat_k_nope_k_pe=concat)

@@ -4,9 +4,9 @@ import dataclasses
 import hashlib
 import json
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import fx
@@ -14,35 +14,57 @@ from vllm.compilation.passes.inductor_pass import InductorPass
 from vllm.compilation.passes.pass_manager import PostGradPassManager
 
 import mlafuse
+from mlafuse.check.edits import Edits
+from mlafuse.formats import Activation, Quant
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm import projections, quantisers
 from mlafuse.passes import add_norm, norm_quant
-from mlafuse.passes.graphs import output, value
+from mlafuse.passes.graphs import before_reshapes, output, value
 from mlafuse.plan import Plan
-from mlafuse.plan.guards import pattern_of
 from mlafuse.settings import Fusion, Settings
 
 _LOG = logging.getLogger("vllm.mlafuse")
 # vLLM hashes all of `additional_config`, and hands the same config to its pass manager.
 _KEY = "mlafuse_plan"
+_SIXTEEN_BITS = Activation(Quant.NONE)
 
 
-def record(configs: Sequence[Any], plan: Plan, settings: Settings) -> None:
+class AllowedNorm(NamedTuple):
+    """A kind of norm that the pass may fuse, since the proof against the host has run it."""
+
+    fusion: Fusion
+    width: int
+    form: str
+
+
+def q_rank(config: Any) -> int | None:
+    """The width by which the pass tells the q norm from others."""
+    return getattr(config.model_config.hf_text_config, "q_lora_rank", None)
+
+
+def record(
+    configs: Sequence[Any],
+    plan: Plan,
+    settings: Settings,
+    allowed: Collection[AllowedNorm],
+    edits: Edits,
+) -> None:
     """Tell the compiler about `plan`, before anything is compiled. The engine's config is first."""
-    facts = [mlafuse.__version__, plan.as_json(), dataclasses.asdict(settings)]
+    norms = [[each.fusion.value, each.width, each.form] for each in sorted(allowed)]
+    facts = [mlafuse.__version__, plan.as_json(), dataclasses.asdict(settings), norms]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=sorted).encode())
     # A build from other sources may carry the same version.
     for source in sorted(Path(mlafuse.__file__).parent.rglob("*.py")):
         digest.update(source.read_bytes())
-    entry = {
-        "digest": digest.hexdigest(),
-        "patterns": [pattern.value for pattern, each in plan.patterns.items() if each.enabled],
-        "plain_norms": any(each.fusions[Fusion.INPUT_NORM].enabled for each in plan.layers),
-        "disabled": sorted(fusion.value for fusion in settings.disable),
-        "q_lora_rank": getattr(configs[0].model_config.hf_text_config, "q_lora_rank", None),
-    }
+    entry = {"digest": digest.hexdigest(), "allowed": norms, "q_lora_rank": q_rank(configs[0])}
     for config in configs:
-        config.additional_config = {**config.additional_config, _KEY: entry}
+        edits.set(config, additional_config={**config.additional_config, _KEY: entry})
+
+
+def allowed_norms(config: Any) -> list[AllowedNorm]:
+    """What `record` has written to `config`, if anything."""
+    allowed = config.additional_config.get(_KEY, {}).get("allowed", ())
+    return [AllowedNorm(Fusion(fusion), width, form) for fusion, width, form in allowed]
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,9 +72,7 @@ class NormQuantPass(InductorPass):
     """Our rewrites, over vLLM's ops. The fields are those that `record` writes."""
 
     digest: str
-    patterns: list[str]
-    plain_norms: bool
-    disabled: list[str]
+    allowed: list[list[Any]]  # the fields of each AllowedNorm
     q_lora_rank: int | None
 
     def uuid(self) -> str:
@@ -61,14 +81,22 @@ class NormQuantPass(InductorPass):
 
     def __call__(self, graph: fx.Graph) -> None:
         count = projections.fold_norms(graph, _norms(graph))
-        found = [each for each in quantisers.find(graph) if pattern_of(each.form) in self.patterns]
-        norms = [norm for norm in _norms(graph) if self._fusion(norm) not in self.disabled]
-        count += norm_quant.fuse(graph, norms, found)
-        if self.plain_norms:
-            small_batch_gemm = getattr(torch.ops.vllm, "min_latency_fused_qkv_a_proj", None)
-            gemms = [small_batch_gemm.default] if small_batch_gemm else []
-            count += add_norm.fuse(graph, _norms(graph), gemms)
+        norms = {norm.normed: norm for norm in _norms(graph)}
+        found = [
+            each
+            for each in quantisers.find(graph)
+            if (norm := norms.get(before_reshapes(each.x)))
+            and self._allows(self._fusion(norm), norm, each.form)
+        ]
+        count += norm_quant.fuse(graph, norms.values(), found)
+        plain = [it for it in _norms(graph) if self._allows(Fusion.INPUT_NORM, it, _SIXTEEN_BITS)]
+        small_batch_gemm = getattr(torch.ops.vllm, "min_latency_fused_qkv_a_proj", None)
+        count += add_norm.fuse(graph, plain, [small_batch_gemm.default] if small_batch_gemm else [])
         _LOG.debug("mlafuse: the FX pass took %d norms in a graph", count)
+
+    def _allows(self, fusion: Fusion, norm: norm_quant.Norm, form: Activation) -> bool:
+        width = value(norm.x).shape[-1]
+        return isinstance(width, int) and [fusion, width, str(form)] in self.allowed
 
     def _fusion(self, norm: norm_quant.Norm) -> Fusion:
         is_latent = norm.residual is None and value(norm.x).shape[-1] == self.q_lora_rank

@@ -1,6 +1,6 @@
 """Built layers and the engine's configuration, as facts for the guards."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,13 +14,13 @@ from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
-from mlafuse.errors import StartupError
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import describe_sparse, foreign, moe, quantisers
-from mlafuse.hosts.vllm.attention import FusedAttention, check_rope_store
+from mlafuse.hosts.vllm import describe_sparse, foreign, linears, moe, quantisers
+from mlafuse.hosts.vllm.attention import FusedAttention
 from mlafuse.hosts.vllm.linears import describe_projection
+from mlafuse.hosts.vllm.seams import HOST
 from mlafuse.ops.checks import name_of
-from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, vllm_sparse
+from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, Projection, vllm_sparse
 from mlafuse.plan import vllm as rules
 from mlafuse.plan.facts import AROUND_ATTENTION, only
 from mlafuse.plan.guards import needs_hook
@@ -35,6 +35,7 @@ _PLAIN_ROTARIES = (
     rotary_embedding.DeepseekScalingRotaryEmbedding,
     rotary_embedding.YaRNScalingRotaryEmbedding,
 )
+_CONCAT_K = frozenset({Fusion.CONCAT_K})
 _STORES = ("update_kv_cache", "do_kv_cache_update")
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 
@@ -49,20 +50,54 @@ class Description:
     attention_backend: str | None
     # A multimodal wrapper's language model, and a draft, may have a copy of the engine's config.
     compiled_under: list[Any]
+    modules: dict[str, Any]  # of the model and its draft, by name
+    changed: tuple[Obstacle, ...]  # the seams in use whose code is not as recorded
+
+
+@dataclass(eq=False)
+class HalfLayer:
+    """One attention and its input norm, of a decoder layer that has two, as LongCat's do."""
+
+    self_attn: Any
+    input_layernorm: Any
 
 
 def describe(model: torch.nn.Module, draft: torch.nn.Module | None, config: Any) -> Description:
     """A model and its speculative draft. Nothing is changed."""
     launch = _launch(config, model)
-    modules = [module for each in (model, draft) if each is not None for module in each.modules()]
+    named = dict(model.named_modules())
+    if draft is not None:
+        named |= dict(draft.named_modules(prefix="draft"))
+    modules = list(named.values())
     backends = (each.attn_backend.get_name() for each in modules if isinstance(each, MLAAttention))
+    layers = _layers(model, draft, config, launch)
+    hooks_norms = not all(_by_pass(each.inputs, each.mla, launch) for each in layers.values())
     return Description(
         launch,
-        _layers(model, draft, config, launch),
+        layers,
         moe.chosen(model),
         next(backends, None),
         [each.vllm_config for each in modules if _is_traced(each)],
+        named,
+        HOST.changed(_scopes(modules, launch.compiled, hooks_norms)),
     )
+
+
+def _scopes(modules: list[Any], compiled: bool, hooks_norms: bool) -> set[str]:
+    """The scopes of the seams in use, as seams.py names them."""
+    parts = list(modules)
+    for module in modules:
+        parts += [getattr(module, "impl", None), linears.kernel_of(module)]
+        parts += linears.steps_of(module)
+    names = {ancestor.__name__ for kind in set(map(type, parts)) for ancestor in kind.__mro__}
+    hooked = {f"hooked {name}" for name in names if hooks_norms}
+    return names | hooked | ({"compiled"} if compiled else set())
+
+
+def _by_pass(inputs: Sequence[Projection], mla: Mla | None, launch: Launch) -> bool:
+    """Whether the FX pass, and no hook, would fuse a layer's norms."""
+    forms = (each.accepts for each in (*inputs, mla and mla.q_b_proj) if each and each.accepts)
+    return launch.compiled and not any(needs_hook(form, launch) for form in forms)
 
 
 def _is_traced(module: torch.nn.Module) -> bool:
@@ -101,6 +136,7 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         obstacles,
         left_to_aiter=left,
         readable_gemms=rules.READABLE_GEMMS,
+        version=HOST.version,
     )
 
 
@@ -128,7 +164,12 @@ def decoder_layers(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:
     """This rank's decoder layers, each with its index in the whole model."""
     for name, module in model.named_modules():
         numbers = [int(part) for part in name.split(".") if part.isdigit()]
-        if numbers and hasattr(module, "self_attn") and hasattr(module, "input_layernorm"):
+        if not (numbers and hasattr(module, "self_attn") and hasattr(module, "input_layernorm")):
+            continue
+        if isinstance(module.self_attn, torch.nn.ModuleList):
+            for half in zip(module.self_attn, module.input_layernorm, strict=True):
+                yield numbers[-1], HalfLayer(*half)
+        else:
             wrapper = wrapper_of(module)
             yield extract_layer_index(wrapper.prefix) if wrapper else numbers[-1], module
 
@@ -141,25 +182,36 @@ def wrapper_of(decoder: Any) -> Any:
     )
 
 
+def owner_of(decoder: Any) -> Any:
+    """The module whose forward pass calls the layer's projections and latent norms."""
+    return wrapper_of(decoder) or decoder.self_attn
+
+
+def norm_readers(decoder: Any) -> dict[str, Any]:
+    """The projections that read the input norm or the q norm of a layer with MLA."""
+    owner = owner_of(decoder)
+    after_q_norm = {"q_b_proj": owner.q_b_proj, "wq_b": getattr(owner.indexer, "wq_b", None)}
+    return input_linears(decoder) | {k: v for k, v in after_q_norm.items() if v is not None}
+
+
 def input_linears(decoder: Any) -> dict[str, Any]:
     """The projections that read the input norm, the query's first."""
-    owner = wrapper_of(decoder) or decoder.self_attn
+    owner = owner_of(decoder)
     names = ("fused_qkv_a_proj", "qkv_proj", "q_a_proj", "q_proj", "kv_a_proj_with_mqa")
-    linears = {name: each for name in names if (each := getattr(owner, name, None)) is not None}
+    found = {name: each for name in names if (each := getattr(owner, name, None)) is not None}
     if describe_sparse.attention_of(decoder) and owner.indexer is not None:
-        linears["wk_weights_proj"] = owner.indexer.wk_weights_proj
-    return linears
+        found["wk_weights_proj"] = owner.indexer.wk_weights_proj
+    return found
 
 
 def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) -> Layer:
     """One decoder layer of the model that has this ModelConfig."""
-    wrapper, dtype, linears = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
+    wrapper, dtype, readers = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
     hidden_size, mla = model_config.get_hidden_size(), wrapper and _describe_mla(wrapper)
-    inputs = tuple(describe_projection(*each) for each in linears.items())
-    forms = (each.accepts for each in (*inputs, mla and mla.q_b_proj) if each and each.accepts)
-    by_pass = launch.compiled and not any(needs_hook(form, launch) for form in forms)
+    inputs = tuple(describe_projection(*each) for each in readers.items())
+    by_pass = _by_pass(inputs, mla, launch)
     obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, by_pass)]
-    if any(getattr(each, "input_size", hidden_size) != hidden_size for each in linears.values()):
+    if any(getattr(each, "input_size", hidden_size) != hidden_size for each in readers.values()):
         # As in the first layer of an EAGLE3 draft.
         both = _INPUT_NORM | {Fusion.INPUT_NORM, Fusion.PROJECTIONS}
         obstacles.append(Obstacle("the projection reads more than the input norm", both))
@@ -183,7 +235,9 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     if mla and mla.q_b_proj:
         if wrapper and getattr(model_config.hf_text_config, "llama_4_scaling", None):
             obstacles.append(rules.SCALED_QUERY)
-        obstacles += _passed_by_projections(wrapper or sparse)
+        obstacles += _passed_by_projections(wrapper or sparse, mla.shape, hidden_size)
+    if mla and not by_pass:
+        obstacles += _wrapped_readers(decoder, readers)
     return Layer(
         index=index,
         hidden_size=hidden_size,
@@ -196,14 +250,23 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     )
 
 
-def _passed_by_projections(owner: Any) -> Iterator[Obstacle]:
-    fusion = frozenset({Fusion.PROJECTIONS})
-    linears = owner.fused_qkv_a_proj, owner.q_b_proj
-    for linear in linears:
-        yield from foreign.taken(fusion, linear)
-    if any(getattr(linear, "bias", None) is not None for linear in linears):
-        yield Obstacle("a projection has a bias", fusion)
+def _passed_by_projections(owner: Any, shape: MlaShape, hidden_size: int) -> Iterator[Obstacle]:
+    q_rank, rope = shape.q_lora_rank or 0, shape.qk_rope_head_dim
+    sizes = {
+        "fused_qkv_a_proj": (q_rank + shape.kv_lora_rank + rope, hidden_size),
+        "q_b_proj": (shape.num_heads * (shape.qk_nope_head_dim + rope), q_rank),
+    }
+    for name, (rows, columns) in sizes.items():
+        if reason := linears.raw_weights_refusal(name, getattr(owner, name), rows, columns):
+            yield only(Fusion.PROJECTIONS, reason)
     yield from _norm_obstacles(owner.q_a_layernorm, Fusion.PROJECTIONS, False)
+
+
+def _wrapped_readers(decoder: Any, inputs: Collection[str]) -> Iterator[Obstacle]:
+    """Code that we did not write may take a hooked norm's output for a tensor."""
+    for name, linear in norm_readers(decoder).items():
+        if reason := linears.wrapped(linear):
+            yield only(Fusion.INPUT_NORM_QUANT if name in inputs else Fusion.Q_NORM_QUANT, reason)
 
 
 def _describe_mla(wrapper: Any) -> Mla:
@@ -217,7 +280,8 @@ def _unknown_class(module: Any, by_pass: bool) -> Obstacle:
     return Obstacle(reason, rules.LAYER_HOOKS if by_pass else frozenset(Fusion))
 
 
-def _is_plain(norm: Any) -> bool:
+def is_plain(norm: Any) -> bool:
+    """Whether a module is the RMSNorm that our kernels compute."""
     plain = type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None
     return bool(plain)
 
@@ -226,17 +290,13 @@ def _norm_obstacles(norm: Any, fusion: Fusion, by_pass: bool) -> Iterator[Obstac
     # The pass judges a norm by its ops, whatever its class.
     if by_pass:
         return
-    if not _is_plain(norm):
+    if not is_plain(norm):
         yield only(fusion, f"{type(norm).__name__} is not a plain RMSNorm")
     yield from foreign.taken(frozenset({fusion}), norm)
 
 
 def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Iterator[Obstacle]:
     attention, rotary, kv_norm = wrapper.mla_attn, wrapper.rotary_emb, wrapper.kv_a_layernorm
-    try:
-        check_rope_store()
-    except StartupError as error:
-        yield Obstacle(str(error), AROUND_ATTENTION)
     if wrapper.is_sparse:
         yield rules.SPARSE
     if type(wrapper) not in (MultiHeadLatentAttentionWrapper, FusedAttention):
@@ -245,12 +305,13 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
         yield _unknown_class(attention, by_pass)
     # A hooked norm hands the wrapper's forward pass something other than a tensor.
     inside = AROUND_ATTENTION if by_pass else frozenset(Fusion) - {Fusion.CONCAT_K}
-    yield from foreign.unknown_arguments(inside)
     yield from foreign.taken(inside, wrapper)
     for passed_by in (rotary, kv_norm, attention, attention.impl):
         yield from foreign.taken(AROUND_ATTENTION, passed_by, *_STORES)
     yield from foreign.taken(frozenset({Fusion.DECODE_QUERY}), attention, "_prepare_mqa_query")
-    yield from foreign.taken(frozenset({Fusion.CONCAT_K}), attention.impl, "_concat_k_nope_k_pe")
+    yield from foreign.taken(_CONCAT_K, attention.impl, "_concat_k_nope_k_pe")
+    yield from foreign.overridden(AROUND_ATTENTION, attention.impl, "do_kv_cache_update")
+    yield from foreign.overridden(_CONCAT_K, attention.impl, "_concat_k_nope_k_pe")
     yield from rules.attention_obstacles(
         attention.attn_backend.get_name(),
         attention.impl.dcp_world_size > 1,
@@ -265,7 +326,7 @@ def _attention_obstacles(wrapper: Any, dtype: torch.dtype, by_pass: bool) -> Ite
         "the attention output is gated": wrapper.g_proj is not None,
         "the layer reads another layer's cache": attention.kv_sharing_target_layer_name,
         "the kv norm is not a plain RMSNorm in the model's dtype": (
-            not _is_plain(kv_norm) or kv_norm.weight.dtype != dtype
+            not is_plain(kv_norm) or kv_norm.weight.dtype != dtype
         ),
         f"{type(rotary).__name__} is not a RoPE that mlafuse knows": rotary is not None
         and (type(rotary) not in _PLAIN_ROTARIES or rotary.rotary_dim != wrapper.qk_rope_head_dim),

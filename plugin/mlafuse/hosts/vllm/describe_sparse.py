@@ -3,9 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from mlafuse.errors import StartupError
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import foreign, sparse
+from mlafuse.hosts.vllm import foreign
 from mlafuse.hosts.vllm.linears import describe_projection
 from mlafuse.hosts.vllm.platform import current_gpu
 from mlafuse.plan import Mla, Obstacle, vllm_sparse
@@ -61,7 +60,6 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
         yield Obstacle("sparse_mla_shard_q_mode fuse_sp splits the query by token", bundle)
     if attention.topk_indices_buffer.shape[1] % 4:
         yield Obstacle("index_topk is not a multiple of 4", bundle)
-    try:
-        sparse.check(attention)
-    except StartupError as error:
-        yield Obstacle(str(error), bundle)
+    yield from foreign.taken(bundle, attention, "_forward_sparse_mqa")
+    for finder in foreign.taken, foreign.overridden:
+        yield from finder(frozenset({Fusion.CONCAT_K}), attention.impl, "_concat_k_nope_k_pe")

@@ -1,43 +1,36 @@
 """Finds what another plugin, or a later vLLM, has put where a fusion would pass it by."""
 
-import inspect
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from vllm.model_executor.layers.mla import MLAModules, MultiHeadLatentAttentionWrapper
-
+from mlafuse.hosts.vllm.seams import HOST
 from mlafuse.plan import Obstacle
 from mlafuse.settings import Fusion
 
-# Each of these is either carried out by our forward pass, or has an obstacle of its own.
-_KNOWN_ARGUMENTS = {
-    *("self", "hidden_size", "num_heads", "scale", "qk_nope_head_dim", "qk_rope_head_dim"),
-    *("v_head_dim", "q_lora_rank", "kv_lora_rank", "mla_modules", "cache_config", "quant_config"),
-    *("prefix", "skip_topk", "non_causal_multi_token_decode", "fuse_qkv_rmsnorm"),
-    *("allow_short_prefill_indexer_scoring_skip", "shardq_eligible"),
-    *("kv_a_layernorm", "kv_b_proj", "rotary_emb", "o_proj", "fused_qkv_a_proj", "q_proj"),
-    *("kv_a_proj_with_mqa", "q_a_layernorm", "q_b_proj", "indexer", "is_sparse", "g_proj"),
-    *("topk_indices_buffer", "indexer_rotary_emb", "index_group_builder"),
-    *("positions", "hidden_states", "llama_4_scaling", "skip_o_proj"),
-}
+_FINGERPRINTED = {symbol for seam in HOST.seams for symbol in seam.symbols}
 
 
-def unknown_arguments(fusions: frozenset[Fusion]) -> Iterator[Obstacle]:
-    """An obstacle for each argument of the MLA wrapper whose effect we cannot know."""
-    wrapper = MultiHeadLatentAttentionWrapper
-    for function in (wrapper.__init__, MLAModules, wrapper.forward):
-        for name in sorted(inspect.signature(function).parameters.keys() - _KNOWN_ARGUMENTS):
-            yield Obstacle(f"the MLA wrapper has the unknown argument {name}", fusions)
-
-
-def taken(fusions: frozenset[Fusion], owner: Any, *methods: str) -> Iterator[Obstacle]:
-    """An obstacle if foreign code runs in `owner`'s forward pass or in one of these methods."""
+def hooked(owner: Any, *methods: str) -> str | None:
+    """Whose foreign code runs in `owner`'s forward pass or in one of these methods, as a reason."""
     functions = [getattr(owner, name, None) for name in ("forward", "_forward_method", *methods)]
     for hooks in ("_forward_pre_hooks", "_forward_hooks"):
         functions += getattr(owner, hooks, {}).values()
-    for package in sorted(set(map(_package, filter(None, functions))) - {"vllm", "mlafuse"}):
-        yield Obstacle(f"{package} has hooked {type(owner).__name__}", fusions)
+    packages = sorted(set(map(_package, filter(None, functions))) - {"vllm", "mlafuse"})
+    return f"{packages[0]} has hooked {type(owner).__name__}" if packages else None
+
+
+def taken(fusions: frozenset[Fusion], owner: Any, *methods: str) -> Iterator[Obstacle]:
+    """An obstacle to `fusions` if `owner` is `hooked`."""
+    if reason := hooked(owner, *methods):
+        yield Obstacle(reason, fusions)
+
+
+def overridden(fusions: frozenset[Fusion], owner: Any, method: str) -> Iterator[Obstacle]:
+    """An obstacle if `owner`'s class takes `method` from a class that has no fingerprint for it."""
+    home = next((each for each in type(owner).__mro__ if method in vars(each)), None)
+    if home and f"{home.__module__}:{home.__qualname__}.{method}" not in _FINGERPRINTED:
+        yield Obstacle(f"{home.__name__} has a {method} that mlafuse does not know", fusions)
 
 
 def _package(function: Any) -> str:

@@ -11,9 +11,11 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats import Activation, Quant
 from mlafuse.hosts.vllm.block_gemm import block_gemm
-from mlafuse.hosts.vllm.linears import AITER_FP4_KERNEL, SWAP_AB_KERNEL, kernel_of
+from mlafuse.hosts.vllm.linears import AITER_FP4_KERNEL, kernel_of
+from mlafuse.plan.vllm import SWAP_AB_KERNELS
 
 # The attributes in which a linear layer keeps the scale that its quantiser is given.
 _GIVEN_SCALES = {Quant.FP8_STATIC: "input_scale", Quant.NVFP4: "input_global_scale_inv"}
@@ -55,7 +57,7 @@ def plain(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Ten
     return ops.norm_quant(x, weight, eps, "none", residual)[0]
 
 
-def emitter(form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> Emitter:
+def emitter(form: Activation, takers: Sequence[Any], others: Sequence[Any], edits: Edits) -> Emitter:
     """A norm that makes `form` for the linear layers `takers`, and 16 bits for `others`."""
     name, lead, given = str(form), takers[0], _GIVEN_SCALES.get(form.quant)
     kernel, flat = kernel_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again
@@ -69,20 +71,20 @@ def emitter(form: Activation, takers: Sequence[Any], others: Sequence[Any]) -> E
         return Normed(values, scales.view(-1) if flat else scales, x.dtype, x.shape, key, *copy)
 
     for linear in takers:
-        _open(kernel_of(linear), key, form)
+        _open(kernel_of(linear), key, form, edits)
     for linear in others:
-        linear.register_forward_pre_hook(_take_the_copy)
+        edits.before_forward(linear, _take_the_copy)
     return emit
 
 
-def fuse_norm(norm: Any, emit: Emitter) -> None:
+def fuse_norm(norm: Any, emit: Emitter, edits: Edits) -> None:
     """Have a norm module do its work through `emit`."""
 
     def forward(x: Tensor, residual: Tensor | None = None) -> Any:
         normed = emit(x, norm.weight, norm.variance_epsilon, residual)
         return normed if residual is None else (normed, residual)
 
-    norm.forward = forward
+    edits.set(norm, forward=forward)
 
 
 def _take_the_copy(_: Any, arguments: tuple[Any, ...]) -> Any:
@@ -90,21 +92,21 @@ def _take_the_copy(_: Any, arguments: tuple[Any, ...]) -> Any:
     return arguments[0].copy if isinstance(arguments[0], Normed) else None
 
 
-def _open(kernel: Any, key: Any, form: Activation) -> None:
+def _open(kernel: Any, key: Any, form: Activation, edits: Edits) -> None:
     """Have a kernel take our activation, even if it publishes no key."""
     if "input_quant_key" in vars(kernel):
         return
-    kernel.input_quant_key = lambda: key
-    if type(kernel).__name__ == SWAP_AB_KERNEL:
+    edits.set(kernel, input_quant_key=lambda: key)
+    if type(kernel).__name__ in SWAP_AB_KERNELS:
         original = kernel.apply_block_scaled_mm
 
         def multiply(A: Tensor, B: Tensor, As: Tensor, Bs: Tensor) -> Tensor:
             ready = A.dtype == key.dtype
             return block_gemm(A, As, B, Bs, form.ue8m0) if ready else original(A, B, As, Bs)
 
-        kernel.apply_block_scaled_mm = multiply
+        edits.set(kernel, apply_block_scaled_mm=multiply)
     elif type(kernel).__name__ == AITER_FP4_KERNEL:
-        kernel.apply_weights = partial(_aiter_fp4_gemm, kernel)
+        edits.set(kernel, apply_weights=partial(_aiter_fp4_gemm, kernel))
 
 
 def _aiter_fp4_gemm(kernel: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Any:

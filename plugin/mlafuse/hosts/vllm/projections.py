@@ -57,9 +57,10 @@ def weights_of(linear: Any, form: Activation) -> tuple[Tensor, Tensor | None, st
     """A linear layer as `decode_prologue` takes it."""
     if form.quant == Quant.NONE:
         return linear.weight, None, str(form)
-    held = kernel_of(linear)._get_layer_params(linear)
+    held, rows = kernel_of(linear)._get_layer_params(linear), linear.output_size_per_partition
     if form.quant == Quant.FP8_GROUP128:
-        return held.weight, held.block_scale, str(form)
+        padded = len(held.weight) > rows  # ModelOpt fills the last block of rows with zeros.
+        return held.weight[:rows] if padded else held.weight, held.block_scale, str(form)
     weight, scales = held[0].T, held[1].view(-1)
     return weight, scales.expand(len(weight)), str(form)
 

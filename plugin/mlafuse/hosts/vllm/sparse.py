@@ -13,47 +13,31 @@ from vllm.compilation.breakable_cudagraph import eager_break_during_capture
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.layers import sparse_attn_indexer as scoring
 from vllm.model_executor.layers.attention.attention import get_attention_context
+from vllm.model_executor.layers.attention.kv_transfer_utils import maybe_transfer_kv_layer
 from vllm.models.common.ops.sequence_parallel import sp_all_gather
 from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats import CacheLayout
-from mlafuse.hosts import patching
 from mlafuse.hosts.vllm import norms
 from mlafuse.hosts.vllm.projections import Input, Projections, input_of, is_small
 
 # Up to here the indexer leaves most of the GPU idle, and `rope_store` needs no cuBLAS workspace.
 _SIDE_BY_SIDE_TOKENS = 32
-_HOST_ATTENTION = (
-    *("positions", "q_c", "q_nope", "q_pe", "index_q_fp8", "index_k", "index_weights_out"),
-    *("kv_c", "k_pe", "ql_nope", "mqa_q", "output"),
-)
-
-
-def check(layer: Any) -> None:
-    """Raise StartupError unless the host's functions are those that this file relies on."""
-    methods = {
-        "forward": ("positions", "hidden_states"),
-        "forward_impl": ("q", "output", "mqa_q_prepared"),
-        "_should_prepare_mqa_query": ("attn_metadata", "cudagraph_runtime_mode"),
-        "_use_sparse_mha": ("attn_metadata",),
-        "_v_up_proj": ("x", "out"),
-        "_sparse_indexer_and_attn": _HOST_ATTENTION,
-    }
-    functions = {"sparse_attn_indexer": ("q_quant", "weights", "skip_topk_buffer_clear")}
-    patching.check_seams({type(layer): methods, scoring: functions})
 
 
 def fuse_forward(
-    layer: Any, layout: CacheLayout, q_norm_quantises: bool, projections: Projections | None
+    layer: Any, layout: CacheLayout, q_norm_quantises: bool, projections: Projections | None, edits: Edits
 ) -> None:
     """Send a layer's forward pass through our ops."""
     norm = layer.q_a_layernorm
     q_norm = norm if q_norm_quantises else partial(_plain_norm, norm)
-    layer.forward = partial(_forward, layer, layout, q_norm)
     if projections:
-        layer.forward = partial(_choose, layer, layout, projections)
+        edits.set(layer, forward=partial(_choose, layer, layout, projections))
+    else:
+        edits.set(layer, forward=partial(_forward, layer, layout, q_norm))
 
 
 def _plain_norm(norm: Any, x: Tensor) -> Tensor:
@@ -82,12 +66,12 @@ def _forward_small(
     q_latent = x.new_empty(tokens, layer.q_lora_rank) if selects else None
     outputs = {"normed_out": normed, "q_latent_out": q_latent, "decode_query": absorbed[:, :heads]}
     projections.fused(given, **outputs, **_store_options(layer, layout, positions))
+    indexed = None
     if selects:
         inputs = layer.indexer.wk_weights_proj(x if normed is None else normed)[0]
-        _select(layer, *_index(layer, positions, inputs, q_latent))
+        indexed = _index(layer, positions, inputs, q_latent)
     output = x.new_empty(tokens, heads * layer.v_head_dim)
-    layer.impl.record_logical_topk_ready()
-    _attend_absorbed(layer, absorbed, output)
+    _attend_alone(layer.layer_name, absorbed, indexed, None, output)
     return layer.o_proj(output)[0]
 
 
@@ -237,14 +221,6 @@ def _select(layer: Any, query: Tensor, weights: Tensor) -> None:
     )
 
 
-def _attend_absorbed(layer: Any, absorbed: Tensor, output: Tensor) -> None:
-    metadata, _, cache, _ = get_attention_context(layer.layer_name)
-    layer.impl.prepare_for_batch(metadata)
-    tokens = metadata.num_actual_tokens
-    attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
-    layer._v_up_proj(attended[:, : layer.num_heads], output[:tokens])
-
-
 @eager_break_during_capture
 def _attend(
     layer: Any,
@@ -257,28 +233,51 @@ def _attend(
     index_weights: Tensor | None,
     output: Tensor,
 ) -> None:
-    metadata, _, cache, _ = get_attention_context(layer.layer_name)
-    if _spans_ranks(layer, metadata):  # so that every collective is the host's own
-        parts = query.tensor_split([layer.qk_nope_head_dim], -1)
-        ready = absorbed[:, : layer.num_heads].tensor_split([layer.kv_lora_rank], -1)
-        layer._sparse_indexer_and_attn(
-            *(positions, query, *parts, index_query, None, index_weights, latent, rope),
-            *(ready if len(absorbed) else parts),
-            output,
-        )
+    metadata = get_attention_context(layer.layer_name)[0]
+    if not _spans_ranks(layer, metadata):
+        selects = index_query is not None and index_weights is not None
+        indexed = (index_query, index_weights) if selects else None
+        _attend_alone(layer.layer_name, absorbed, indexed, (query, latent, rope), output)
         return
-    if index_query is not None and index_weights is not None:
-        _select(layer, index_query, index_weights)
+    # Every collective is the host's own, and so are the connector's wait and save.
+    parts = query.tensor_split([layer.qk_nope_head_dim], -1)
+    ready = absorbed[:, : layer.num_heads].tensor_split([layer.kv_lora_rank], -1)
+    layer._sparse_indexer_and_attn(
+        *(positions, query, *parts, index_query, None, index_weights, latent, rope),
+        *(ready if len(absorbed) else parts),
+        output,
+        layer.layer_name,
+    )
+
+
+@maybe_transfer_kv_layer
+def _attend_alone(
+    layer_name: str,
+    absorbed: Tensor,
+    indexed: tuple[Tensor, Tensor] | None,
+    by_head: tuple[Tensor, Tensor, Tensor] | None,
+    output: Tensor,
+) -> None:
+    """Select and attend, between a KV connector's wait for this layer and its save.
+
+    `indexed` has the indexer's query and weights. `by_head` has the query before absorption, the
+    latent and the RoPE key, which a batch of decodes does without.
+    """
+    metadata, layer, cache, _ = get_attention_context(layer_name)
+    if indexed:
+        _select(layer, *indexed)
     layer.impl.record_logical_topk_ready()
     if metadata is None or not metadata.num_actual_tokens:
         output.zero_()
         return
-    if not layer._use_sparse_mha(metadata):
-        _attend_absorbed(layer, absorbed, output)
-        return
     layer.impl.prepare_for_batch(metadata)
-    # Prompts too short to need a selection attend head by head, with the query before absorption.
-    absorbed = absorbed[:, : layer.num_heads]
+    if by_head is None or not layer._use_sparse_mha(metadata):
+        tokens = metadata.num_actual_tokens
+        attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
+        layer._v_up_proj(attended[:, : layer.num_heads], output[:tokens])
+        return
+    # Prompts too short to need a selection attend head by head.
+    (query, latent, rope), absorbed = by_head, absorbed[:, : layer.num_heads]
     if len(absorbed) > metadata.num_decode_tokens:  # a graph rotated their query into `absorbed`
         query[..., layer.qk_nope_head_dim :] = absorbed[..., layer.kv_lora_rank :]
     layer.forward_impl(

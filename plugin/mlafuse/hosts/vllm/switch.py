@@ -3,10 +3,11 @@
 import logging
 from typing import Any
 
-from mlafuse.errors import StartupError, unknown
+from mlafuse.errors import StartupError
 from mlafuse.hosts import patching
 from mlafuse.hosts.faults import Part
-from mlafuse.settings import Settings, enabled_by_environment
+from mlafuse.hosts.patching import Function, Patch
+from mlafuse.settings import Settings, enabled_by_environment, truth
 
 _KEY = "mlafuse"
 _LOG = logging.getLogger("vllm.mlafuse")
@@ -16,9 +17,7 @@ def settings_if_enabled(config: Any) -> Settings | None:
     """The settings, if --additional-config or else MLAFUSE_ENABLE turns the plugin on."""
     extra = config.additional_config
     if isinstance(extra, dict) and _KEY in extra:
-        enabled = extra[_KEY]
-        if not isinstance(enabled, bool):
-            raise unknown(f'--additional-config "{_KEY}"', enabled, ("true", "false"))
+        enabled = truth(f'--additional-config "{_KEY}"', extra[_KEY])
     else:
         enabled = enabled_by_environment()
     if enabled and not isinstance(extra, dict):
@@ -47,6 +46,41 @@ def _guard_moe(settings: Settings) -> None:
 
 
 def _hook_prologue() -> None:
+    from vllm.v1.worker.gpu_worker import Worker
+
+    patching.install([Patch(Worker, "load_model", ("self",), _fusing_after)])
+
+
+def _fusing_after(load_model: Function) -> Function:
+    def load_and_fuse(self: Any, *args: Any, **kwargs: Any) -> None:
+        from vllm.config import set_current_vllm_config
+
+        load_model(self, *args, **kwargs)
+        # A later engine in the same process may not have asked for us.
+        if settings := settings_if_enabled(self.vllm_config):
+            with set_current_vllm_config(self.vllm_config):
+                _fuse_worker(self, settings)
+
+    return load_and_fuse
+
+
+def _fuse_worker(worker: Any, settings: Settings) -> None:
+    from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
+
+    config = worker.vllm_config
+    groups = [each().cpu_group for each in (get_tp_group, get_pcp_group, get_pp_group)]
+    # On another version, importing the adapter or describing is what meets a missing name.
+    part = Part("fuses nothing", settings, _LOG)
+    if described := part.attempt_together(groups, _prepare, worker):
+        from mlafuse.hosts.vllm import adapter
+
+        plan = adapter.fuse(described, config, worker.device, settings, groups)
+        adapter.report(plan, described, config, settings)
+
+
+def _prepare(worker: Any) -> Any:
     from mlafuse.hosts.vllm import adapter
 
-    adapter.install()
+    config = worker.vllm_config
+    draft = worker.get_draft_model() if config.speculative_config else None
+    return adapter.prepare(worker.get_model(), draft, config)

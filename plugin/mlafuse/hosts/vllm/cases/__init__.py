@@ -1,0 +1,1 @@
+"""What the proof against the host runs in vLLM."""

@@ -1,0 +1,103 @@
+"""Puts a plan's hooks into a loaded model, and lists the cases that prove them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from mlafuse.check.edits import Edits
+from mlafuse.check.proof import Case
+from mlafuse.formats import Activation, CacheLayout
+from mlafuse.hosts.vllm import attention, compilation, describe, describe_sparse, norms, sparse
+from mlafuse.hosts.vllm.cases import layers as layer_cases
+from mlafuse.hosts.vllm.cases import searched
+from mlafuse.hosts.vllm.projections import Projections, deferred
+from mlafuse.plan import Launch, LayerPlan, Plan, Projection
+from mlafuse.plan.guards import needs_hook, shares_input
+from mlafuse.settings import Fusion, Settings
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The hooks of one worker's model and draft."""
+
+    described: describe.Description
+    config: Any
+    device: torch.device
+    settings: Settings
+
+    def cases(self, plan: Plan) -> Iterator[Case]:
+        """The layers' hooks, and then the norms that the FX pass may come across."""
+        decoders = list(self.described.layers)
+        yield from layer_cases.cases(decoders, plan, self.config, self.device)
+        yield from searched.cases(self.described, plan, self.config, self.device)
+
+    def apply(self, plan: Plan, edits: Edits) -> None:
+        """Hook each layer, and tell the compiler what it may fuse."""
+        launch = plan.launch
+        # AITER does both latent norms in one kernel.
+        norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or self.settings.over_aiter
+        for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
+            projections = _hook_norms(decoder, layer, launch, edits)
+            _hook_attention(decoder, layer, norms_latent, projections, edits)
+        configs = [self.config, *self.described.compiled_under]
+        for each in configs:
+            attention.split_graphs_at_our_op(each, edits)
+        allowed = {site.norm for site in searched.sites(self.described, plan, self.config)}
+        compilation.record(configs, plan, self.settings, allowed, edits)
+
+
+def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch, edits: Edits) -> Projections | None:
+    """Hook the norms that no FX pattern fuses. Fused projections keep theirs, and are returned."""
+    layer, fusions, mla = plan.layer, plan.fusions, plan.layer.mla
+    if not mla:
+        return None
+    owner, linears = describe.owner_of(decoder), describe.norm_readers(decoder)
+    sites = [(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, layer.inputs)]
+    if mla.q_b_proj:
+        others = [mla.indexer.wq_b] if mla.indexer else []
+        sites.append((owner.q_a_layernorm, Fusion.Q_NORM_QUANT, (mla.q_b_proj, *others)))
+    if not fusions[Fusion.PROJECTIONS].enabled:
+        for norm, fusion, readers in sites:
+            if (form := fusions[fusion].emits) and needs_hook(form, launch):
+                norms.fuse_norm(norm, _emitter(form, readers, linears, edits), edits)
+        return None
+    if fusions[Fusion.INPUT_NORM_QUANT].enabled and not launch.compiled:
+        norms.fuse_norm(decoder.input_layernorm, deferred, edits)
+    a, q_b = (readers[0].form for _, _, readers in sites)
+    first, second = (
+        _emitter(fusions[fusion].emits, readers, linears, edits) for _, fusion, readers in sites
+    )
+    return Projections(owner, (a, q_b), (first, second))
+
+
+def _emitter(
+    form: Activation | None, readers: Sequence[Projection], linears: Mapping[str, Any], edits: Edits
+) -> norms.Emitter:
+    if form is None:
+        return norms.plain
+    lead, *rest = readers
+    takers = [lead, *(each for each in rest if shares_input(lead, each))]
+    others = [linears[each.name] for each in rest if each not in takers]
+    return norms.emitter(form, [linears[each.name] for each in takers], others, edits)
+
+
+def _hook_attention(
+    decoder: Any, plan: LayerPlan, norms_latent: bool, projections: Projections | None, edits: Edits
+) -> None:
+    wrapper, mla, fusions = describe.wrapper_of(decoder), plan.layer.mla, plan.fusions
+    sparse_layer = describe_sparse.attention_of(decoder)
+    if mla and fusions[Fusion.ROPE_STORE].enabled:
+        layout = CacheLayout(mla.cache.layout)
+        if sparse_layer:
+            quantises = fusions[Fusion.Q_NORM_QUANT].enabled
+            sparse.fuse_forward(sparse_layer, layout, quantises, projections, edits)
+        else:
+            decode_query = fusions[Fusion.DECODE_QUERY].enabled
+            attention.fuse_rope_store(wrapper, layout, decode_query, norms_latent, edits)
+    if wrapper and projections:
+        folds = fusions[Fusion.INPUT_NORM_QUANT].enabled or fusions[Fusion.INPUT_NORM].enabled
+        attention.fuse_projections(wrapper, projections, folds, edits)
+    if fusions[Fusion.CONCAT_K].enabled:
+        attention.fuse_concat_k(sparse_layer or wrapper.mla_attn, edits)

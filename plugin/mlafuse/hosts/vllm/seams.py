@@ -1,0 +1,272 @@
+"""The code of vLLM that our hooks replace, bypass or mirror, by the fusions that rest on it.
+
+A scope is the name of a class that the model is made of. "hooked" before it says that norms hand
+their readers something other than a tensor. Names that vLLM lacks must stay absent, as an override
+there would be passed by. After a change here, record each release again: see docs/extending.md.
+"""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from mlafuse.hosts.seams import Host, Seam
+from mlafuse.plan.facts import AROUND_ATTENTION
+from mlafuse.plan.vllm import NORMS
+from mlafuse.plan.vllm_sparse import BUNDLE
+from mlafuse.settings import Fusion
+
+_INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
+_QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
+_PROJECTIONS = frozenset({Fusion.PROJECTIONS})
+_FEEDING = _QUANTISING | _PROJECTIONS  # These quantise in a linear layer's place.
+_DENSE, _SPARSE = "MultiHeadLatentAttentionWrapper", "DeepseekV32Attention"
+
+_LAYERS = "vllm.model_executor.layers"
+_MLA = f"{_LAYERS}.attention.mla_attention"
+_QUANT = f"{_LAYERS}.quantization"
+_MODELS = "vllm.model_executor.models"
+_V32 = "vllm.models.deepseek_v32"
+_GEMMS = "vllm.model_executor.kernels.linear"
+
+
+def _of(owner: str, *methods: str) -> list[str]:
+    return [f"{owner}.{method}" for method in methods]
+
+
+_FORWARDS = ("forward", "forward_native", "forward_cuda", "forward_hip")
+# What surrounds the attention op, in both kinds of layer.
+_AROUND_THE_OP = {
+    f"{_LAYERS}.attention.attention": ["get_attention_context"],
+    f"{_LAYERS}.attention.kv_transfer_utils": ["maybe_transfer_kv_layer"],
+    "vllm.compilation.breakable_cudagraph": ["eager_break_during_capture"],
+}
+
+_NORM_SEAMS = [
+    Seam(
+        NORMS | AROUND_ATTENTION | _PROJECTIONS,
+        {
+            f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS),
+            "vllm.ir.ops.layernorm": ["rms_norm", "fused_add_rms_norm"],
+        },
+    ),
+    Seam(
+        _QUANTISING,
+        {
+            f"{_LAYERS}.fusion.quant_activation": [
+                "QuantizedActivation",
+                "as_quantized_activation",
+            ],
+            f"{_QUANT}.input_quant_fp8": _of("QuantFP8", *_FORWARDS, "_quantize_group_native"),
+            f"{_QUANT}.utils.fp8_utils": [
+                "per_token_group_quant_fp8",
+                "per_token_group_quant_fp8_packed_for_deepgemm",
+            ],
+            "vllm._custom_ops": ["scaled_fp8_quant"],
+        },
+    ),
+    Seam(_QUANTISING, {"vllm._custom_ops": ["scaled_fp4_quant"]}, "NvFp4LinearKernel"),
+    Seam(
+        _QUANTISING,
+        {f"{_QUANT}.utils.mxfp8_utils": ["mxfp8_e4m3_quantize", "_mxfp8_e4m3_quantize_impl"]},
+        "Mxfp8LinearKernel",
+    ),
+    Seam(
+        _QUANTISING,
+        {
+            f"{_GEMMS}.mxfp4.aiter": ["AiterMxfp4LinearKernel.apply_weights"],
+            "vllm._aiter_ops": ["_rocm_aiter_mxfp4_gemm_dynamic_quant_impl"],
+        },
+        "AiterMxfp4LinearKernel",
+    ),
+    Seam(
+        NORMS,
+        {"vllm.compilation.passes.pass_manager": ["PostGradPassManager.__call__"]},
+        "compiled",
+    ),
+]
+
+_DENSE_SEAMS = [
+    Seam(
+        AROUND_ATTENTION,
+        {
+            f"{_LAYERS}.mla": [f"{_DENSE}.forward"],
+            _MLA: [
+                *_of("MLAAttention", "forward", "update_kv_cache", "prepare_kv_cache_update"),
+                "MLAAttention.writes_kv_cache",
+                "unified_mla_kv_cache_update",
+                "unified_mla_attention_with_output",
+            ],
+            "vllm.v1.attention.backend": ["MLAAttentionImpl.do_kv_cache_update"],
+            "vllm.v1.attention.ops.pcp": ["maybe_gather_mla_latent_cache_inputs"],
+            "vllm._custom_ops": ["concat_and_cache_mla"],
+            **_AROUND_THE_OP,
+        },
+        _DENSE,
+    ),
+    Seam(
+        AROUND_ATTENTION,
+        {"vllm.v1.attention.backends.mla.cpu_mla": ["CPUMLAImpl.do_kv_cache_update"]},
+        "CPUMLAImpl",
+    ),
+    Seam(
+        AROUND_ATTENTION,
+        {
+            f"{_LAYERS}.rotary_embedding.base": _of("RotaryEmbedding", *_FORWARDS, "forward_static"),
+            f"{_LAYERS}.rotary_embedding.deepseek_scaling_rope": _of(
+                "DeepseekScalingRotaryEmbedding", *_FORWARDS, "forward_static"
+            ),
+            f"{_LAYERS}.rotary_embedding.yarn_scaling_rope": _of(
+                "YaRNScalingRotaryEmbedding", *_FORWARDS
+            ),
+        },
+        _DENSE,
+    ),
+    Seam(
+        frozenset({Fusion.DECODE_QUERY}),
+        {_MLA: [*_of("MLAAttention", "forward_impl", "_prepare_mqa_query"), "_DecodeConcatQuantFP8"]},
+        _DENSE,
+    ),
+    Seam(_QUANTISING, {f"{_LAYERS}.mla": [f"{_DENSE}.forward"]}, f"hooked {_DENSE}"),
+    Seam(
+        _INPUT_NORM,
+        {
+            f"{_MODELS}.deepseek_v2": [
+                "DeepseekV2DecoderLayer.forward",
+                "DeepseekV2MLAAttention.forward",
+            ]
+        },
+        "hooked DeepseekV2MLAAttention",
+    ),
+    Seam(
+        _INPUT_NORM,
+        {
+            f"{_MODELS}.glm4_moe_lite": [
+                "Glm4MoeLiteDecoderLayer.forward",
+                "Glm4MoeLiteMLAAttention.forward",
+            ]
+        },
+        "hooked Glm4MoeLiteDecoderLayer",
+    ),
+]
+
+_SPARSE_SEAMS = [
+    Seam(
+        BUNDLE,
+        {
+            f"{_V32}.attention": _of(
+                _SPARSE,
+                *("forward", "_sparse_indexer_and_attn", "_forward_sparse_mqa"),
+                *("uses_fused_sp_shardq", "_should_prepare_mqa_query"),
+            ),
+            f"{_V32}.common.kernels": [
+                *("fused_norm_rope", "_fused_norm_rope_kernel", "fused_q", "_fused_q_kernel"),
+                *("_rms_norm", "_get_cos_sin", "_fp8_ue8m0_quantize", "_fp8_quant_and_cache_write"),
+            ],
+            _MLA: _of("MLAAttention", "forward_impl", "_v_up_proj"),
+            **_AROUND_THE_OP,
+        },
+        _SPARSE,
+        not_in=("0.35.0",),  # Its attention has no connector hooks, and takes other arguments.
+    ),
+    Seam(
+        BUNDLE,
+        {
+            "vllm.v1.attention.backends.mla.flashmla_sparse": _of(
+                "FlashMLASparseImpl", "forward_mqa", "_forward_fp8_kv_mixed_batch"
+            )
+        },
+        "FlashMLASparseImpl",  # We pad the query's heads for it.
+    ),
+    Seam(
+        _INPUT_NORM,
+        {
+            f"{_V32}.attention": [f"{_SPARSE}.forward"],
+            f"{_V32}.nvidia.model": ["DeepseekV32DecoderLayer.forward"],
+            f"{_V32}.amd.model": ["DeepseekV32DecoderLayer.forward"],
+            f"{_V32}.amd.rocm": ["DeepseekV32MLAAttention.forward"],
+            "vllm.models.common.ops.fused_allreduce_rms_norm": ["fused_allreduce_rms_norm"],
+        },
+        _SPARSE,
+    ),
+]
+
+_KEY_SEAMS = [
+    Seam(frozenset({Fusion.CONCAT_K}), {_MLA: ["MLACommonBaseImpl._concat_k_nope_k_pe"]}),
+    Seam(
+        frozenset({Fusion.CONCAT_K}),
+        {"vllm.v1.attention.backends.mla.rocm_aiter_mla": ["AiterMLAImpl._concat_k_nope_k_pe"]},
+        "AiterMLAImpl",
+    ),
+]
+
+# The quant methods and schemes whose weights `projections` reads, by module.
+_METHODS = {
+    f"{_LAYERS}.linear": ["UnquantizedLinearMethod"],
+    f"{_V32}.nvidia.glm52_low_latency_gemm": ["GLM52LowLatencyLinearMethod"],
+    f"{_QUANT}.fp8": ["Fp8LinearMethod"],
+    f"{_QUANT}.online.fp8": [
+        "Fp8PerBlockOnlineLinearMethod",
+        "Fp8PerTensorOnlineLinearMethod",
+        "Fp8PtpcOnlineLinearMethod",
+    ],
+    f"{_QUANT}.compressed_tensors.compressed_tensors": ["CompressedTensorsLinearMethod"],
+    f"{_QUANT}.compressed_tensors.schemes.compressed_tensors_w8a8_fp8": [
+        "CompressedTensorsW8A8Fp8"
+    ],
+    f"{_QUANT}.modelopt": ["ModelOptLinearMethod", "FormatScheme", "_Fp8PbWoPartialBlock"],
+    f"{_QUANT}.quark.quark": ["QuarkLinearMethod"],
+    f"{_QUANT}.quark.schemes.quark_w8a8_fp8": ["QuarkW8A8Fp8", "QuarkW8A8Fp8PerBlock"],
+}
+# GEMM classes by module, first in vLLM 0.36 and then in 0.35. The base classes hold the quantiser.
+_BASE_GEMMS = {
+    "fp8.base": ["Fp8LinearKernel"],
+    "fp8.block_base": ["Fp8BlockLinearKernel"],
+    "scaled_mm.ScaledMMLinearKernel": ["FP8ScaledMMLinearKernel"],
+    "scaled_mm.BlockScaledMMLinearKernel": ["Fp8BlockScaledMMLinearKernel"],
+}
+_READABLE_GEMMS = {
+    "fp8.deep_gemm": ["DeepGemmFp8BlockLinearKernel"],
+    "fp8.cutlass": ["CutlassFp8LinearKernel", "CutlassFp8BlockLinearKernel"],
+    "scaled_mm.deep_gemm": ["DeepGemmFp8BlockScaledMMKernel"],
+    "scaled_mm.cutlass": ["CutlassFP8ScaledMMLinearKernel", "CutlassFp8BlockScaledMMKernel"],
+}
+_SWAP_AB_GEMMS = {
+    "fp8.flashinfer": "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
+    "scaled_mm.flashinfer": "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+}
+
+
+def _linear_seams() -> Iterator[Seam]:
+    yield Seam(
+        _PROJECTIONS,
+        {
+            f"{_LAYERS}.linear": [
+                *("ColumnParallelLinear.forward", "MergedColumnParallelLinear.forward"),
+                "apply_flattened",
+            ],
+            f"{_MODELS}.deepseek_v2": [
+                "DeepSeekV2FusedQkvAProjLinear.forward",
+                "_min_latency_fused_qkv_a_proj_impl",
+            ],
+        },
+    )
+    for module, names in _METHODS.items():
+        for name in names:
+            yield Seam(_PROJECTIONS, {module: _of(name, "apply", "apply_weights")}, name)
+    for module, names in _BASE_GEMMS.items():
+        for name in names:
+            methods = _of(name, "apply_weights", "_get_layer_params")
+            yield Seam(_FEEDING, {f"{_GEMMS}.{module}": methods}, name)
+    multiplying = ("apply_weights", "apply_scaled_mm", "apply_block_scaled_mm")
+    for module, names in _READABLE_GEMMS.items():
+        for name in names:
+            yield Seam(_PROJECTIONS, {f"{_GEMMS}.{module}": _of(name, *multiplying)}, name)
+    for module, name in _SWAP_AB_GEMMS.items():
+        code = [*_of(name, *multiplying), "_dynamic_flashinfer_deepgemm_blockscale_gemm_impl"]
+        yield Seam(_FEEDING, {f"{_GEMMS}.{module}": code}, name)
+
+
+HOST = Host(
+    "vllm",
+    [*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS, *_linear_seams()],
+    Path(__file__).with_name("fingerprints.json"),
+)
