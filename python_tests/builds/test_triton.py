@@ -15,6 +15,7 @@ import torch
 from devices import using
 from mlafuse import ops
 from mlafuse.check import trials
+from mlafuse.check.scratch import Bench
 from mlafuse.hardware import GPUS
 from posing import run_in_subprocess
 from toolkits import require
@@ -47,7 +48,7 @@ def compiled_for(architecture, pattern=""):
     with using(Triton(Compiler(gpu, cpu))):
         for trial in trials.every_kernel(False):
             if trial.dtype == "bfloat16" and re.search(pattern, str(trial)):
-                bench = trials.Bench(cpu, torch.bfloat16, getattr(torch, gpu.fp8_dtype))
+                bench = Bench(cpu, torch.bfloat16, getattr(torch, gpu.fp8_dtype))
                 trial.run(bench, *trial.shapes)
     return list(kernels.values())
 

@@ -1,6 +1,7 @@
 """BATCHES and the trials reach every kernel that csrc's own thresholds can pick."""
 
 import itertools
+import time
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -11,8 +12,9 @@ import layers
 from devices import using
 from emulation.census import Census
 from mlafuse import ops
-from mlafuse.check import trials
+from mlafuse.check import exercises, trials
 from mlafuse.check.formats import empty_cache
+from mlafuse.check.scratch import Bench
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
 from mlafuse.formats.batches import BATCHES
 from mlafuse.formats.projections import MAX_TOKENS
@@ -21,6 +23,7 @@ from mlafuse.ops import backends, library, replay
 from mlafuse.ops.native import Native, Packer
 from mlafuse.plan import Cache, Decision, Kernels, Launch, Layer, Mla, Projection, decide
 from mlafuse.settings import Backend, Fusion, Settings
+from posing import run_in_subprocess
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -85,9 +88,9 @@ def step(census, widths, weights, tokens, fp8_query=True, by_column=False, weigh
 
 def launched_by(census, trial):
     """In the passes that a GPU gets."""
-    with patch.object(trials, "dequantise"):
+    with patch.object(exercises, "dequantise"):
         for full in trial.passes(GPU):
-            trial.run(trials.Bench(CPU, getattr(torch, trial.dtype), FP8, full), *trial.shapes)
+            trial.run(Bench(CPU, getattr(torch, trial.dtype), FP8, full), *trial.shapes)
     return census.launched()
 
 
@@ -144,7 +147,7 @@ def calls_of(owner, name, trial):
     """The arguments of each call of a back end's method in a trial."""
     with patch.object(owner, name, autospec=True) as method:
         for full in trial.passes(GPU):
-            trial.run(trials.Bench(CPU, BF16, FP8, full), *trial.shapes)
+            trial.run(Bench(CPU, BF16, FP8, full), *trial.shapes)
     return [each.args[1] for each in method.call_args_list]
 
 
@@ -213,3 +216,27 @@ def test_a_kernel_that_is_wrong_in_large_batches_alone_is_caught(request, where)
         with patch.object(Native, "rope_store", drops_a_token):
             assert trial.miss(Backend.NATIVE, device).startswith("is off by")
     replay.forget()
+
+
+def _time_the_start_up_trials(heads):
+    """Each trial's seconds and miss, in a process that has only used the GPU as a loader does."""
+    weights = torch.ones(2, 64, 64).to(GPU, BF16)
+    torch.bmm(weights, weights).cpu()
+    report = []
+    for trial in dict.fromkeys(start_up_trials(layers.DEEPSEEK, heads)):
+        started = time.perf_counter()
+        miss = trial.miss(Backend.NATIVE, GPU)
+        report.append((str(trial), round(time.perf_counter() - started, 3), miss))
+    return report, torch.cuda.max_memory_allocated(GPU)
+
+
+@pytest.mark.gpu
+def test_the_start_up_trials_pass_within_two_seconds():
+    """The first process only fills the caches of the file system and of the driver."""
+    if library.gpu_of(GPU) != GPUS["sm90"]:
+        pytest.skip("these trials include Hopper's fused projections")
+    for heads in 128, 16:
+        report, peak = run_in_subprocess(_time_the_start_up_trials, heads)
+        print(f"{heads} heads, {peak >> 20} MiB at most", *report, sep="\n")
+        assert [each for each in report if each[2]] == []
+    assert sum(each[1] for each in report) < 2

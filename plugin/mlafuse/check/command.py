@@ -33,7 +33,7 @@ _CASES = (
 
 
 def run() -> int:
-    """Print the report. Returns 0 when the library loads, every kernel passes and the layer agrees."""
+    """Print the report. Returns 0 when the library loads and every kernel and layer passes."""
     asked = Settings.from_environment().backend
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()

@@ -4,7 +4,7 @@
 # middle ones fill no tile, so they also try the padding of rows and of scales.
 #
 # `rope_store` and `concat_k` also switch by tokens times heads, which no fixed batch settles for
-# every model. The last size is past those switches from 64 heads a rank. check/trials.py reaches
+# every model. The last size is past those switches from 64 heads a rank. The trials reach
 # them whatever the model.
 BATCHES: tuple[int, ...] = (
     1,  # The projections' blocks stage a single token themselves.
