@@ -20,8 +20,6 @@ VARIANTS: dict[str, dict[str, Any]] = {
         }
     },
     "mlafuse": _PLUGIN,
-    # As under tensor parallelism, where the all-reduce has the input norm of a small batch.
-    "mlafuse-normed": _PLUGIN | {"environment": {"MLAFUSE_DISABLE": "input_norm_quant,input_norm"}},
     "stock-eager": {"enforce_eager": True},
     "mlafuse-eager": _PLUGIN | {"enforce_eager": True},
 }

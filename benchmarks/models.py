@@ -1,4 +1,4 @@
-"""Small models with real widths, for the benchmarks and the engine tests."""
+"""Small models with real widths, for the engine tests."""
 
 import json
 from collections.abc import Iterator

@@ -49,7 +49,9 @@ class Driver(ABC):
         """Run every case once, so that its kernels are compiled, and describe the machine."""
         import torch
 
-        self.warm_up()
+        # Logits that are not finite give one token for ever, and routing that is far too cheap.
+        if len(set(self.warm_up())) < 2:
+            raise RuntimeError("the model generates only one token, whatever the prompt")
         return {
             "host_version": version(self.job.host),
             "torch_version": str(torch.__version__),
@@ -69,8 +71,8 @@ class Driver(ABC):
         return last_step(self.trace_decode(), layers=self.rank.layers)
 
     @abstractmethod
-    def warm_up(self) -> None:
-        """Run every case, untimed."""
+    def warm_up(self) -> list[int]:
+        """Run every case, untimed, and return the tokens that the largest batch generated."""
 
     @abstractmethod
     def time_decode(self) -> dict[int, list[float]]:

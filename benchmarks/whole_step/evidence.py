@@ -11,6 +11,7 @@ _COLOURS = re.compile(r"\x1b\[[0-9;]*m")
 _PREFIX = re.compile(r"^(?:\(.*?\) )?(?:[A-Z]+ [\d:. -]+)?\[[^\]]*\] ")
 # The word alone: not the key in a printed config, a module's name or a part of a path.
 _PLUGIN = re.compile(r"(?:^|\s)mlafuse(?:[\s:,]|'s|$)")
+_CHECKS = re.compile(r"mlafuse: the start-up checks took ([\d.]+) s")
 _LINE_LENGTH = 400
 
 
@@ -31,6 +32,11 @@ def plugin_lines(log: str) -> list[str]:
         if wanted:
             lines.append(without_paths(message))
     return lines
+
+
+def checks_s(log: str) -> float | None:
+    """The seconds that the plugin says its start-up checks took, for all the engine's models."""
+    return sum(map(float, found)) if (found := _CHECKS.findall(log)) else None
 
 
 def fused_layers(plan_file: Path) -> dict[str, int]:

@@ -23,6 +23,7 @@ class Row:
     title: str
     plugin: bool
     ready_s: float | None = None
+    checks_s: float | None = None  # the plugin's start-up checks, as it logs them
     decode_ms: dict[str, list[float]] = field(default_factory=dict)  # by the number of requests
     prefill_busy_ms: float | None = None
     fused_layers: dict[str, int] = field(default_factory=dict)

@@ -27,7 +27,7 @@ class Limits:
     # An engine that takes longer than this over one measurement has hung.
     answer_s: float = 40.0
     # What an engine's measurements usually take. This much is kept for each before the deadline.
-    turn_s: float = 12.0
+    turn_s: float = 15.0
 
 
 class Schedule:
@@ -101,7 +101,8 @@ class Schedule:
         """Record how an engine's start ended, and say whether it can be measured."""
         job, row = engine.job, self._rows[engine.job.name]
         if job.launch.plugin:
-            row.plugin_log = evidence.plugin_lines(engine.log())
+            log = engine.log()
+            row.plugin_log, row.checks_s = evidence.plugin_lines(log), evidence.checks_s(log)
         machine = self._answer(engine, stage="start", timeout=0.0)
         if machine is None:
             engine.close()

@@ -11,7 +11,10 @@ from whole_step import weights
 from whole_step.driver import SPARE_TOKENS, Driver, Job
 from whole_step.traces import Kernel, read_trace
 
-_SAMPLES, _STEPS_A_SAMPLE = 3, 40
+_SAMPLES = 3
+# A generation's fixed cost varies by milliseconds. Small batches, whose steps are short, take more
+# steps to hide that.
+_LEAST_STEPS, _LEAST_TOKENS = 40, 120
 _SHORT_TOKENS = 4
 _TRACED_TOKENS = 5
 
@@ -76,22 +79,24 @@ class SglangDriver(Driver):
             self.prompt(self.rank.context_tokens) for _ in range(max(self.rank.batch_sizes))
         ]
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> list[int]:
         self._generate([self.prompt(self.rank.prefill_tokens)], new_tokens=1)
         for size in self.rank.batch_sizes:
             # The second pass finds its prompts cached, and so takes other kernels.
             for _ in range(2):
-                self._generate(self._contexts[:size], new_tokens=_SHORT_TOKENS)
+                replies = self._generate(self._contexts[:size], new_tokens=_SHORT_TOKENS)
+        return [token for reply in replies for token in reply["output_ids"]]
 
     def time_decode(self) -> dict[int, list[float]]:
         samples = {}
         for size in self.rank.batch_sizes:
+            steps = max(_LEAST_STEPS, _LEAST_TOKENS // size)
             short, long = [], []
             for _ in range(_SAMPLES):
                 short.append(self._generation_ms(size, new_tokens=_SHORT_TOKENS))
-                long.append(self._generation_ms(size, new_tokens=_SHORT_TOKENS + _STEPS_A_SAMPLE))
+                long.append(self._generation_ms(size, new_tokens=_SHORT_TOKENS + steps))
             overhead = statistics.median(short)
-            samples[size] = [(total - overhead) / _STEPS_A_SAMPLE for total in long]
+            samples[size] = [(total - overhead) / steps for total in long]
         return samples
 
     def trace_decode(self) -> list[Kernel]:

@@ -22,12 +22,14 @@ def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return "\n".join(lines)
 
 
-def _paragraph(text: str) -> str:
-    return textwrap.fill(text, width=100, break_on_hyphens=False, break_long_words=False)
+def _paragraph(text: str, *, indent: str = "") -> str:
+    return textwrap.fill(
+        text, width=100, subsequent_indent=indent, break_on_hyphens=False, break_long_words=False
+    )
 
 
 def _bullets(items: Iterable[str]) -> str:
-    return "\n".join(f"- {item}" for item in items)
+    return "\n".join(_paragraph(f"- {item}", indent="  ") for item in items)
 
 
 def _join(blocks: Iterable[str]) -> str:
@@ -78,7 +80,8 @@ def _fusions(row: Row, layers: int) -> str:
         for fusion, count in row.fused_layers.items()
         if count
     ]
-    return f"{row.title} fused {', '.join(on) or 'nothing'}."
+    checks = "" if row.checks_s is None else f" Its start-up checks took {row.checks_s:.1f} s."
+    return f"{row.title} fused {', '.join(on) or 'nothing'}.{checks}"
 
 
 def steps(run: Run, model: str) -> str:
@@ -88,12 +91,11 @@ def steps(run: Run, model: str) -> str:
     table, notes = [], []
     for row in rows:
         found = ratios.figures(run, row)
-        ready = f"{row.ready_s:.0f} s" if row.ready_s else ""
-        table.append([row.title, *(_figure(found.get(case)) for case in cases), ready])
+        table.append([row.title, *(_figure(found.get(case)) for case in cases)])
         if row.fused_layers:
             notes.append(_fusions(row, workload.layers))
         notes += [f"{row.title}, {stage}: {reason}" for stage, reason in row.errors.items()]
-    return _join([_table(["Launch", *cases, "Ready after"], table), _bullets(notes)])
+    return _join([_table(["Launch", *cases], table), _bullets(notes)])
 
 
 def _cost(cost: Cost | None) -> str:

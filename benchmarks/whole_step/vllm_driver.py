@@ -89,12 +89,14 @@ class VllmDriver(Driver):
         self._request_ids = map(str, itertools.count())
         torch.cuda.empty_cache()
 
-    def warm_up(self) -> None:
+    def warm_up(self) -> list[int]:
         with self._batch() as grow:
             for size in self.rank.batch_sizes:
                 grow(size)
+            replies = self._engine.step()
         self._prefill()
         torch.cuda.empty_cache()
+        return [token for reply in replies for token in reply.outputs[0].token_ids]
 
     def time_decode(self) -> dict[int, list[float]]:
         samples = {}
@@ -157,13 +159,14 @@ class VllmDriver(Driver):
             self._finish()
 
     def _step_ms(self, size: int) -> float:
-        _synchronise()
+        """A step returns once its tokens have left the GPU, so nothing is synchronised here.
+
+        That would drain the queue in which vLLM prepares a step while the one before it runs.
+        """
         began = time.perf_counter()
         tokens = sum(len(self._engine.step()) for _ in range(_STEPS_A_SAMPLE))
-        _synchronise()
         elapsed = time.perf_counter() - began
-        # The output of one step may still be queued.
-        if tokens < size * (_STEPS_A_SAMPLE - 1):
+        if tokens < size * (_STEPS_A_SAMPLE - 1):  # one output may still be queued
             raise RuntimeError(f"{_STEPS_A_SAMPLE} steps of {size} requests gave {tokens} tokens")
         return 1e3 * elapsed / _STEPS_A_SAMPLE
 

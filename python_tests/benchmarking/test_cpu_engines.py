@@ -52,6 +52,8 @@ def rehearse(host, *, driver, config, arguments, environment, folder, monkeypatc
         assert run.kernels[row.name]
     stock, fused = run.rows
     assert fused.fused_layers["rope_store"] == LAYERS
+    assert stock.checks_s is None
+    assert fused.checks_s is not None
     assert any("rope_store: fused" in line for line in fused.plugin_log)
     with tarfile.open(folder / "run.logs.tar.xz") as logs:
         assert b"rope_store" not in logs.extractfile(f"{stock.name}.log").read()
