@@ -1,0 +1,97 @@
+"""Ratios, tables and the chart follow from the raw results."""
+
+from pathlib import Path
+from xml.etree import ElementTree
+
+import pytest
+
+from whole_step import chart, pages, ratios, results, tables
+from whole_step.results import Row, Run, Workload
+
+ROOT = Path(__file__).parents[2]
+
+
+def row(launch, one, four, prefill):
+    return Row(
+        model="model",
+        launch=launch,
+        title=launch,
+        plugin=launch.startswith("mlafuse"),
+        decode_ms={"1": [one, one, 99.0], "4": [four]},
+        prefill_busy_ms=prefill,
+    )
+
+
+@pytest.fixture
+def run():
+    workload = Workload(
+        title="Model",
+        layers=3,
+        sparse=False,
+        world_size=8,
+        context_tokens=16,
+        batch_sizes=[1, 4],
+        prefill_tokens=32,
+    )
+    rows = [
+        row("default", 12.0, 9.0, 100.0),
+        row("opt-in", 10.0, 20.0, 110.0),
+        row("mlafuse", 8.0, 10.0, 50.0),
+        row("mlafuse-opt-in", 5.0, 5.0, 40.0),
+    ]
+    return Run(host="Host", date="2000-01-01", models={"model": workload}, rows=rows, gpu="GPU")
+
+
+def test_the_headline_is_default_flags_against_the_best_stock_of_each_case(run):
+    [headline] = ratios.headlines([run])
+    assert headline.ratios == {"Decode, 1": 1.25, "Decode, 4": 0.9, "Prefill, 32": 2.0}
+
+
+def test_the_table_and_the_chart_show_a_loss_and_the_missing_all_reduces(run):
+    table = tables.headline([run], chart="chart.svg")
+    assert "| 1.25x | 0.90x | 2.00x |" in table
+    assert "no all-reduce" in " ".join(table.split())
+    labels = list(ElementTree.fromstring(chart.draw([run])).itertext())
+    assert {"1.25x", "0.90x", "2.00x"} <= set(labels)
+    assert any("without its all-reduces" in label for label in labels)
+
+
+def test_a_stock_launch_that_failed_is_named_beside_the_headline(run):
+    run.rows[1].decode_ms = {}
+    assert "missing figures: opt-in" in tables.headline([run], chart="chart.svg")
+
+
+def test_an_engine_that_left_no_plan_gives_no_headline(run):
+    run.rows[2].errors["plan"] = "no file"
+    assert ratios.headlines([run])[0].ratios == {}
+
+
+def test_the_details_give_the_fusions_and_the_time_of_the_checks(run):
+    run.rows[2].fused_layers = {"rope_store": 3, "projections": 2, "indexer": 0}
+    run.rows[2].checks_s = 1.5
+    note = "fused `rope_store`, `projections` (2 layers). Its start-up checks took 1.5 s."
+    assert note in tables.details([run])
+
+
+def test_only_the_marked_regions_are_rewritten(run, tmp_path):
+    def region(name):
+        return f"<!-- whole-step {name}: begin -->\nstale\n<!-- whole-step {name}: end -->\n"
+
+    for folder in ("docs", "benchmarks/results"):
+        (tmp_path / folder).mkdir(parents=True)
+    results.save_timings(run, tmp_path / "benchmarks/results/run.json")
+    (tmp_path / "docs/benchmarks.md").write_text(region("headline") + region("details"))
+    readme = tmp_path / "README.md"
+    readme.write_text(f"before\n{region('headline')}after\n")
+    text = pages.render(tmp_path)[readme]
+    assert text.startswith("before\n") and text.endswith("after\n")
+    assert "1.25x" in text and "stale" not in text
+
+    readme.write_text("no markers\n")
+    with pytest.raises(ValueError, match=r"README\.md needs a line"):
+        pages.render(tmp_path)
+
+
+def test_the_manual_shows_the_recorded_results():
+    stale = [file.name for file, text in pages.render(ROOT).items() if file.read_text() != text]
+    assert not stale, "run benchmarks/report.py"
