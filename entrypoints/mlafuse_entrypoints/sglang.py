@@ -53,7 +53,7 @@ def _reading_flag(original: Function) -> Function:
 def _start() -> None:
     try:
         if enabled_by_environment():
-            from mlafuse.hosts.sglang.adapter import enable
+            from mlafuse.hosts.sglang.switch import enable
 
             enable(Settings.from_environment())
     except (InputError, StartupError) as error:

@@ -7,6 +7,7 @@ from enum import StrEnum
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FN
+from mlafuse.plan.decisions import Plan
 from mlafuse.plan.facts import AROUND_ATTENTION, Cache, Launch, Layer, Obstacle, only
 from mlafuse.settings import Fusion
 
@@ -93,9 +94,9 @@ GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks exchange the input norm's 
 HOSTS_INDEXER = only(Fusion.INDEXER, "SGLang fuses an indexer with interleaved RoPE itself")
 
 
-def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool, scaled: bool) -> Layer:
-    """`layer` on the attention back end of this name. `scaled` says that `k_scale` may not be 1."""
-    obstacles = (*layer.obstacles, *_obstacles(layer, backend, gpu, scaled))
+def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool) -> Layer:
+    """`layer` on the attention back end of this name."""
+    obstacles = (*layer.obstacles, *_obstacles(layer, backend, gpu))
     if not aiter:
         return replace(layer, obstacles=obstacles)
     # SGLang then hands the q norm's weight to AITER, and only our own path calls the module.
@@ -103,7 +104,7 @@ def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool, scaled: bool) -
     return replace(layer, obstacles=obstacles, bundle=needed, apart=apart)
 
 
-def _obstacles(layer: Layer, backend: str, gpu: Gpu, scaled: bool) -> Iterator[Obstacle]:
+def _obstacles(layer: Layer, backend: str, gpu: Gpu) -> Iterator[Obstacle]:
     mla = layer.mla
     if mla is None:
         return
@@ -115,8 +116,6 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu, scaled: bool) -> Iterator[O
         yield Obstacle(reason, BY_SLOT | {Fusion.CONCAT_K})
     if backend not in _GATHERING and layout == CacheLayout.FP8:
         yield only(Fusion.GATHER_KV, f"the {backend} back end decodes from the FP8 cache itself")
-    if backend in ("triton", "aiter") and scaled:
-        yield Obstacle(f"the {backend} back end may divide keys by k_scale", AROUND_ATTENTION)
     if layout == CacheLayout.PLAIN:
         yield only(Fusion.STORE_KV, "SGLang's own 16-bit writer is faster")
     if not mla.shape.qk_rope_head_dim:
@@ -136,6 +135,12 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu, scaled: bool) -> Iterator[O
             yield only(fusion, f"not verified with {each.quant} input to {each.gemm}")
 
 
+def everywhere(plan: Plan, fusion: Fusion) -> bool:
+    """Whether `fusion` is on in every MLA layer, as one in their pool or back end has to be."""
+    verdicts = [each.fusions[fusion].enabled for each in plan.layers if each.layer.mla]
+    return bool(verdicts) and all(verdicts)
+
+
 def advice(layer: Layer, gpu: Gpu, launch: Launch, backend: str, scaled: bool) -> str | None:
     """What to tell the operator about FlashMLA. `scaled` says that `k_scale` may not be 1."""
     mla = layer.mla
@@ -143,9 +148,9 @@ def advice(layer: Layer, gpu: Gpu, launch: Launch, backend: str, scaled: bool) -
         return None
     if backend == "flashmla" and scaled:
         return (
-            "SGLang's flashmla back end gives wrong answers with an FP8 cache and a k_scale other "
-            "than 1: it multiplies keys by a scale that it never divided them by. "
-            "Use --attention-backend fa3"
+            "without mlafuse, SGLang's flashmla back end gives wrong answers with an FP8 cache and "
+            "a k_scale other than 1: it multiplies keys by a scale that it never divided them by. "
+            "mlafuse has it read them as they are stored"
         )
     fits = (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim) == (512, 64)
     safe = fits and gpu.architecture == "sm90" and not scaled and not launch.obstacles

@@ -138,7 +138,7 @@ class Sglang(Host):
         scaled = bool(self.method and self.method.kv_cache)
         if note := rules.advice(layer, self.gpu, self._launch, attention.backend, scaled):
             self.notes.append(note)
-        return rules.completed(layer, attention.backend, self.gpu, self.options.aiter, scaled)
+        return rules.completed(layer, attention.backend, self.gpu, self.options.aiter)
 
     def _quantises_w_uk(self, layer: Layer) -> bool:
         """SGLang widens kv_b_proj's weights only on CUDA, and only from blocks of 128 x 128."""

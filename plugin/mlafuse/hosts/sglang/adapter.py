@@ -1,66 +1,66 @@
-"""Install every hook in SGLang or none."""
+"""For one described model runner: decide, prove and apply, and say what became of it."""
 
-import functools
 import logging
+from collections.abc import Sequence
 from typing import Any
 
-from mlafuse.hosts.faults import Part
-from mlafuse.hosts.patching import Function, Patch
-from mlafuse.hosts.sglang.registry import hook
-from mlafuse.settings import Settings
+from sglang.srt.runtime_context import get_parallel
+
+from mlafuse.check import startup
+from mlafuse.explain import Explanation
+from mlafuse.explain.saving import save
+from mlafuse.hosts.sglang import describe
+from mlafuse.hosts.sglang.hooks import Hooks
+from mlafuse.ops import library
+from mlafuse.ops.backends import installed_kernels
+from mlafuse.plan import Plan, decide
+from mlafuse.plan import sglang as rules
+from mlafuse.plan.summary import summary
+from mlafuse.settings import Fusion, Settings
 
 logger = logging.getLogger("mlafuse")
 
 
-@functools.cache
-def enable(settings: Settings) -> None:
-    """Hook this process. SGLang stays as it was if that fails, unless the settings are strict."""
-    part = Part("is off, its MoE guard included", settings, logger)
-    part.attempt(lambda: hook(_patches(settings)))
+def staging_bytes(configurator: Any, settings: Settings) -> int:
+    """Bytes a token that `gather_kv` will need. The pool does not exist yet."""
+    config, gpu = configurator.model_config, library.gpu_of(describe.device_of(configurator))
+    launch = describe.describe_launch(configurator.model, configurator.post_capture_kv_active)
+    layers = describe.describe_before_the_pool(configurator, gpu)
+    plan = decide(layers, gpu, launch, settings, installed_kernels())
+    if not rules.everywhere(plan, Fusion.GATHER_KV):
+        return 0
+    return (config.kv_lora_rank + config.qk_rope_head_dim) * config.dtype.itemsize
 
 
-def _prologue() -> Any:
-    """The layer hooks, if they fit. Only a process that holds a model pays for importing them."""
-    from mlafuse.hosts.sglang import prologue
+def fuse(
+    runner: Any, described: describe.Description, settings: Settings, groups: Sequence[Any] = ()
+) -> Plan:
+    """Hook the described runner with the fusions that prove right on every rank of `groups`."""
+    return startup.fuse(
+        list(described.layers.values()),
+        described.launch,
+        Hooks(runner, described),
+        changed=described.changed,
+        moe=described.moe,
+        settings=settings,
+        device=describe.device_of(runner),
+        log=logger,
+        groups=groups,
+        may_fuse_nothing=runner.is_draft_worker,  # It may be of another family.
+    )
 
-    prologue.check()
-    return prologue
 
-
-def _patches(settings: Settings) -> list[Patch]:
-    # Imported here because a release that has moved one of these counts as a failed hook.
-    from sglang.srt.model_executor.model_runner import ModelRunner
-    from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
-
-    from mlafuse.hosts.sglang import moe
-
-    # One part, so that no staging buffer is made which was not counted.
-    layers = Part("fuses nothing", settings, logger)
-
-    def count_staging(sizer: Any, kvc: Any) -> None:
-        size = 0 if kvc.is_draft_worker else _prologue().staging_bytes(kvc, settings)
-        reserved_page = size * kvc.page_size
-        sizes = sizer._cell_size + size, sizer._fixed_overhead_bytes + reserved_page
-        sizer._cell_size, sizer._fixed_overhead_bytes = sizes
-
-    def counting_staging(original: Function) -> Function:
-        def init(self: Any, kvc: Any) -> None:
-            original(self, kvc)
-            layers.attempt(count_staging, self, kvc)
-
-        return init
-
-    def fusing_after(original: Function) -> Function:
-        def init_attention_backends(self: Any) -> None:
-            original(self)
-            prologue = layers.attempt(_prologue)
-            if prologue and (described := layers.attempt(prologue.describe_runner, self)):
-                prologue.fuse(self, described, settings)
-
-        return init_attention_backends
-
-    return [
-        *moe.patches(settings),
-        Patch(DefaultPoolConfigurator, "__init__", ("self", "kvc"), counting_staging),
-        Patch(ModelRunner, "init_attention_backends", ("self",), fusing_after),
-    ]
+def report(plan: Plan, runner: Any, described: describe.Description, settings: Settings) -> None:
+    """Log the plan, and save it if asked to, once for each pipeline stage."""
+    if get_parallel().tp_rank != 0:
+        return
+    logger.info("%s%s", "For the draft model, " * runner.is_draft_worker, summary(plan))
+    if runner.is_draft_worker:
+        return
+    first = next((each.layer for each in plan.layers if each.layer.mla), None)
+    if first and (note := rules.advice(first, plan.gpu, plan.launch, described.backend, False)):
+        logger.info("mlafuse: %s", note)
+    if settings.plan_file:
+        names = runner.model_config.hf_config.architectures[0], runner.model_config.quantization
+        explanation = Explanation(*names, described.backend, plan, "", ())
+        save(explanation, settings.plan_file, get_parallel().pp_group.rank_in_group, logger)

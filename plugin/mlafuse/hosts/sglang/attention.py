@@ -21,43 +21,20 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.sglang.linears import weights_of
+from mlafuse.hosts.sglang.naming import named_as_host
 from mlafuse.hosts.sglang.pool import store_options
 from mlafuse.hosts.sglang.streams import side_stream
 
-_PREPARE = ("positions", "hidden_states", "forward_batch", "zero_allocator")
-_ABSORB = (*_PREPARE, "llama_4_scaling", "prev_topk_indices")
-_CORE = ("q_pe", "k_pe", "q_nope_out", "k_nope", "forward_batch", "zero_allocator", "positions")
-_PREPARING = {
-    "forward_normal_prepare": _PREPARE,
-    "forward_normal_rocm_prepare": _PREPARE,
-    "forward_absorb_prepare": _ABSORB,
-    "forward_absorb_rocm_prepare": _ABSORB,
-    "forward_absorb_core": (*_CORE, "topk_indices", "llama_4_scaling"),
-    "forward_absorb_rocm_core": (*_CORE, "topk_indices", "llama_4_scaling"),
-}
-JOINING = {
-    "_concat_and_cast_mha_k": ("k_nope", "k_pe", "forward_batch"),
-    "_concat_and_cast_mha_k_rocm": ("k_nope", "k_pe"),
-}
-SEAMS = {
-    DeepseekV2AttentionMLA: {
-        **_PREPARING,
-        **JOINING,
-        "prepare_qkv_latent": ("hidden_states",),
-        "q_b_proj_forward": ("q_lora",),
-        "project_mla_values": ("attn_output", "zero_allocator"),
-        "should_run_indexer": ("prev_topk_indices",),
-        "run_mla_indexer": ("hidden_states", "q_lora", "positions", "forward_batch"),
-        "_fuse_rope_for_trtllm_mla": ("forward_batch",),
-        "_skip_rope_for_aiter_fused_mla": ("self",),
-        "_skip_rope_for_dsa_tilelang_fused": ("self",),
-    },
-    forward_mla_rocm: {"rocm_absorb_q_bmm": ("attn", "q_nope", "is_capture_mode")},
-}
-REPLACED = (*_PREPARING, "prepare_mla_qkv", "_split_latent_cache", "_set_mla_kv_buffer")
+JOINING = ("_concat_and_cast_mha_k", "_concat_and_cast_mha_k_rocm")
+REPLACED = (
+    *("forward_normal_prepare", "forward_absorb_prepare", "forward_absorb_core"),
+    *("forward_normal_rocm_prepare", "forward_absorb_rocm_prepare", "forward_absorb_rocm_core"),
+    *("prepare_mla_qkv", "_split_latent_cache", "_set_mla_kv_buffer"),
+)
 PROJECTING = ("prepare_qkv_latent", "q_b_proj_forward")
 _FP8 = torch.float8_e4m3fn
 _FUSED_HEADS = 1 << 14  # over all tokens
@@ -66,6 +43,7 @@ _Keys = tuple[Tensor, Tensor]  # the normed latent and the RoPE key, as one head
 _Absorbed = tuple[Tensor | None, Tensor, Tensor, Tensor]
 
 
+@named_as_host
 class FusedAttention(DeepseekV2AttentionMLA):
     """The host's layer, with the kv norm, both RoPEs and the store in one op.
 
@@ -181,8 +159,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
         self, op: Callable[..., _Keys], positions: Tensor, batch: Any, scaling: Tensor | None
     ) -> _Absorbed:
         """Have `op` store the keys and make the query."""
-        # Here a back end would rotate, scale and cast the query in one step, which we now do.
-        casts = super()._fuse_rope_for_trtllm_mla(batch)
+        casts = self._casts(batch)
         whole = scaling is None and (casts or self.current_attention_backend == "flashmla")
         scale = self._fp8_query_scale(batch, casts) if whole else None
         size = len(positions), self.num_local_heads, self.kv_lora_rank + self.qk_rope_head_dim
@@ -199,10 +176,17 @@ class FusedAttention(DeepseekV2AttentionMLA):
         latent, rope = self._rope_store(query, keys, positions, batch)
         nope, rotated = query.tensor_split([self.qk_nope_head_dim], -1)
         absorbed = self._times_w_uk(nope).transpose(0, 1)
-        if not super()._fuse_rope_for_trtllm_mla(batch):
+        if not self._casts(batch):
             return rotated, rope, absorbed, latent
         joined = torch.cat([absorbed, rotated], -1)
         return self._whole((joined if scaling is None else joined * scaling).to(_FP8))
+
+    def _casts(self, batch: Any) -> bool:
+        """Whether a back end would rotate, scale and cast the query in one step, which we now do.
+
+        On an idle rank none runs, and SGLang makes up an output of the query's dtype.
+        """
+        return super()._fuse_rope_for_trtllm_mla(batch) and not batch.forward_mode.is_idle()
 
     def _whole(self, query: Tensor) -> _Absorbed:
         """Nothing reads these keys, but they must have the query's dtype."""
@@ -270,20 +254,25 @@ def _joined_table(rotary: Any, device: torch.device) -> Tensor:
     return torch.cat([rotary.cos_cache, rotary.sin_cache], -1).flatten(1).to(device)
 
 
-def fuse_rope_store(layer: Any, layout: CacheLayout, absorbs: bool, device: torch.device) -> None:
+def fuse_rope_store(
+    layer: Any, layout: CacheLayout, absorbs: bool, device: torch.device, edits: Edits
+) -> None:
     """Send a layer's prologue through our op."""
     _table(layer.rotary_emb, device)  # made now, and not in a graph
-    layer.mlafuse_layout, layer.mlafuse_absorbs = layout, absorbs
-    layer.mlafuse_one = torch.ones(1, dtype=torch.float32, device=device)
-    layer.__class__ = FusedAttention
+    one = torch.ones(1, dtype=torch.float32, device=device)
+    edits.set(layer, mlafuse_layout=layout, mlafuse_absorbs=absorbs, mlafuse_one=one)
+    edits.set_class(layer, FusedAttention)
 
 
-def fuse_projections(layer: Any, a: Activation, q_b: Activation) -> None:
+def fuse_projections(layer: Any, a: Activation, q_b: Activation, edits: Edits) -> None:
     """After `fuse_rope_store`. The input norm stays apart: SGLang may copy its sum at once."""
-    layer.mlafuse_forms = a, q_b
+    edits.set(layer, mlafuse_forms=(a, q_b))
 
 
-def fuse_concat_k(layer: Any) -> None:
+def fuse_concat_k(layer: Any, edits: Edits) -> None:
     """Build a layer's prefill keys with our op."""
-    for name in JOINING:
-        setattr(layer, name, lambda nope, rope, *_: ops.concat_k(nope, rope.flatten(1)))
+    edits.set(layer, **dict.fromkeys(JOINING, _joined_keys))
+
+
+def _joined_keys(nope: Tensor, rope: Tensor, *_: Any) -> Tensor:
+    return ops.concat_k(nope, rope.flatten(1))

@@ -1,7 +1,8 @@
 """Built layers and the engine's configuration, as facts for the guards."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,11 +17,14 @@ from mlafuse.formats import MlaShape
 from mlafuse.formats.indexer import ROPE_WIDTH
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import attention as attention_hooks
+from mlafuse.hosts.sglang import backends, linears, moe, pool
 from mlafuse.hosts.sglang import indexer as indexer_hooks
+from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.linears import describe_projection
-from mlafuse.hosts.sglang.rivals import replaced, watched
+from mlafuse.hosts.sglang.seams import HOST
+from mlafuse.ops import library
 from mlafuse.ops.checks import name_of
-from mlafuse.plan import Cache, Launch, Layer, Mla, Obstacle
+from mlafuse.plan import Cache, Launch, Layer, Mla, MoeChoice, Obstacle
 from mlafuse.plan import sglang as rules
 from mlafuse.plan.facts import AROUND_ATTENTION, Indexer, only
 from mlafuse.plan.sglang import Feature
@@ -39,16 +43,111 @@ _SPARSE_KERNELS = {
 }
 
 
+@dataclass(frozen=True)
+class Description:
+    """What a runner has built. `changed` has the seams that it uses and that are not as recorded."""
+
+    launch: Launch
+    layers: dict[Any, Layer]  # by decoder layer
+    moe: MoeChoice | None
+    backend: str
+    changed: tuple[Obstacle, ...]
+
+
+def describe_runner(runner: Any) -> Description:
+    """A runner that has its pool and back end but no graphs. Nothing is changed."""
+    gpu, kv_pool = library.gpu_of(device_of(runner)), runner.token_to_kv_pool
+    names = runner.prefill_attention_backend_str, runner.decode_attention_backend_str
+    backend = _backend_name(names)
+    launch = describe_launch(runner.model, getattr(kv_pool, "post_capture_active", False))
+    cache = partial(pool.describe_cache, kv_pool, dtype=runner.model_config.dtype, gpu=gpu)
+    layers = _layers(runner, backend, gpu, cache)
+    latent = [decoder for decoder, layer in layers.items() if layer.mla]
+    if latent:
+        launch = replace(launch, obstacles=(*launch.obstacles, *_backend_faults(runner, backend)))
+    scopes = {"rocm" if is_rocm() else "cuda", *names}.union(*map(_scopes_of, latent))
+    experts = moe.chosen(runner.model)
+    return Description(
+        launch=replace(launch, version=HOST.version),
+        layers=layers,
+        moe=MoeChoice(experts, {}) if experts else None,
+        backend=backend,
+        changed=HOST.changed(scopes) if latent else (),
+    )
+
+
+def describe_before_the_pool(configurator: Any, gpu: Gpu) -> list[Layer]:
+    """The layers, with the cache that SGLang is about to make for them."""
+    stored, own = name_of(configurator.kv_cache_dtype), name_of(configurator.model_config.dtype)
+
+    def cache(shape: MlaShape) -> Cache:
+        return rules.cache_of(stored, shape.kv_lora_rank + shape.qk_rope_head_dim, shape, own, gpu)
+
+    backend = _backend_name(context.attention_backends())
+    return list(_layers(configurator, backend, gpu, cache).values())
+
+
+def device_of(holder: Any) -> torch.device:
+    """The device of a runner or of its pool's configurator."""
+    if holder.device == "cpu":
+        return torch.device("cpu")
+    return torch.device(holder.device, holder.gpu_id)
+
+
+def is_rocm() -> bool:
+    """Whether layers take SGLang's ROCm paths."""
+    return bool(context.get_platform().is_hip)
+
+
+def _backend_name(names: Iterable[str | None]) -> str:
+    """The attention back end, or both where prefill and decode differ."""
+    return " and ".join(dict.fromkeys(map(str, names)))
+
+
+def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
+    hooks = backends.module_of(name)
+    for backend in backends.instances(runner):
+        if hooks and type(backend) not in (hooks.Host, hooks.Fused):
+            reason = f"{type(backend).__name__} is not an attention back end that mlafuse hooks"
+            yield Obstacle(reason, rules.BY_SLOT)
+        elif hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
+            yield Obstacle(rival, AROUND_ATTENTION | {Fusion.GATHER_KV})
+
+
+def _scopes_of(decoder: Any) -> set[str]:
+    layer = decoder.self_attn
+    projections = (each for fusion in rules.NORMS for each in readers(layer, fusion).values())
+    own = {type(decoder).__name__, *["sparse"] * layer.use_dsa}
+    return own.union(*map(linears.scopes_of, projections))
+
+
+def _layers(
+    holder: Any, backend: str, gpu: Gpu, cache: Callable[[MlaShape], Cache]
+) -> dict[Any, Layer]:
+    """The model's layers. They share a back end, so one that cannot gather stops them all."""
+    layers = {
+        decoder: describe_layer(decoder, index, holder.model_config, backend, gpu, cache)
+        for index, decoder in decoders(holder.model)
+    }
+    against = (it for each in layers.values() for it in each.obstacles)
+    first = next((it for it in against if Fusion.GATHER_KV in it.fusions), None)
+    shared = [only(Fusion.GATHER_KV, first.reason)] if first else []
+    return {
+        decoder: replace(layer, obstacles=(*layer.obstacles, *shared), draft=holder.is_draft_worker)
+        for decoder, layer in layers.items()
+    }
+
+
 def describe_launch(model: torch.nn.Module, sized_late: bool) -> Launch:
     """How the engine was started. With `sized_late`, it resizes its pool after capturing graphs."""
     parallel, memory, run = context.get_parallel(), context.get_memory(), context.get_exec()
     graphs, speculation = run.graph.cuda_graph_config, context.get_spec()
-    backends = (*context.attention_backends(), speculation.speculative_draft_attention_backend)
+    names = (*context.attention_backends(), speculation.speculative_draft_attention_backend)
     present = {
         Feature.DECODE_CONTEXT: parallel.attn_dcp_size > 1,
         Feature.PREFILL_CONTEXT: parallel.attn_cp_size > 1 or parallel.enable_prefill_cp,
         Feature.TREE_DRAFTS: (speculation.speculative_eagle_topk or 1) > 1,
-        Feature.FLASHINFER_DRAFTS: speculation.speculative_algorithm and "flashinfer" in backends,
+        Feature.FLASHINFER_DRAFTS: speculation.speculative_algorithm and "flashinfer" in names,
         Feature.DIFFUSION: run.dllm.dllm_algorithm,
         Feature.HISPARSE: memory.enable_hisparse,
         Feature.POOL_MODE: sized_late
@@ -87,10 +186,19 @@ def input_linears(attention: Any) -> dict[str, Any]:
     return {name: getattr(attention, name) for name in names if hasattr(attention, name)}
 
 
-def is_scaled(attention: Any) -> bool:
-    """Whether a layer's checkpoint has a `k_scale` other than 1."""
-    scale = attention.attn_mqa.k_scale
-    return scale is not None and float(scale) != 1
+def indexer_readers(attention: Any, fusion: Fusion) -> dict[str, Any]:
+    """The indexer's projection that reads the norm of `fusion` and may be quantised, if any."""
+    name = "wk" if fusion == Fusion.INPUT_NORM_QUANT else "wq_b"
+    return {name: getattr(attention.indexer, name)} if hasattr(attention.indexer, name) else {}
+
+
+def readers(attention: Any, fusion: Fusion) -> dict[str, Any]:
+    """The projections that read the norm of `fusion`. The first decides what it emits."""
+    if fusion == Fusion.INPUT_NORM_QUANT:
+        return input_linears(attention) | indexer_readers(attention, fusion)
+    if not hasattr(attention, "q_b_proj"):
+        return {}
+    return {"q_b_proj": attention.q_b_proj} | indexer_readers(attention, fusion)
 
 
 def is_hosts_indexer(indexer: Any) -> bool:
@@ -118,16 +226,20 @@ def describe_layer(
         wq_b = describe_projection("wq_b", built.wq_b, dtype)
         indexer = Indexer(built.n_heads, built.head_dim, wq_b)
     q_b_proj = q_b_proj and describe_projection("q_b_proj", q_b_proj, dtype)
+    # An EAGLE3 draft's attention reads the embedding beside the hidden state.
+    reader, *_ = input_linears(attention).values()
+    width = getattr(reader, "base_layer", reader).input_size
     layer = replace(
         layer,
+        hidden_size=width,
         inputs=tuple(describe_projection(*it, dtype) for it in input_linears(attention).items()),
         mla=Mla(shape, cache(shape), q_b_proj, indexer),
-        obstacles=tuple(_layer_obstacles(decoder, dtype)),
+        obstacles=tuple(_layer_obstacles(decoder, width, dtype)),
     )
-    return rules.completed(layer, backend, gpu, use_aiter(), is_scaled(attention))
+    return rules.completed(layer, backend, gpu, use_aiter())
 
 
-def _layer_obstacles(decoder: Any, dtype: torch.dtype) -> Iterator[Obstacle]:
+def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[Obstacle]:
     attention = decoder.self_attn
     if type(attention) not in _ATTENTIONS:
         reason = f"{type(attention).__name__} is not a class that mlafuse hooks"
@@ -143,11 +255,15 @@ def _layer_obstacles(decoder: Any, dtype: torch.dtype) -> Iterator[Obstacle]:
     elif not all(reads_quantized(path.entry) for path in decoder.attn_boundary.plan.paths.values()):
         yield rules.GATHERED_INPUT
     faults = {
-        Fusion.INPUT_NORM_QUANT: _norm_fault(decoder.input_layernorm, "input", dtype),
+        Fusion.INPUT_NORM_QUANT: _norm_fault(decoder.input_layernorm, "input", dtype)
+        or _readers_fault(attention, Fusion.INPUT_NORM_QUANT),
         Fusion.Q_NORM_QUANT: attention.q_lora_rank
-        and _norm_fault(attention.q_a_layernorm, "q", dtype),
+        and (
+            _norm_fault(attention.q_a_layernorm, "q", dtype)
+            or _readers_fault(attention, Fusion.Q_NORM_QUANT)
+        ),
         Fusion.ROPE_STORE: _rope_store_fault(attention, dtype),
-        Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, dtype),
+        Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, width, dtype),
         Fusion.CONCAT_K: replaced(attention, *attention_hooks.JOINING),
         Fusion.INDEXER: attention.indexer and _indexer_fault(attention.indexer),
     }
@@ -197,15 +313,23 @@ def _rope_store_fault(attention: Any, dtype: torch.dtype) -> str | None:
     )
 
 
-def _projections_fault(attention: Any, dtype: torch.dtype) -> str | None:
+def _readers_fault(attention: Any, fusion: Fusion) -> str | None:
+    """Code that we did not write may take a norm's output for a tensor."""
+    wrapped = map(linears.wrapped, readers(attention, fusion).values())
+    return replaced(attention, *attention_hooks.PROJECTING) or next(filter(None, wrapped), None)
+
+
+def _projections_fault(attention: Any, width: int, dtype: torch.dtype) -> str | None:
     if hasattr(attention, "q_a_proj"):
         return "the A projection is in two parts"
-    linears = attention.fused_qkv_a_proj_with_mqa, attention.q_b_proj
-    if any(getattr(each, "bias", None) is not None for each in linears):
-        return "a projection has a bias"
+    a, q_b = attention.fused_qkv_a_proj_with_mqa, attention.q_b_proj
+    rank, rope = attention.q_lora_rank, attention.qk_rope_head_dim
+    latents = rank + attention.kv_lora_rank + rope
+    queries = attention.num_local_heads * (attention.qk_nope_head_dim + rope)
     return (
         replaced(attention, *attention_hooks.PROJECTING)
-        or next(filter(None, map(watched, linears)), None)
+        or linears.raw_weights_refusal("fused_qkv_a_proj", a, rows=latents, columns=width)
+        or linears.raw_weights_refusal("q_b_proj", q_b, rows=queries, columns=rank)
         or _norm_fault(attention.q_a_layernorm, "q", dtype)
     )
 

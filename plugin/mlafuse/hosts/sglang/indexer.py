@@ -13,24 +13,17 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.hosts.sglang.linears import Pair
+from mlafuse.hosts.sglang.naming import named_as_host
 from mlafuse.hosts.sglang.norms import pair_of, with_pair
 from mlafuse.hosts.sglang.streams import side_stream
 
-_CALL = ("x", "q_lora", "positions", "forward_batch", "layer_id")
-SEAMS = {
-    Indexer: {
-        "forward_cuda": (*_CALL, "return_indices"),
-        "_aiter_fused_fp8_active": ("forward_batch",),
-        "_aiter_fused_fp8_prepare_and_store": (*_CALL, "num_tokens"),
-        "_project_head_gates": ("x",),
-    },
-    dsa_indexer: {"_broadcast_indexer_topk_from_rank0": ("topk_indices",)},
-}
 REPLACED = ("forward", "forward_cuda", "_get_q_k_bf16", "_quantize_query", "_store_index_k_cache")
 
 
+@named_as_host
 class SharingIndexer(Indexer):
     """The host's indexer, whose projections get the norms' quantised output in a prefill graph too.
 
@@ -70,6 +63,7 @@ def _select(
     pcg_dsa_indexer_prefill_split(layer_id, *inputs, positions, selection)
 
 
+@named_as_host
 class FusedIndexer(SharingIndexer):
     """As SharingIndexer, with one op from the projections to the scoring.
 
@@ -111,6 +105,6 @@ class FusedIndexer(SharingIndexer):
         return query, weights[..., None]
 
 
-def fuse_indexer(indexer: Any, fused: bool) -> None:
+def fuse_indexer(indexer: Any, fused: bool, edits: Edits) -> None:
     """Hook an indexer whose layer has a fused norm or, if `fused`, takes our op."""
-    indexer.__class__ = FusedIndexer if fused else SharingIndexer
+    edits.set_class(indexer, FusedIndexer if fused else SharingIndexer)

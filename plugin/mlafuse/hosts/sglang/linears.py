@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import deep_gemm_wrapper
+from sglang.srt.layers.linear import ColumnParallelLinear, ReplicatedLinear
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.utils.aiter import use_aiter, use_aiter_bpreshuffle_gfx95
 from torch import Tensor
 
+from mlafuse.check.edits import Edits
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.formats.activation import GROUP_QUANTS
+from mlafuse.hosts.sglang import foreign
 from mlafuse.plan import Projection
 from mlafuse.plan.sglang import CUTLASS, DEEP_GEMM, TORCH_GEMM
 
@@ -27,6 +30,24 @@ _BLOCK_GEMMS = {
 _MXFP8_GEMMS = {
     "flashinfer_mxfp8_blockscaled_linear": ScaleLayout.SWIZZLED,
     "dot_scaled_mxfp8_blockscaled_linear": ScaleLayout.ROW,
+}
+# These are known to quantise for themselves.
+_OTHER_BLOCK_GEMMS = (
+    "aiter_mxfp8_gfx1250_block_fp8_linear",
+    "cutlass_w8a8_block_fp8_linear_with_fallback",
+    "flashinfer_deepgemm_w8a8_block_fp8_linear_with_fallback",
+    "flashinfer_gemm_w8a8_block_fp8_linear_with_fallback",
+    "torch_w8a8_block_fp8_linear",
+)
+# Where a method keeps its GEMM. One that has none calls these.
+_GEMM_ATTRIBUTES = ("w8a8_mxfp8_linear", "w8a8_block_fp8_linear")
+_UNBLOCKED_GEMMS = ("apply_fp8_linear", "apply_fp8_ptpc_linear")
+# These compute the product of their input and their stored weights, and nothing else. A method
+# that has schemes is followed by the one in use.
+_PLAIN_PRODUCTS = {
+    ("UnquantizedLinearMethod",),
+    ("Fp8LinearMethod",),
+    ("CompressedTensorsLinearMethod", _COMPRESSED),
 }
 
 
@@ -49,6 +70,8 @@ def describe_projection(name: str, linear: Any, dtype: torch.dtype) -> Projectio
     if size := getattr(method, "weight_block_size", None):
         quant = GROUP_QUANTS.get(size[1], Quant.OTHER)
         gemm, form = _block(linear, method)
+        if _name_of(method.w8a8_block_fp8_linear) not in (*_BLOCK_GEMMS, *_OTHER_BLOCK_GEMMS):
+            return Projection(name, quant, gemm, known=False)
     else:
         quant = _quant_of(linear)
         gemm, form = _unblocked(linear, method, quant)
@@ -56,10 +79,53 @@ def describe_projection(name: str, linear: Any, dtype: torch.dtype) -> Projectio
     return Projection(name, quant, gemm, form if dtype == torch.bfloat16 else None)
 
 
-def invite(linear: Any, form: Activation) -> None:
+def scopes_of(linear: Any) -> set[str]:
+    """The names of the classes and functions through which the layer reaches its kernel."""
+    steps = _steps_of(getattr(linear, "base_layer", linear))
+    gemms = [getattr(step, name, None) for step in steps for name in _GEMM_ATTRIBUTES]
+    names = {type(each).__name__ for each in steps}
+    unblocked = any(
+        type(each).__name__ in _TAKE_PAIRS and not getattr(each, "weight_block_size", None)
+        for each in steps
+    )
+    return names | {_name_of(each) for each in gemms if each} | set(_UNBLOCKED_GEMMS * unblocked)
+
+
+def wrapped(linear: Any) -> str | None:
+    """Whose foreign code runs between the layer's input and its output, as a reason."""
+    reasons = [foreign.watched(linear)]
+    for step in _steps_of(linear):
+        fed = (*_BLOCK_GEMMS, *_MXFP8_GEMMS)
+        gemms = (name for name in _GEMM_ATTRIBUTES if _name_of(getattr(step, name, None)) in fed)
+        reasons.append(foreign.replaced(step, "apply", "apply_weights", *gemms))
+    return next(filter(None, reasons), None)
+
+
+def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str | None:
+    """Why a kernel that multiplies by the stored `rows` x `columns` weights cannot stand in."""
+    linear = getattr(linear, "base_layer", linear)  # LoRA has an obstacle of its own.
+    if type(linear) not in (ReplicatedLinear, ColumnParallelLinear):
+        return f"mlafuse does not read the weights of {type(linear).__name__}"
+    steps = tuple(type(each).__name__ for each in _steps_of(linear))
+    if steps not in _PLAIN_PRODUCTS:
+        return f"mlafuse does not read the weights of {' with '.join(steps)}"
+    if linear.bias is not None:
+        return "a projection has a bias"
+    built = getattr(linear, "output_size_per_partition", linear.output_size), linear.input_size
+    if built != (rows, columns):
+        return f"{name} is built as {built[0]} x {built[1]}, not {rows} x {columns}"
+    return wrapped(linear)
+
+
+def _steps_of(linear: Any) -> list[Any]:
+    steps = getattr(linear, "quant_method", None), getattr(linear, "scheme", None)
+    return [each for each in steps if each is not None]
+
+
+def invite(linear: Any, form: Activation, edits: Edits) -> None:
     """Have a linear layer that accepts `form` expect it."""
     if form.quant == Quant.NVFP4:
-        linear._accepts_prequantized_fp4 = True
+        edits.set(linear, _accepts_prequantized_fp4=True)
 
 
 def given_scale(linear: Any, form: Activation) -> Tensor | None:

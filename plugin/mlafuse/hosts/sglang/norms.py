@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.formats import Activation
 from mlafuse.hosts.sglang import linears
 from mlafuse.hosts.sglang.linears import Pair
@@ -26,7 +27,7 @@ def with_pair(normed: Any, pair: Pair | None) -> Any:
 
 
 def fuse_norm(
-    norm: Any, form: Activation, takers: Sequence[Any], shared: bool, shared_up_to: int = 0
+    norm: Any, form: Activation, takers: Sequence[Any], edits: Edits, shared: bool, shared_up_to: int
 ) -> None:
     """Make `norm` emit `form` for the linear layers `takers`.
 
@@ -53,10 +54,10 @@ def fuse_norm(
         return normed if residual is None else (normed, residual)
 
     for linear in takers:
-        linears.invite(linear, form)
+        linears.invite(linear, form, edits)
         if shared or shared_up_to:
-            linear.register_forward_pre_hook(_take_the_pair)
-    norm.forward = forward
+            edits.before_forward(linear, _take_the_pair)
+    edits.set(norm, forward=forward)
 
 
 def _has_weight_only_kernel(linear: Any) -> bool:

@@ -8,22 +8,14 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from mlafuse import ops
+from mlafuse.check.edits import Edits
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, MlaShape, Ownership
 from mlafuse.hardware import Gpu
-from mlafuse.hosts.sglang.rivals import replaced
+from mlafuse.hosts.sglang.foreign import replaced
 from mlafuse.ops.checks import name_of
 from mlafuse.plan import Cache
 from mlafuse.plan.sglang import cache_of
-
-SEAMS = {
-    MLATokenToKVPool: {
-        "_write_mla_kv_buffer": ("dst_buffer", "loc", "cache_k_nope", "cache_k_rope"),
-        "set_mla_kv_buffer": ("layer", "loc_info", "cache_k_nope", "layer_id_override"),
-        "set_kv_buffer": ("layer", "loc_info", "cache_k", "cache_v", "layer_id_override"),
-        "get_key_buffer": ("layer_id",),
-    }
-}
 
 
 def describe_cache(pool: Any, shape: MlaShape, dtype: torch.dtype, gpu: Gpu) -> Cache:
@@ -46,7 +38,7 @@ def store_options(pool: Any, layout: CacheLayout) -> dict[str, Any]:
     }
 
 
-def fuse_store(pool: Any, layout: CacheLayout) -> None:
+def fuse_store(pool: Any, layout: CacheLayout, edits: Edits) -> None:
     """Send `set_mla_kv_buffer` and `set_kv_buffer` through `store_kv`."""
     host = type(pool)
 
@@ -68,4 +60,4 @@ def fuse_store(pool: Any, layout: CacheLayout) -> None:
             parts = rows.tensor_split([pool.kv_lora_rank], -1)
             pool.set_mla_kv_buffer(layer, slots, *parts, layer_id_override)
 
-    pool._write_mla_kv_buffer, pool.set_kv_buffer = write, set_kv_buffer
+    edits.set(pool, _write_mla_kv_buffer=write, set_kv_buffer=set_kv_buffer)

@@ -6,13 +6,14 @@ from typing import Any
 
 from sglang.srt.layers.attention.tbo_backend import TboAttnBackend
 
+from mlafuse.check.edits import Edits
 from mlafuse.hosts.patching import Function, Patch, install
 
 _NAMES = ("fa3", "flashinfer", "flashmla", "trtllm_mla")
 
 
 def module_of(name: str) -> Any:
-    """The module for the back end of this name, with its `Host`, `Fused` and `SEAMS`, or None."""
+    """The module for the back end of this name, with its `Host` and `Fused`, or None."""
     return importlib.import_module(f"{__name__}.{name}") if name in _NAMES else None
 
 
@@ -22,17 +23,20 @@ def instances(runner: Any) -> list[Any]:
     return [backend.primary, *backend.children] if type(backend) is TboAttnBackend else [backend]
 
 
-def fuse_backends(runner: Any, hooks: Any, staging: Callable[[Any], Any] | None) -> None:
+def fuse_backends(
+    runner: Any, hooks: Any, staging: Callable[[Any], Any] | None, edits: Edits
+) -> None:
     """Hook a runner's back ends, and those that speculation builds for it later."""
 
-    def adopt(backend: Any) -> None:
+    def adopt(backend: Any, edits: Edits) -> None:
         if type(backend) is hooks.Host:
-            backend.__class__ = hooks.Fused
-            backend.allocate(staging and staging(backend.token_to_kv_pool))
+            edits.set_class(backend, hooks.Fused)
+            edits.set(backend, **backend.added_state(staging and staging(backend.token_to_kv_pool)))
 
     for backend in instances(runner):
-        adopt(backend)
-    runner.mlafuse_adopt = adopt
+        adopt(backend, edits)
+    edits.set(runner, mlafuse_adopt=adopt)
+    # The patch stays, but does nothing for a runner without that attribute.
     install([Patch(hooks.Host, "__init__", ("self", "model_runner"), _adopting)])
 
 
@@ -40,6 +44,8 @@ def _adopting(original: Function) -> Function:
     def init(self: Any, model_runner: Any, *args: Any, **kwargs: Any) -> None:
         original(self, model_runner, *args, **kwargs)
         if adopt := getattr(model_runner, "mlafuse_adopt", None):
-            adopt(self)
+            with Edits() as edits:
+                adopt(self, edits)
+                edits.keep()
 
     return init

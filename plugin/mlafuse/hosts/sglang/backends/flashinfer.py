@@ -5,10 +5,10 @@ from sglang.srt.layers.attention.flashinfer_mla_backend import FlashInferMLAAttn
 from torch import Tensor
 
 from mlafuse.hosts.sglang.backends import staging
+from mlafuse.hosts.sglang.naming import named_as_host
 
-SEAMS = staging.SEAMS | {Host: {"__init__": ("self", "model_runner")}}
 
-
+@named_as_host
 class Fused(Host, staging.Staged):
     """The host's back end, reading an FP8 pool through the staging buffer."""
 

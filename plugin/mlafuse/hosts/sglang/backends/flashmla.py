@@ -9,24 +9,20 @@ from sglang.srt.mem_cache.layout.paged_view import paged_view
 from torch import Tensor
 
 from mlafuse.hosts.sglang.backends import flashinfer
-
-SEAMS = flashinfer.SEAMS | {
-    Host: {
-        "__init__": ("self", "model_runner"),
-        "forward_decode": ("q", "k", "v", "layer", "forward_batch", "save_kv_cache"),
-        "_call_get_mla_metadata": ("self",),
-        "_call_flash_mla_with_kvcache": ("self",),
-    }
-}
+from mlafuse.hosts.sglang.naming import named_as_host
 
 
+@named_as_host
 class Fused(Host, flashinfer.Fused):
     """The host's back end, without the small kernels that it launches in every layer."""
 
-    def allocate(self, staging: Tensor | None) -> None:
-        super().allocate(staging)
-        self._lengths = torch.ones_like(self.kv_indptr)
-        self._one = torch.ones(1, dtype=torch.float32, device=self._lengths.device)
+    _lengths: Tensor
+    _one: Tensor
+
+    def added_state(self, staging: Tensor | None) -> dict[str, Any]:
+        lengths = torch.ones_like(self.kv_indptr)
+        one = torch.ones(1, dtype=torch.float32, device=lengths.device)
+        return super().added_state(staging) | {"_lengths": lengths, "_one": one}
 
     def _decodes_alone(self, mode: Any) -> bool:
         """Draft and verify steps keep the host's own lengths and quantiser."""

@@ -11,12 +11,10 @@ from weakref import WeakValueDictionary
 
 import torch
 from sglang.srt.layers.attention.base_attn_backend import AttentionBackend
-from sglang.srt.mem_cache.kv.router import KVLayer, KVLayerRouter
 from torch import Tensor
 
 from mlafuse import ops
 
-SEAMS = {KVLayerRouter: {"read": ("layer_id",)}, KVLayer: {"key": ("self",)}}
 _BUFFERS: WeakValueDictionary[tuple[Any, ...], Tensor] = WeakValueDictionary()
 
 
@@ -56,9 +54,9 @@ class Staged(AttentionBackend):
 
     staging: Tensor | None = None
 
-    def allocate(self, staging: Tensor | None) -> None:
-        """Stand in for `__init__`, in an object that the host has built."""
-        self.staging = staging
+    def added_state(self, staging: Tensor | None) -> dict[str, Any]:
+        """What our `__init__` would set, for an object that the host has built."""
+        return {"staging": staging}
 
     @property
     def kv_layers(self) -> Any:

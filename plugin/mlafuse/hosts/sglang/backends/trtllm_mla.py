@@ -5,29 +5,22 @@ from typing import Any
 from sglang.srt.layers.attention.trtllm_mla_backend import TRTLLMMLABackend as Host
 from torch import Tensor
 
-__all__ = ["SEAMS", "Fused", "Host"]
+from mlafuse.hosts.sglang.naming import named_as_host
 
-_FORWARD = ("q", "k", "v", "layer", "forward_batch", "save_kv_cache", "q_rope", "k_rope")
-SEAMS = {
-    Host: {
-        "__init__": ("self", "model_runner"),
-        "forward_decode": _FORWARD,
-        "forward_extend": _FORWARD,
-        "_set_kv_and_concat_q_fp8_fused": ("layer", "loc", "q", "q_rope", "k", "k_rope"),
-    }
-}
+__all__ = ["Fused", "Host"]
 
 
+@named_as_host
 class Fused(Host):
     """The host's back end. It has a step that stores the keys and returns the FP8 query, and then
     neither rotates nor stores again. Given our query, that step has nothing left to do."""
 
-    _fused_set_kv_concat_q_fp8: bool
+    _host_has_the_step: bool
 
-    def allocate(self, staging: Tensor | None) -> None:
-        """Stand in for `__init__`, in an object that the host has built."""
-        self._host_has_the_step = self._fused_set_kv_concat_q_fp8
-        self._fused_set_kv_concat_q_fp8 = True
+    def added_state(self, staging: Tensor | None) -> dict[str, Any]:
+        """What our `__init__` would set, for an object that the host has built."""
+        has_the_step = self._fused_set_kv_concat_q_fp8
+        return {"_host_has_the_step": has_the_step, "_fused_set_kv_concat_q_fp8": True}
 
     def _set_kv_and_concat_q_fp8_fused(self, *, q: Tensor, **others: Any) -> Tensor | None:
         if q.element_size() == 1:

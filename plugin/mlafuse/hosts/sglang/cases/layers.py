@@ -1,0 +1,69 @@
+"""The cases for the hooks in decoder layers."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from mlafuse.check.agreement import tolerance
+from mlafuse.check.proof import Case, Kinds, Results
+from mlafuse.formats import CacheLayout, Quant
+from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.hosts.sglang import describe
+from mlafuse.hosts.sglang.cases import attention, indexer, norms
+from mlafuse.hosts.sglang.cases.batch import Batch, batches
+from mlafuse.hosts.sglang.linears import describe_projection
+from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.sglang import NORMS
+from mlafuse.settings import Fusion
+
+
+def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
+    """For each layer: all of its prologue if that is hooked, or else each hook by itself.
+
+    Without `rope_store`, the host's forward pass may gather keys or write to buffers of its own.
+    """
+    kinds = Kinds()
+    for decoder, each in zip(decoders, plan.layers, strict=True):
+        layer, on = each.layer, frozenset(it for it in each.fusions if each.fusions[it].enabled)
+        if layer.mla:
+            kind = layer.inputs, layer.mla, layer.index == 0, on
+            yield from _of_layer(decoder, each, on, batches(kinds, kind, runner))
+
+
+def _of_layer(
+    decoder: Any, plan: LayerPlan, on: frozenset[Fusion], sizes: Sequence[Batch]
+) -> Iterator[Case]:
+    layer, mla, dtype = decoder.self_attn, plan.layer.mla, sizes[0].runner.model_config.dtype
+    assert mla
+    name = f"{'draft ' * plan.layer.draft}layer {plan.layer.index}"
+
+    def case(
+        fusions: Iterable[Fusion], allowed: float, run: Callable[[Batch], Results], batch: Batch
+    ) -> Case:
+        return Case(f"{name} with {batch}", frozenset(fusions), allowed, partial(run, batch))
+
+    def quants(*linears: Any) -> list[Quant]:
+        return [describe_projection("", each, dtype).quant for each in linears]
+
+    readers = {fusion: quants(*describe.readers(layer, fusion).values()) for fusion in NORMS}
+    # No kernel of a prompt's is chosen by a size that the fused projections would take.
+    longer = [each for each in sizes if each.tokens > MAX_TOKENS] or sizes
+    prompts = [replace(each, is_prompt=True) for each in dict.fromkeys([longer[0], longer[-1]])]
+    if Fusion.ROPE_STORE in on:
+        narrowed = mla.cache.layout != CacheLayout.PLAIN or layer.w_kc.dtype != dtype
+        steps = [quant for each in readers.values() for quant in each]
+        for batch in (*sizes, *prompts):
+            allowed = tolerance(steps + quants(*[layer.kv_b_proj] * batch.is_prompt), narrowed)
+            run = partial(attention.prologue, decoder, plan)
+            yield case(on - {Fusion.INDEXER, Fusion.GATHER_KV}, allowed, run, batch)
+    else:
+        for fusion in sorted(NORMS & on):
+            run = partial(norms.alone, decoder, plan, fusion)
+            yield from (case([fusion], tolerance(readers[fusion]), run, it) for it in sizes)
+        if Fusion.CONCAT_K in on:
+            run = partial(attention.joined_keys, layer)
+            yield from (case([Fusion.CONCAT_K], 0.0, run, batch) for batch in prompts)
+    if Fusion.INDEXER in on:
+        run, allowed = partial(indexer.scored, layer), tolerance([], fp8_cache=True)
+        yield from (case([Fusion.INDEXER], allowed, run, batch) for batch in sizes)

@@ -1,0 +1,84 @@
+"""Puts a plan's hooks into a model runner, and lists the cases that prove them."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+
+from mlafuse.check.edits import Edits
+from mlafuse.check.proof import Case
+from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.hosts.sglang import attention, backends, describe, indexer, norms, pool
+from mlafuse.hosts.sglang.backends import staging
+from mlafuse.hosts.sglang.cases import layers as layer_cases
+from mlafuse.hosts.sglang.cases import pool as pool_cases
+from mlafuse.hosts.sglang.linears import describe_projection
+from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import shares_input
+from mlafuse.plan.sglang import everywhere
+from mlafuse.settings import Fusion
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """The hooks of one runner's model, pool and back ends."""
+
+    runner: Any
+    described: describe.Description
+
+    def cases(self, plan: Plan) -> Iterator[Case]:
+        """The layers' hooks, and then the pool's."""
+        yield from layer_cases.cases(self.runner, list(self.described.layers), plan)
+        yield from pool_cases.cases(self.runner, list(self.described.layers), plan)
+
+    def apply(self, plan: Plan, edits: Edits) -> None:
+        """Hook each layer, the pool's writer and the back ends."""
+        runner, dtype = self.runner, self.runner.model_config.dtype
+        for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
+            if layer.layer.mla:
+                _hook_norms(decoder, layer, dtype, edits)
+                _hook_attention(decoder.self_attn, layer, describe.device_of(runner), edits)
+        if everywhere(plan, Fusion.STORE_KV):
+            pool.fuse_store(runner.token_to_kv_pool, CacheLayout(plan.kv_cache()["layout"]), edits)
+        gathers = everywhere(plan, Fusion.GATHER_KV)
+        if (gathers or Fusion.ROPE_STORE in plan.enabled) and (
+            module := backends.module_of(self.described.backend)
+        ):
+            buffer = partial(staging.buffer_for, dtype=dtype) if gathers else None
+            backends.fuse_backends(runner, module, buffer, edits)
+
+
+def _hook_norms(decoder: Any, plan: LayerPlan, dtype: torch.dtype, edits: Edits) -> None:
+    layer, fusions = decoder.self_attn, plan.fusions
+    # An indexer reads both norms in 16 bits too, as may a q projection that holds all ranks' heads.
+    shared = layer.indexer is not None or layer.w_kc_qrep is not None
+
+    def hook(fusion: Fusion, norm: Any, form: Activation, shared_up_to: int) -> None:
+        lead, *others = linears = list(describe.readers(layer, fusion).values())
+        described = partial(describe_projection, "", dtype=dtype)
+        takers = [lead, *(it for it in others if shares_input(described(lead), described(it)))]
+        norms.fuse_norm(norm, form, takers, edits, shared or takers != linears, shared_up_to)
+
+    if input_form := fusions[Fusion.INPUT_NORM_QUANT].emits:
+        limit = MAX_TOKENS if fusions[Fusion.PROJECTIONS].enabled else 0
+        hook(Fusion.INPUT_NORM_QUANT, decoder.input_layernorm, input_form, shared_up_to=limit)
+        edits.set(decoder, _gfx95_quant_format="")  # or AITER's kernel would run in its place
+    if q_form := fusions[Fusion.Q_NORM_QUANT].emits:
+        hook(Fusion.Q_NORM_QUANT, layer.q_a_layernorm, q_form, shared_up_to=0)
+    indexes = fusions[Fusion.INDEXER].enabled
+    if (indexes or input_form or q_form) and describe.is_hosts_indexer(layer.indexer):
+        indexer.fuse_indexer(layer.indexer, indexes, edits)
+
+
+def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Edits) -> None:
+    mla, fusions = plan.layer.mla, plan.fusions
+    if mla and fusions[Fusion.ROPE_STORE].enabled:
+        absorbs = fusions[Fusion.DECODE_QUERY].enabled
+        attention.fuse_rope_store(layer, CacheLayout(mla.cache.layout), absorbs, device, edits)
+    if mla and mla.q_b_proj and fusions[Fusion.PROJECTIONS].enabled:
+        attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form, edits)
+    if fusions[Fusion.CONCAT_K].enabled:
+        attention.fuse_concat_k(layer, edits)
