@@ -36,7 +36,7 @@ def _store(latent, rope, cache, slots, kv_cache_dtype, scale, **_):
 
 def _scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
     """As CUTLASS, which takes a pointer to group scales and assumes that they lie by column."""
-    if scale_a.numel() > len(a):
+    if scale_b.shape[:1] == (len(b) // 128,) and scale_b.dim() == 2:
         scale_a = scale_a.as_strided(scale_a.shape, (1, len(a))).repeat_interleave(128, 1)
         scale_b = scale_b.repeat_interleave(128, 0).repeat_interleave(128, 1)[:, : b.shape[1]]
     else:
@@ -105,6 +105,8 @@ def load(folder, shape="deepseek", weights="bf16", layers=1, changes=None, **arg
 def _randomise(module):
     quantised = any("scale" in name for name, _ in module.named_parameters(recurse=False))
     for name, parameter in list(module.named_parameters(recurse=False)):
+        if hasattr(parameter, "partitions"):
+            continue
         values = torch.randn(parameter.shape, dtype=torch.float32)
         if "scale" in name:
             values = (0.5 + values.sigmoid()) * getattr(module, "input_size", 1) ** -0.5

@@ -32,8 +32,8 @@ def disagreement(
     fused: Mapping[str, Tensor], host: Mapping[str, Tensor], allowed: float
 ) -> str | None:
     """How the first result that differs does so. Results are [tokens, ...] or [tokens, heads, :]."""
-    if fused.keys() != host.keys():
-        return f"it makes {', '.join(sorted(fused))}, and the host {', '.join(sorted(host))}"
+    for name in sorted(fused.keys() ^ host.keys()):
+        return f"it makes no {name}" if name in host else f"the host makes no {name}"
     for name, want in host.items():
         if fault := _fault(fused[name], want, allowed):
             return f"its {name} {fault}"

@@ -7,6 +7,7 @@ after, so what is compared is the very code that would have served and the very 
 import contextlib
 import functools
 import logging
+import textwrap
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -185,7 +186,7 @@ def _attempt(case: Case) -> Results | str:
 
 
 def _raised(error: Exception) -> str:
-    return f"raised {type(error).__name__}: {error}"
+    return f"raised {type(error).__name__}: {textwrap.shorten(str(error), width=300)}"
 
 
 def _names(fusions: frozenset[Fusion]) -> str:

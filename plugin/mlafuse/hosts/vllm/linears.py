@@ -88,8 +88,8 @@ def steps_of(linear: Any) -> list[Any]:
 
 def wrapped(linear: Any) -> str | None:
     """Whose foreign code runs between the layer's input and its output, as a reason."""
-    owners = linear, *steps_of(linear), kernel_of(linear)
-    return next(filter(None, (foreign.hooked(each, *_APPLYING) for each in owners)), None)
+    inside = (foreign.hooked(each, *_APPLYING) for each in (*steps_of(linear), kernel_of(linear)))
+    return foreign.hooked(linear) or next(filter(None, inside), None)
 
 
 def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str | None:

@@ -1,5 +1,7 @@
 """Finds vLLM's quantisers in a graph: as custom ops, inside a GEMM's op, or as inline PyTorch."""
 
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -186,10 +188,12 @@ def _inline(node: fx.Node) -> Quantiser | None:
     if not (got := clamped((aten.div.Tensor, "groups", "s"))):
         return None
     groups, scale = got["groups"], got["s"]
-    plain = scale_of((aten.amax.default, (aten.abs.default, "groups"), [-1], True))
+    plain = scale_of((aten.amax.default, "sizes", [-1], True))
     rounded = aten.exp2.default, (aten.ceil.default, (aten.log2.default, plain))
-    ue8m0 = match(scale, rounded, {"groups": groups})
-    if not (ue8m0 or match(scale, plain, {"groups": groups})):
+    ue8m0 = match(scale, rounded, got)
+    if not (ue8m0 or match(scale, plain, got)):
+        return None
+    if not match(_before_nan_to_num(got["sizes"]), (aten.abs.default, "groups"), got):
         return None
     x, (*_, count, size) = before_reshapes(groups), value(groups).shape
     if value(groups).dim() != 3 or size not in GROUP_QUANTS or count * size != value(x).shape[-1]:
@@ -198,6 +202,19 @@ def _inline(node: fx.Node) -> Quantiser | None:
     layout = ScaleLayout.COLUMN if transposed else ScaleLayout.ROW
     form = Activation(GROUP_QUANTS[size], layout, ue8m0, Rule.FLOORED)
     return _replacing(x, form, node, transposed or scale)
+
+
+def _before_nan_to_num(node: fx.Node) -> fx.Node:
+    """The input of a decomposed `nan_to_num`, or else `node`. Our scales pass over NaN too."""
+    inner, tests = node, []
+    while inner.target is aten.where.self:
+        tests.append(inner.all_input_nodes[0])
+        inner = inner.all_input_nodes[-1]
+    patterns: list[Any] = [(aten.isnan.default, "x")]
+    for operand, end in itertools.product(("x", (_cast, "x", torch.float32)), (-math.inf, math.inf)):
+        patterns.append((aten.eq.Scalar, operand, end))
+    known = all(any(match(test, each, {"x": inner}) for each in patterns) for test in tests)
+    return inner if known else node
 
 
 def _transposed(scale: fx.Node) -> fx.Node | None:
