@@ -80,6 +80,16 @@ def build_in_sglang(folder):
     import sglang_posing
 
     sglang_posing.pose_as("sm90")
+    from sglang.srt.layers.rotary_embedding import factory
+
+    yarn_only = factory.get_rope_cpu
+
+    def get_rope_cpu(*args):
+        *shared, _device = args
+        rope_scaling = shared[5]
+        return yarn_only(*args) if rope_scaling else factory.get_rope(*shared)
+
+    factory.get_rope_cpu = get_rope_cpu
     built = []
     for job, model in jobs("sglang", folder):
         sglang_posing.start(**sglang_driver.engine_arguments(job))
