@@ -21,7 +21,7 @@ CPU = torch.device("cpu")
 REFERENCE = Settings(backend=Backend.REFERENCE)
 # GLM-4.7-Flash's widths, which are the least that the fused projections take.
 NARROWEST = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
-NARROWEST |= {"num_attention_heads": 2, "num_key_value_heads": 2, "intermediate_size": 128}
+NARROWEST |= {"num_attention_heads": 5, "num_key_value_heads": 5, "intermediate_size": 128}
 NARROWEST |= {"vocab_size": 256, "max_position_embeddings": 4096}
 
 

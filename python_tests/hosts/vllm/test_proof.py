@@ -153,7 +153,7 @@ FAULTS = {
 }
 
 
-def _outcome(arguments, fault=lambda _: contextlib.nullcontext()):
+def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
     import vllm_on_cpu
     from mlafuse.hosts.vllm import adapter, compilation
 
@@ -187,9 +187,9 @@ def _outcome(arguments, fault=lambda _: contextlib.nullcontext()):
 
 def _survey():
     posing.pose_as_cuda(90)
-    results = {name: _outcome(arguments) for name, (arguments, _) in MODELS.items()}
+    results = {name: outcome(arguments) for name, (arguments, _) in MODELS.items()}
     for name, (model, fault, *_) in FAULTS.items():
-        results[name] = _outcome(MODELS[model][0], fault)
+        results[name] = outcome(MODELS[model][0], fault)
     return results
 
 
