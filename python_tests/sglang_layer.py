@@ -14,15 +14,17 @@ from unittest.mock import MagicMock, patch
 
 import torch
 
+import sglang_kernels
 from mlafuse.check.formats import dequantise, read_cache, relative_error
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.ops import reference
-from mlafuse.ops.calls import Rotary
 
 PAGE, SLOTS, POSITIONS = 64, [70, 3, 129, 64], [5, 90, 17, 200]
 _BACKENDS = {
     "aiter": ("aiter_backend", "AiterAttnBackend"),
     "dsa": ("dsa_backend", "DeepseekSparseAttnBackend"),
+    "fa3": ("flashattention_backend", "FlashAttentionBackend"),
+    "flashmla": ("flashmla_backend", "FlashMLABackend"),
     "flashinfer": ("flashinfer_mla_backend", "FlashInferMLAAttnBackend"),
     "triton": ("triton_backend", "TritonAttnBackend"),
     "trtllm_mla": ("trtllm_mla_backend", "TRTLLMMLABackend"),
@@ -49,16 +51,11 @@ _GEMMS = {
     "modelopt_quant": [("fp4_gemm", 2, "nvfp4:swizzled")],
     "quark.schemes.quark_w4a4_mxfp4": [("gemm_afp4wfp4", 2, "mxfp4")],
 }
-_FP8_BMM = "batched_gemm_a8w8_a_per_token_group_prequant_w_per_batched_tensor_quant"
 _GLOBAL_SCALE = 64.0
 
 
 class Reached(Exception):
     """The back end has asked for the cache that its kernel reads."""
-
-
-def _norm(x, weight, eps):
-    return reference.rms_norm(x, weight, eps, x.dtype)
 
 
 def _is_packed(values, weight, scales, weight_scales):
@@ -67,10 +64,7 @@ def _is_packed(values, weight, scales, weight_scales):
 
 
 def _rotated(x, rotary):
-    table = getattr(rotary, "cos_sin_cache", None)
-    if table is None:
-        table = torch.cat([rotary.cos_cache, rotary.sin_cache], -1).flatten(1)
-    return reference.rotate(x, Rotary(torch.tensor(POSITIONS), table, rotary.is_neox_style))
+    return sglang_kernels.rotated(x, rotary, torch.tensor(POSITIONS))
 
 
 class Rig:
@@ -110,6 +104,9 @@ class Rig:
             forward_prefill_metadata=None,
             forward_decode_metadata=SimpleNamespace(),
             data_type=cache_dtype,
+            is_fp8_kvcache=cache_dtype.itemsize == 1,
+            kv_indptr=torch.zeros(len(SLOTS) + 1, dtype=torch.int32),
+            page_size=self.pool.page_size,
             kv_cache_dtype=cache_dtype,
             q_data_type=config.dtype,
             dsa_decode_impl=get_exec().kernel.dsa_decode_backend,
@@ -139,7 +136,7 @@ class Rig:
             parameter.data.copy_(
                 self.weights[name] if plain else torch.full(parameter.shape, scale)
             )
-        if name in ("fused_qkv_a_proj_with_mqa", "q_b_proj"):
+        if name in ("fused_qkv_a_proj_with_mqa", "q_b_proj", "indexer.wq_b", "indexer.wk"):
             with (
                 patch(f"{_QUANTISERS}.fp8.requant_block_scale_ue8m0_for_deepgemm"),
                 patch("flashinfer.block_scale_interleave", torch.flatten),
@@ -147,7 +144,9 @@ class Rig:
                 linear.quant_method.process_weights_after_loading(linear)
         elif name == "kv_b_proj" and linear.weight.dtype != torch.uint8:
             linear.weight.data.copy_(self.weights[name])
-        host = linear.forward
+
+    def _multiplying(self, name, host):
+        """SGLang's own way to the GEMM for input that we quantised, and otherwise 16 bits."""
 
         def forward(x):
             if not isinstance(x, tuple):
@@ -156,7 +155,18 @@ class Rig:
             self.quantised_by_us.add(name)
             return host(x)
 
-        linear.forward = forward
+        return forward
+
+    def fuse(self, settings):
+        """Describe the layer as SGLang built it, and prove the hooks over the stand-ins."""
+        from mlafuse.hosts.sglang import adapter, describe, key_scales
+
+        key_scales.hold_at_one(self.runner, adapter.logger)
+        described = describe.describe_runner(self.runner)
+        with self._kernels():
+            plan = adapter.fuse(self.runner, described, settings)
+        self.quantised_by_us.clear()
+        return plan
 
     def _as_mxfp4(self, *_):
         """Only the shapes and dtypes of W_UK, W_UV and their scales."""
@@ -195,7 +205,7 @@ class Rig:
             scales = scales.as_strided(scales.shape, (1, len(scales)))
         elif name == "mxfp8:swizzled":
             assert scales.dim() == 1
-            scales = scales.view(128, -1)
+            scales = scales.view(-len(values) % 128 + len(values), -1)
         elif name == "nvfp4:swizzled":
             assert scales.dtype == torch.uint8
             scales = scales.view(torch.float8_e4m3fn).float() / _GLOBAL_SCALE
@@ -212,10 +222,38 @@ class Rig:
     @contextlib.contextmanager
     def _kernels(self):
         from sglang.srt.mem_cache import memory_pool
-        from sglang.srt.mem_cache.kv.router import KVLayer
-        from sglang.srt.models.deepseek_common.attention_forward_methods import forward_mla_rocm
 
-        layer, store = self.layer, reference._scatter
+        replacements = [
+            (memory_pool, "set_mla_kv_buffer_dcp_sharded_triton", self._write),
+            (memory_pool, "set_mla_kv_buffer_triton_fp8_quant", self._write),
+            *(
+                (linear, "forward", self._multiplying(name, linear.forward))
+                for name, linear in self.layer.named_modules()
+                if name in self.weights
+            ),
+            *(
+                (sys.modules.get(f"{_QUANTISERS}.{module}", self), name, self._gemm_for(*reads))
+                for module, gemms in _GEMMS.items()
+                for name, *reads in gemms
+            ),
+            (sys.modules[f"{_QUANTISERS}.fp8_utils"], "smallm_fp8_gemm_supported", lambda *_: 0),
+            (sys.modules[f"{_QUANTISERS}.fp8_utils"], "_deepgemm_packed_input_valid", _is_packed),
+            (sys.modules[self.host], "concat_mla_absorb_q_general", lambda *q: torch.cat(q, -1)),
+        ]
+        with contextlib.ExitStack() as stack:
+            for owner, name, replacement in replacements:
+                stack.enter_context(patch.object(owner, name, replacement, create=True))
+            for stand_in in sglang_kernels.stand_ins(self.decoder, self._absorb):
+                stack.enter_context(stand_in)
+            yield
+
+    @contextlib.contextmanager
+    def serving(self):
+        """The stand-ins and a forward context, in which the back end stops before its kernel."""
+        from sglang.srt.mem_cache.kv.router import KVLayer
+        from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+        store = reference._scatter
 
         def counted(*arguments):
             self.writes["ours"] += 1
@@ -227,51 +265,20 @@ class Rig:
                 frame = frame.f_back
             raise Reached(frame.f_locals)
 
-        def rotate(_, query, key):
-            return _rotated(query, layer.rotary_emb), _rotated(key, layer.rotary_emb)
-
-        def host_norm(norm):
-            def forward(x, residual=None, *_):
-                x = x if residual is None else residual.add_(x)
-                normed = _norm(x, norm.weight, norm.variance_epsilon)
-                return normed if residual is None else (normed, residual)
-
-            return forward
-
-        replacements = [
-            (KVLayer, "key", reached),
-            (reference, "_scatter", counted),
-            (memory_pool, "set_mla_kv_buffer_dcp_sharded_triton", self._write),
-            (layer.rotary_emb, "forward", rotate),
-            (forward_mla_rocm, "fused_qk_rmsnorm_bf16", lambda *a: (_norm(*a[:3]), _norm(*a[3:]))),
-            *(
-                (norm, "_forward_method", host_norm(norm))
-                for norm in (self.decoder.input_layernorm, *self._latent_norms())
-            ),
-            *(
-                (sys.modules.get(f"{_QUANTISERS}.{module}", self), name, self._gemm_for(*reads))
-                for module, gemms in _GEMMS.items()
-                for name, *reads in gemms
-            ),
-            (sys.modules[f"{_QUANTISERS}.fp8_utils"], "smallm_fp8_gemm_supported", lambda *_: 0),
-            (sys.modules[f"{_QUANTISERS}.fp8_utils"], "_deepgemm_packed_input_valid", _is_packed),
-            (sys.modules[self.host], "concat_mla_absorb_q_general", lambda *q: torch.cat(q, -1)),
-            (forward_mla_rocm, _FP8_BMM, lambda X, **_: self._absorb(X)),
-            (
-                *(forward_mla_rocm, "batched_gemm_afp4wfp4_pre_quant"),
-                lambda x, *others: others[-1].copy_(self._absorb(x.transpose(0, 1))),
-            ),
-            (layer.indexer or self, "forward", lambda *_, **__: None),
-        ]
-        with contextlib.ExitStack() as stack:
-            for owner, name, replacement in replacements:
-                stack.enter_context(patch.object(owner, name, replacement, create=True))
+        with (
+            torch.no_grad(),
+            self._kernels(),
+            patch.object(KVLayer, "key", reached),
+            patch.object(reference, "_scatter", counted),
+            patch.object(self.layer.indexer or self, "forward", lambda **_: None, create=True),
+            forward_context(ForwardContext(self.backend)),
+        ):
             yield
 
     def _gemm_for(self, place, form):
         return lambda *arguments, **options: self._gemm(place, form, *arguments, **options)
 
-    def _batch(self, mode):
+    def batch(self, mode):
         from sglang.srt.layers.layer_boundary.residual import batch as residuals
         from sglang.srt.model_executor.forward_batch_info import ForwardBatch, ForwardMode
 
@@ -292,7 +299,7 @@ class Rig:
         layer, weights = self.layer, self.weights
 
         def norm(x, module):
-            return _norm(x, module.weight, module.variance_epsilon)
+            return sglang_kernels.norm(x, module.weight, module.variance_epsilon)
 
         latents = (
             norm(hidden, self.decoder.input_layernorm) @ weights["fused_qkv_a_proj_with_mqa"].T
@@ -307,17 +314,16 @@ class Rig:
     def errors(self, mode, layout, only_latents=False):
         """How far each result lies from plain arithmetic, and who wrote the cache how often."""
         from sglang.srt.layers.layer_boundary import get_attn_tp_context
-        from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
         hidden, batch = (
             torch.randn(len(SLOTS), self.layer.hidden_size).bfloat16(),
-            self._batch(mode),
+            self.batch(mode),
         )
         latents, (nope, rotated), rows = self._expected(hidden)
         self.writes.clear()
         cache = self.pool.get_key_buffer(0)
         cache.view(torch.uint8).zero_()
-        with self._kernels(), forward_context(ForwardContext(self.backend)):
+        with self.serving():
             form = self.decoder._resolve_gfx95_quant_format()
             normed = self.decoder.attn_boundary.prepare(hidden.clone(), batch, quant_format=form)
             found = {"latents": (get_attn_tp_context().fetch_qkv_latent().clone(), latents)}

@@ -104,7 +104,8 @@ def start(**arguments):
     if torch.distributed.is_initialized():
         distributed.destroy_model_parallel()
     reset_context()
-    given = ServerArgs(model_path="dummy", device="cpu", **arguments)
+    sizes = {"chunked_prefill_size": 160, "max_running_requests": 8}  # for a quick proof
+    given = ServerArgs(model_path="dummy", device="cpu", **sizes | arguments)
     publish(given, role="scheduler", ranks=SpawnRanks(0))
     initialize_fp8_gemm_config()
     with patch.object(distributed.parallel_state, "is_cuda_alike", return_value=False):

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+from mlafuse.check.edits import Edits
 from mlafuse.formats import CacheLayout, MlaShape
 from mlafuse.hardware import GPUS
 from tensors import assert_same_bytes
@@ -50,7 +51,7 @@ def pools(host, device):
             raw(each).fill_(SENTINEL)
         layout = hooks.describe_cache(pair[1], SHAPE, torch.bfloat16, GPUS[gpu]).layout
         assert layout == kind
-        hooks.fuse_store(pair[1], layout)
+        hooks.fuse_store(pair[1], layout, Edits())
         return pair
 
     return make

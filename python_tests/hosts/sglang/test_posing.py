@@ -1,5 +1,6 @@
 """SGLang's own Python, posing as GPUs that we do not have: the adapter decides what `explain`
-predicts, each GEMM reads our norm's output rightly, and each token is rotated and stored once."""
+predicts, the start-up proof passes, each GEMM reads our norm's output rightly, and each token is
+rotated and stored once."""
 
 import functools
 from typing import NamedTuple
@@ -47,11 +48,13 @@ class Case(NamedTuple):
     flags: dict | None = None
 
 
-# By the GPU, and whether AITER is on. Every back end but flashinfer is the GPU's default.
+# By the GPU, and whether AITER is on. Every back end but flashinfer and flashmla is the GPU's default.
 CASES = {
     ("sm90", False): [
         Case("v3.2", "dsa fa3", f"{NORMS} {PLAIN} indexer", cache="bfloat16", flags=EAGLE),
         Case("glm-5", "dsa flashmla_kv", f"{NORMS} {ROPE} decode_query", flags=OFFLOADING),
+        Case("glm-5", "dsa fa3", f"{NORMS} {PLAIN}", cache="bfloat16"),
+        Case("r1", "flashmla", f"{NORMS} {ROPE} decode_query gather_kv"),
     ],
     ("sm100", False): [
         Case("r1", "trtllm_mla", f"{NORMS} {ROPE} decode_query", flags=EAGLE | ALL_REDUCE),
@@ -107,7 +110,6 @@ def run_case(gpu, aiter, case, folder):
 
     import sglang_posing
     from mlafuse.explain import Options, explain
-    from mlafuse.hosts.sglang import prologue
     from mlafuse.settings import Backend, Settings
     from sglang_layer import Rig
 
@@ -117,9 +119,8 @@ def run_case(gpu, aiter, case, folder):
     sglang_posing.start(attention_backend=backend, kv_cache_dtype=case.cache, **flags)
     dtype = getattr(torch, gpu.fp8_dtype if case.cache == "fp8_e4m3" else case.cache)
     rig = Rig(*sglang_posing.build(folder), backend, dtype)
-    settings = Settings(backend=Backend.REFERENCE, over_aiter=case.over_aiter)
-    prologue.check()
-    plan = prologue.fuse(rig.runner, prologue.describe_runner(rig.runner), settings)
+    settings = Settings(backend=Backend.REFERENCE, over_aiter=case.over_aiter, strict=True)
+    plan = rig.fuse(settings)
     options = Options("sglang", kv_cache_dtype=case.cache, attention_backend=backend, aiter=aiter)
     found = {"predicted": verdicts(explain(folder, gpu, options, settings).plan)}
     found["decided"], layout = verdicts(plan), plan.kv_cache()["layout"]
