@@ -76,6 +76,7 @@ def checked(venv, host):
     found = run(programs / "python", "-c", FIND, GROUPS[host], packages, cwd=packages.parent)
     file, installed = json.loads(found)
     assert Path(file).is_relative_to(packages) and installed == ["mlafuse"]
+    assert (packages / f"mlafuse/hosts/{host}/fingerprints.json").is_file()
     return run(programs / "mlafuse", "check", cwd=packages.parent)
 
 

@@ -61,7 +61,7 @@ def after(root, old, new, symbol=FORWARD):
 
 
 def test_a_fingerprint_is_the_same_in_every_python(tmp_path):
-    assert fingerprint(package(tmp_path), FORWARD) == "PINNED"
+    assert fingerprint(package(tmp_path), FORWARD) == "29e8fac38b25c32d"
 
 
 @pytest.mark.parametrize("edit", HARMLESS | CHANGES)
@@ -70,7 +70,7 @@ def test_only_what_can_change_behaviour_counts(tmp_path, edit):
     assert (after(tmp_path, *(HARMLESS | CHANGES)[edit]) == before) == (edit in HARMLESS)
 
 
-@pytest.mark.parametrize(("name", "old", "new"), [("LIMIT", "16", "32"), ("helper", "else", "no")])
+@pytest.mark.parametrize(("name", "old", "new"), [("LIMIT", "16", "32"), ("helper", "where", "how")])
 def test_constants_and_imports_have_one_too(tmp_path, name, old, new):
     before = fingerprint(package(tmp_path), f"host.layers:{name}")
     assert None is not before != after(tmp_path, old, new, f"host.layers:{name}")

@@ -20,7 +20,7 @@ def _survey(root):
     from mlafuse.hosts.vllm.linears import kernel_of
 
     results = {}
-    config, model = vllm_on_cpu.load(Path(root, "longcat"), changes=LONGCAT)
+    config, model = vllm_on_cpu.load(Path(root, "longcat"), layers=2, changes=LONGCAT)
     with vllm_on_cpu.serving(config):
         plan = vllm_on_cpu.fuse(model, config)
         results["longcat"] = [vllm_on_cpu.fused(plan, it) for it in range(len(plan.layers))]
