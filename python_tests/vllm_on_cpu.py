@@ -1,4 +1,4 @@
-"""Real vLLM layers that compute on the CPU while vLLM poses as a GPU. Call `posing.pose_as_*` first.
+"""Real vLLM layers that compute on the CPU, once `posing` has made vLLM see a GPU.
 
 Only the host's compiled kernels are stood in for, by the same sums in PyTorch.
 """
@@ -69,7 +69,7 @@ def stand_in_for_kernels():
 
 
 def load(folder, shape="deepseek", weights="bf16", layers=1, changes=None, **arguments):
-    """A config, and a model with seeded weights whose linear layers have had their post-load step."""
+    """A config, and a model with seeded weights whose linears have had their post-load step."""
     from vllm.model_executor.layers.attention import MLAAttention
     from vllm.model_executor.layers.linear import LinearBase
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -225,7 +225,9 @@ def forward(config, model, tokens, decodes):
         hidden, outputs = hidden.bfloat16(), []
         with set_forward_context(dict.fromkeys(slots, metadata), config, slot_mapping=slots):
             for decoder in model.model.layers:
-                hook = decoder.self_attn.register_forward_hook(lambda *it: outputs.append(it[2] + 0))
+                hook = decoder.self_attn.register_forward_hook(
+                    lambda *it: outputs.append(it[2] + 0)
+                )
                 hidden, residual = decoder(torch.arange(tokens), hidden, residual)
                 hook.remove()
     return torch.stack(outputs), calls

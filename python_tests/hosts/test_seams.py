@@ -70,7 +70,9 @@ def test_only_what_can_change_behaviour_counts(tmp_path, edit):
     assert (after(tmp_path, *(HARMLESS | CHANGES)[edit]) == before) == (edit in HARMLESS)
 
 
-@pytest.mark.parametrize(("name", "old", "new"), [("LIMIT", "16", "32"), ("helper", "where", "how")])
+@pytest.mark.parametrize(
+    ("name", "old", "new"), [("LIMIT", "16", "32"), ("helper", "where", "how")]
+)
 def test_constants_and_imports_have_one_too(tmp_path, name, old, new):
     before = fingerprint(package(tmp_path), f"host.layers:{name}")
     assert None is not before != after(tmp_path, old, new, f"host.layers:{name}")

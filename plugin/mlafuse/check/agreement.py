@@ -31,7 +31,7 @@ def tolerance(quants: Iterable[Quant], fp8_cache: bool = False) -> float:
 def disagreement(
     fused: Mapping[str, Tensor], host: Mapping[str, Tensor], allowed: float
 ) -> str | None:
-    """How the first result that differs does so. Results are [tokens, ...] or [tokens, heads, :]."""
+    """How the first unlike result differs. Results are [tokens, ...] or [tokens, heads, :]."""
     for name in sorted(fused.keys() ^ host.keys()):
         return f"it makes no {name}" if name in host else f"the host makes no {name}"
     for name, want in host.items():

@@ -42,7 +42,9 @@ def fuse(
 
     possible = decided((), backends.installed_kernels()).enabled
     unknown = []
-    for seam, place in ranks.gather((it for it in changed if it.fusions & possible), groups).items():
+    for seam, place in ranks.gather(
+        (it for it in changed if it.fusions & possible), groups
+    ).items():
         if settings.strict:
             raise StartupError(f"MLAFUSE_STRICT=1, and {place}{seam.reason}")
         names = ", ".join(fusion for fusion in Fusion if fusion in seam.fusions & possible)

@@ -74,7 +74,10 @@ class Host:
                 if release not in seam.not_in
             }
             having = [it for it in differing if any(map(recorded[it].get, seam.symbols))]
-            nearest = min(having if in_use and having else differing, key=lambda release: len(differing[release]))
+            nearest = min(
+                having if in_use and having else differing,
+                key=lambda release: len(differing[release]),
+            )
             if differing[nearest]:
                 yield seam, nearest, differing[nearest]
 

@@ -83,9 +83,9 @@ def _fused_model(gpu, quantization, backend, eager):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
-    from vllm_on_cpu import hook_unproven
     from mlafuse.ops import library
     from mlafuse.settings import Settings
+    from vllm_on_cpu import hook_unproven
 
     folder = write(tempfile.mkdtemp(), model(quantization, **SMALL))
     options = {"max_model_len": 256, "max_num_seqs": 4, "attention_backend": "TRITON_MLA"}

@@ -181,7 +181,7 @@ def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
         "calls": [[each[1] for each in got], [each[1] for each in want]],
         "warnings": warnings,
         "strictly": strictly,
-        "allowed": plan.by_pattern and compilation.allowed_norms(config) or [],
+        "allowed": compilation.allowed_norms(config),
     }
 
 

@@ -59,7 +59,9 @@ def logs(tmp_path_factory):
     own = {"changed function": with_changed_method(folder, FORWARD, "positions = positions * 3")}
     with ThreadPoolExecutor(len(FAULTS)) as pool:
         yield {
-            name: pool.submit(run_in_subprocess, _start, model, name, env=common | own.get(name, {}))
+            name: pool.submit(
+                run_in_subprocess, _start, model, name, env=common | own.get(name, {})
+            )
             for name in FAULTS
         }
 

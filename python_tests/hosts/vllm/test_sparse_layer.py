@@ -128,7 +128,6 @@ def compare(root):
     posing.pose_as_cuda(90)
     from vllm.config import set_current_vllm_config
 
-
     vllm_on_cpu.stand_in_for_kernels()
     errors = {}
     for name in MODELS:

@@ -57,7 +57,9 @@ def plain(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Ten
     return ops.norm_quant(x, weight, eps, "none", residual)[0]
 
 
-def emitter(form: Activation, takers: Sequence[Any], others: Sequence[Any], edits: Edits) -> Emitter:
+def emitter(
+    form: Activation, takers: Sequence[Any], others: Sequence[Any], edits: Edits
+) -> Emitter:
     """A norm that makes `form` for the linear layers `takers`, and 16 bits for `others`."""
     name, lead, given = str(form), takers[0], _GIVEN_SCALES.get(form.quant)
     kernel, flat = kernel_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again

@@ -211,7 +211,9 @@ def _before_nan_to_num(node: fx.Node) -> fx.Node:
         tests.append(inner.all_input_nodes[0])
         inner = inner.all_input_nodes[-1]
     patterns: list[Any] = [(aten.isnan.default, "x")]
-    for operand, end in itertools.product(("x", (_cast, "x", torch.float32)), (-math.inf, math.inf)):
+    for operand, end in itertools.product(
+        ("x", (_cast, "x", torch.float32)), (-math.inf, math.inf)
+    ):
         patterns.append((aten.eq.Scalar, operand, end))
     known = all(any(match(test, each, {"x": inner}) for each in patterns) for test in tests)
     return inner if known else node

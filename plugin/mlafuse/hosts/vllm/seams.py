@@ -110,7 +110,9 @@ _DENSE_SEAMS = [
     Seam(
         AROUND_ATTENTION,
         {
-            f"{_LAYERS}.rotary_embedding.base": _of("RotaryEmbedding", *_FORWARDS, "forward_static"),
+            f"{_LAYERS}.rotary_embedding.base": _of(
+                "RotaryEmbedding", *_FORWARDS, "forward_static"
+            ),
             f"{_LAYERS}.rotary_embedding.deepseek_scaling_rope": _of(
                 "DeepseekScalingRotaryEmbedding", *_FORWARDS, "forward_static"
             ),
@@ -122,7 +124,12 @@ _DENSE_SEAMS = [
     ),
     Seam(
         frozenset({Fusion.DECODE_QUERY}),
-        {_MLA: [*_of("MLAAttention", "forward_impl", "_prepare_mqa_query"), "_DecodeConcatQuantFP8"]},
+        {
+            _MLA: [
+                *_of("MLAAttention", "forward_impl", "_prepare_mqa_query"),
+                "_DecodeConcatQuantFP8",
+            ]
+        },
         _DENSE,
     ),
     Seam(_QUANTISING, {f"{_LAYERS}.mla": [f"{_DENSE}.forward"]}, f"hooked {_DENSE}"),

@@ -29,7 +29,11 @@ _SIDE_BY_SIDE_TOKENS = 32
 
 
 def fuse_forward(
-    layer: Any, layout: CacheLayout, q_norm_quantises: bool, projections: Projections | None, edits: Edits
+    layer: Any,
+    layout: CacheLayout,
+    q_norm_quantises: bool,
+    projections: Projections | None,
+    edits: Edits,
 ) -> None:
     """Send a layer's forward pass through our ops."""
     norm = layer.q_a_layernorm

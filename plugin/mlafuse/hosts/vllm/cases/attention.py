@@ -92,7 +92,9 @@ def sparse(decoder: Any, plan: LayerPlan, batch: Batch, step: Step) -> Results:
         output.zero_()
 
     cache, slots = batch.cache(layout, latent, layer.qk_rope_head_dim), batch.slots()
-    selection = layer.topk_indices_buffer.new_zeros(batch.tokens, layer.topk_indices_buffer.shape[1])
+    selection = layer.topk_indices_buffer.new_zeros(
+        batch.tokens, layer.topk_indices_buffer.shape[1]
+    )
     index_cache = cache.new_zeros(batch.pages, PAGE_SIZE, TOKEN_BYTES, dtype=torch.uint8)
     all_slots = {layer.layer_name: slots}
     if indexer is not None:

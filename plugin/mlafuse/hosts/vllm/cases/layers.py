@@ -20,9 +20,7 @@ from mlafuse.settings import Fusion
 _NORMS = (Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT)
 
 
-def cases(
-    decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device
-) -> Iterator[Case]:
+def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device) -> Iterator[Case]:
     """For each layer: all of its prologue if that is hooked, or else each hooked norm by itself.
 
     Without `rope_store`, the host's forward pass may gather keys or write to buffers of its own.
