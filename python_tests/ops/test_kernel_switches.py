@@ -1,6 +1,7 @@
 """BATCHES and the trials reach every kernel that csrc's own thresholds can pick."""
 
 import itertools
+import os
 import time
 from dataclasses import replace
 from unittest.mock import patch
@@ -235,8 +236,9 @@ def test_the_start_up_trials_pass_within_two_seconds():
     """The first process only fills the caches of the file system and of the driver."""
     if library.gpu_of(GPU) != GPUS["sm90"]:
         pytest.skip("these trials include Hopper's fused projections")
+    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
     for heads in 128, 16:
-        report, peak = run_in_subprocess(_time_the_start_up_trials, heads)
+        report, peak = run_in_subprocess(_time_the_start_up_trials, heads, env=visible)
         print(f"{heads} heads, {peak >> 20} MiB at most", *report, sep="\n")
         assert [each for each in report if each[2]] == []
     assert sum(each[1] for each in report) < 2
