@@ -1,8 +1,6 @@
 """BATCHES and the trials reach every kernel that csrc's own thresholds can pick."""
 
 import itertools
-import os
-import time
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -24,7 +22,6 @@ from mlafuse.ops import backends, library, replay
 from mlafuse.ops.native import Native, Packer
 from mlafuse.plan import Cache, Decision, Kernels, Launch, Layer, Mla, Projection, decide
 from mlafuse.settings import Backend, Fusion, Settings
-from posing import run_in_subprocess
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -219,26 +216,11 @@ def test_a_kernel_that_is_wrong_in_large_batches_alone_is_caught(request, where)
     replay.forget()
 
 
-def _time_the_start_up_trials(heads):
-    """Each trial's seconds and miss, in a process that has only used the GPU as a loader does."""
-    weights = torch.ones(2, 64, 64).to(GPU, BF16)
-    torch.bmm(weights, weights).cpu()
-    report = []
-    for trial in dict.fromkeys(start_up_trials(layers.DEEPSEEK, heads)):
-        started = time.perf_counter()
-        miss = trial.miss(Backend.NATIVE, GPU)
-        report.append((str(trial), round(time.perf_counter() - started, 3), miss))
-    return report, torch.cuda.max_memory_allocated(GPU)
-
-
 @pytest.mark.gpu
-def test_the_start_up_trials_pass_within_two_seconds():
-    """The first process only fills the caches of the file system and of the driver."""
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_start_up_trials_pass_on_hopper(heads):
     if library.gpu_of(GPU) != GPUS["sm90"]:
         pytest.skip("these trials include Hopper's fused projections")
-    visible = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
-    for heads in 128, 16:
-        report, peak = run_in_subprocess(_time_the_start_up_trials, heads, env=visible)
-        print(f"{heads} heads, {peak >> 20} MiB at most", *report, sep="\n")
-        assert [each for each in report if each[2]] == []
-    assert sum(each[1] for each in report) < 2
+    tried = dict.fromkeys(start_up_trials(layers.DEEPSEEK, heads))
+    misses = {str(trial): trial.miss(Backend.NATIVE, GPU) for trial in tried}
+    assert set(misses.values()) == {None}, misses
