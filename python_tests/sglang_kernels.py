@@ -112,9 +112,10 @@ def stand_ins(decoder, absorb):
         "materialize_bpreshuffle_fp8_scale_tuple": lambda normed: normed,
     }
     by_module = {
-        f"{_METHODS}.forward_mha": {"concat_and_cast_mha_k_triton": _join, "concat_mla_k": (
-            lambda k, k_nope, k_rope: _join(k, k_nope, k_rope)
-        )},
+        f"{_METHODS}.forward_mha": {
+            "concat_and_cast_mha_k_triton": _join,
+            "concat_mla_k": (lambda k, k_nope, k_rope: _join(k, k_nope, k_rope)),
+        },
         f"{_METHODS}.forward_mha_rocm": aiters | {"concat_and_cast_mha_k_triton": _join},
         f"{_METHODS}.forward_mla_rocm": aiters
         | {

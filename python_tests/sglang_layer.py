@@ -310,31 +310,41 @@ class Rig:
         rows = norm(latent, layer.kv_a_layernorm), _rotated(rope[:, None], layer.rotary_emb)[:, 0]
         return latents, (nope, _rotated(rotated, layer.rotary_emb)), rows
 
-    @torch.no_grad()
-    def errors(self, mode, layout, only_latents=False):
-        """How far each result lies from plain arithmetic, and who wrote the cache how often."""
+    def _hidden(self):
+        size = len(SLOTS), self.layer.hidden_size
+        return torch.randn(size, generator=torch.Generator().manual_seed(1)).bfloat16()
+
+    def results(self, mode, only_latents=False):
+        """The A projection's output, the attention kernel's query, and the cache's rows."""
         from sglang.srt.layers.layer_boundary import get_attn_tp_context
 
-        hidden, batch = (
-            torch.randn(len(SLOTS), self.layer.hidden_size).bfloat16(),
-            self.batch(mode),
-        )
-        latents, (nope, rotated), rows = self._expected(hidden)
+        batch, cache = self.batch(mode), self.pool.get_key_buffer(0)
         self.writes.clear()
-        cache = self.pool.get_key_buffer(0)
         cache.view(torch.uint8).zero_()
         with self.serving():
             form = self.decoder._resolve_gfx95_quant_format()
-            normed = self.decoder.attn_boundary.prepare(hidden.clone(), batch, quant_format=form)
-            found = {"latents": (get_attn_tp_context().fetch_qkv_latent().clone(), latents)}
-            if not only_latents:
-                query = self._query(normed, batch)
-                if query.shape[-1] == 576:
-                    nope = self._absorb(nope).transpose(0, 1)
-                stored = [each[SLOTS] for each in read_cache(_bytes(cache, layout), layout, 512)]
-                found |= {"query": (query[..., :-64], nope), "rotated": (query[..., -64:], rotated)}
-                found |= {"latent": (stored[0], rows[0]), "rope": (stored[1], rows[1])}
-        return {name: relative_error(*pair) for name, pair in found.items()}, dict(self.writes)
+            normed = self.decoder.attn_boundary.prepare(self._hidden(), batch, quant_format=form)
+            found = {"latents": get_attn_tp_context().fetch_qkv_latent().clone()}
+            if only_latents:
+                return found
+            query = self._query(normed, batch)
+        if cache.shape[-1] == CacheLayout.DS_MLA.row_bytes(512, 64):
+            latent, rope = read_cache(cache.view(torch.uint8), CacheLayout.DS_MLA, 512)
+        else:
+            latent, rope = read_cache(cache, CacheLayout.PLAIN, 512)
+        found |= {"query": query[..., :-64], "rotated": query[..., -64:]}
+        return found | {"latent": latent[SLOTS], "rope": rope[SLOTS]}
+
+    @torch.no_grad()
+    def errors(self, mode, only_latents=False):
+        """How far each result lies from plain arithmetic, and who wrote the cache how often."""
+        found = self.results(mode, only_latents)
+        latents, (nope, rotated), (latent, rope) = self._expected(self._hidden())
+        if "query" in found and found["query"].shape[-1] == 512:
+            nope = self._absorb(nope).transpose(0, 1)
+        want = {"latents": latents, "query": nope, "rotated": rotated}
+        want |= {"latent": latent, "rope": rope}
+        return {name: relative_error(found[name], want[name]) for name in found}, dict(self.writes)
 
     def _query(self, normed, batch):
         """What the attention kernel is given."""
@@ -349,7 +359,3 @@ class Rig:
         if query.numel() == len(SLOTS) * self.layer.num_local_heads * 512:
             return torch.cat([query.float(), names["q_rope"].float()], -1)
         return query.reshape(len(SLOTS), -1, 576).float()
-
-
-def _bytes(cache, layout):
-    return cache.view(torch.uint8) if layout == CacheLayout.DS_MLA else cache

@@ -93,6 +93,17 @@ def install_as_a_later_version():
     DeepseekV2AttentionMLA.init_mla_fused_rope_rocm_forward = lambda _: None
 
 
+def install_with_an_odd_rank():
+    """As `install_as_a_later_version` on the second rank, and as `install` on the first."""
+    install()
+    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
+
+    init = DeepseekV2AttentionMLA.init_mla_fused_rope_rocm_forward
+    DeepseekV2AttentionMLA.init_mla_fused_rope_rocm_forward = lambda layer: (
+        None if torch.distributed.get_rank() else init(layer)
+    )
+
+
 def _use_gloo():
     """The collectives and copies of SGLang's CPU build, without its shared-memory kernels."""
     from sglang.srt.distributed import bootstrap, parallel_state

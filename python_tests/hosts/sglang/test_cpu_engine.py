@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from importlib.metadata import version
 
 import pytest
 
@@ -68,9 +69,9 @@ def start(folder, name, environment, prepare=sglang_on_cpu.install, **arguments)
     return contextlib.closing(SglangEngine(*given, **ARGUMENTS | arguments))
 
 
-def run_variants(folder):
+def run_variants(folder, **settings):
     """Each variant's log-probabilities and log."""
-    saving = {"MLAFUSE_PLAN_FILE": str(folder / "plan")}
+    saving = {"MLAFUSE_PLAN_FILE": str(folder / "plan")} | settings
     with contextlib.ExitStack() as stack:
         engines = {
             "stock": stack.enter_context(start(folder, "stock", {})),
@@ -110,7 +111,9 @@ def test_so_do_the_fused_projections(tmp_path):
 def test_the_adapter_decides_what_explain_predicts(runs, folder):
     fused = fused_layers(runs["mlafuse"][1])
     assert fused == dict.fromkeys(FUSED, LAYERS)
-    saved = json.loads((folder / "plan").read_text())["layers"][0]["fusions"]
+    plan = json.loads((folder / "plan").read_text())
+    assert plan["host_version"] == version("sglang")
+    saved = plan["layers"][0]["fusions"]
     assert {name for name in saved if saved[name]["enabled"]} == FUSED
     assert fused == predicted_layers(folder, GPUS["sm90"], ARGUMENTS, backend=Backend.REFERENCE)
 
@@ -139,6 +142,16 @@ def test_a_version_whose_layers_differ_serves_as_stock(runs, folder):
     assert set(distances(runs["stock"][0], answers).values()) == {0}
     [warning] = re.findall(r"mlafuse \d.*", (folder / "later").read_text())
     assert re.search("fuses nothing: .* has no attribute 'rocm_fused_decode_mla'", warning)
+
+
+def test_all_ranks_stand_down_when_one_cannot_describe_its_layers(runs, folder):
+    lenient, prepare = REFERENCE | {"MLAFUSE_STRICT": "0"}, sglang_on_cpu.install_with_an_odd_rank
+    with start(folder, "odd rank", lenient, prepare, tp_size=2) as engine:
+        assert_nearer_than_a_16_bit_cache(engine.call(log_probabilities, CASES), runs)
+    warnings = re.findall(r"mlafuse \d.*", (folder / "odd rank").read_text())
+    assert len(warnings) == 2
+    assert all(re.search("fuses nothing: .*'rocm_fused_decode_mla'", each) for each in warnings)
+    assert any("on rank 1, " in each for each in warnings)
 
 
 def test_pool_and_staging_buffer_together_fill_the_hosts_budget(runs):

@@ -48,7 +48,7 @@ RIVALS = {
     "nothing": set(),
     "replaced the input norm": {"input_norm_quant"},
     "hooked the q norm": {"q_norm_quant", "projections"},
-    "hooked q_b_proj": {"projections"},
+    "hooked q_b_proj": {"q_norm_quant", "projections"},
     "hooked the RoPE": AROUND_ATTENTION,
     "replaced the keys' join": {"concat_k"},
     "registered a hook": NORMS | AROUND_ATTENTION,
@@ -104,7 +104,6 @@ def describe_everything(folders):
             quantisation = config.quantization and get_quant_config(config, LoadConfig(), mapping)
             built = DeepseekV3ForCausalLM(config.hf_config, quantisation)
         ((_, decoder),) = describe.decoders(built)
-        decoder.self_attn.attn_mqa.k_scale = None  # on this device it has no value
         layer = described(decoder, config)
         found[name] = repr((layer.inputs, layer.mla.q_b_proj, layer.mla.shape))
         found[f"{name} norms"] = [each.reason for each in layer.obstacles if "norm" in each.reason]

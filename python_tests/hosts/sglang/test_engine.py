@@ -16,6 +16,7 @@ from mlafuse.hardware import GPUS
 from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
+from sglang_faults import after_the_proof, load_key_scales
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -92,6 +93,8 @@ LAUNCHES |= {
     "hicache": variation("fa3", HICACHE, script=EVICTING),
     "hicache-sparse": variation("sparse", HICACHE, script=EVICTING),
     "offload": variation("fa3", {"cpu_offload_gb": 1}, fused=ALL - {"concat_k", "projections"}),
+    # Its stock engines have no k_scale, with which they would be wrong.
+    "k-scale": variation("flashmla", in_scheduler=partial(load_key_scales, 0.25)),
     "mtp-flashmla": speculating("experts", FP8 | FLASHMLA, ALL),
     "mtp-flashinfer": speculating("experts", FP8 | FLASHINFER, ALL - {"gather_kv"}),
     "sparse-sharing": Launch("sharing", {}, SPARSE - {"indexer", "store_kv"}),
@@ -104,13 +107,18 @@ LAUNCHES |= {
         "scaling", FP8 | TRITON | {"fp8_gemm_runner_backend": "triton"}, ALL - {"gather_kv"}
     ),
 }
+
+
+def unseen(like, plant, *arguments):
+    """A fault that comes after the start-up proof, which would have caught it."""
+    return variation(like, in_scheduler=partial(after_the_proof, partial(plant, *arguments)))
+
+
 FAULTS = {
-    "wrong-rope": variation("fa3", in_scheduler=partial(forcing.break_rope, "rope_store")),
-    "wrong-scale": variation("fa3", in_scheduler=forcing.break_a_scale),
-    "wrong-projections": variation(
-        "fa3", in_scheduler=partial(forcing.break_rope, "decode_prologue")
-    ),
-    "wrong-indexer": variation("sparse", in_scheduler=partial(forcing.break_rope, "indexer")),
+    "wrong-rope": unseen("fa3", forcing.break_rope, "rope_store"),
+    "wrong-scale": unseen("fa3", forcing.break_a_scale),
+    "wrong-projections": unseen("fa3", forcing.break_rope, "decode_prologue"),
+    "wrong-indexer": unseen("sparse", forcing.break_rope, "indexer"),
 }
 DETERMINISTIC = Launch(
     "block", FP8 | FA3 | {"enable_deterministic_inference": True}, {"store_kv", "gather_kv"}

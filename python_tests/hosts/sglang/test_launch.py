@@ -6,6 +6,7 @@ import signal
 import socket
 import subprocess
 import sys
+from importlib.metadata import version
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ pytestmark = pytest.mark.sglang
 SERVE = [str(Path(sys.executable).with_name("sglang")), "serve"]
 MODULE = [sys.executable, "-m", "sglang.launch_server"]
 ENGINE = [sys.executable, "-c", "import sglang; sglang.Engine(model_path='dummy')"]
-ADAPTER = "mlafuse.hosts.sglang.adapter"
+ADAPTER = "mlafuse.hosts.sglang.switch"
 ARGUMENTS = "sglang.srt.server_args.ServerArgs"
 
 
@@ -64,7 +65,7 @@ def launch(command, root, until="The server is fired up", **env):
 def test_the_flag_reaches_the_scheduler_which_reports_once(root):
     status, output = launch([*MODULE, *server_arguments(root / "block")], root)
     assert status is None, output
-    assert output.count(f"mlafuse {__version__} in sglang on cpu") == 1, output
+    assert output.count(f"mlafuse {__version__} in sglang {version('sglang')} on cpu") == 1, output
     assert "FP8 MoE back end: triton" in output
 
 
@@ -106,15 +107,14 @@ def switch_on_in_steps():
 
     from sglang.srt.model_executor.model_runner import ModelRunner
 
-    from mlafuse.hosts.faults import Part
     from mlafuse.hosts.patching import installed
-    from mlafuse.hosts.sglang import adapter, moe
+    from mlafuse.hosts.sglang import moe, switch
     from mlafuse.settings import Settings
 
     def enable(**env):
-        adapter.enable.cache_clear()
+        switch.enable.cache_clear()
         stopped = None
-        with patch.dict(os.environ, env), patch.object(adapter.logger, "warning") as warning:
+        with patch.dict(os.environ, env), patch.object(switch.logger, "warning") as warning:
             try:
                 prepare_server_args(["--model-path", "dummy", "--enable-mlafuse"])
             except SystemExit as error:
@@ -126,16 +126,6 @@ def switch_on_in_steps():
         seen["changed"] = enable()
         seen["changed, strict"] = enable(MLAFUSE_STRICT="1")
     seen["real"] = enable()
-
-    from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
-    from sglang.srt.runtime_context import SpawnRanks, publish
-    from sglang.srt.server_args import ServerArgs
-
-    publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", ranks=SpawnRanks(0))
-    layers = Part("fuses nothing", Settings(), adapter.logger)
-    seen["layer hooks"] = [bool(layers.attempt(adapter._prologue))]
-    with patch.object(DeepseekV2AttentionMLA, "project_mla_values", lambda self, other: None):
-        seen["layer hooks"].append(bool(layers.attempt(adapter._prologue)))
     return seen
 
 
@@ -163,10 +153,6 @@ def test_a_failed_hook_leaves_the_host_stock_with_a_warning(seen):
 
 def test_strict_refuses_to_start_after_a_failed_hook(seen):
     assert "no function ModelRunner.init_attention_backends" in seen["changed, strict"]["stopped"]
-
-
-def test_no_layer_is_hooked_once_a_method_of_the_host_has_changed(seen):
-    assert seen["layer hooks"] == [True, False]
 
 
 def test_strict_refuses_to_start_with_nothing_fused(root):

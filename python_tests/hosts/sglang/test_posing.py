@@ -123,13 +123,13 @@ def run_case(gpu, aiter, case, folder):
     plan = rig.fuse(settings)
     options = Options("sglang", kv_cache_dtype=case.cache, attention_backend=backend, aiter=aiter)
     found = {"predicted": verdicts(explain(folder, gpu, options, settings).plan)}
-    found["decided"], layout = verdicts(plan), plan.kv_cache()["layout"]
+    found["decided"] = verdicts(plan)
     # On gfx950, what is left to AITER is most of the layer, and none of ours follows it.
     aiters = aiter and gpu.architecture == "gfx950" and not case.over_aiter
     modes = ["DECODE", "EXTEND"] + ["TARGET_VERIFY"] * (backend in ("trtllm_mla", "dsa"))
     if aiters and rig.decoder._resolve_gfx95_quant_format():
         modes = []
-    found["runs"] = {mode: rig.errors(mode, layout, only_latents=aiters) for mode in modes}
+    found["runs"] = {mode: rig.errors(mode, only_latents=aiters) for mode in modes}
     return found | {"quantised": sorted(rig.quantised_by_us)}
 
 

@@ -19,7 +19,9 @@ def replaced(owner: Any, *methods: str) -> str | None:
 
 def watched(module: Any) -> str | None:
     """The same for a module that we would stop calling, or call with other results."""
-    if any(map(_is_foreign, (*module._forward_hooks.values(), *module._forward_pre_hooks.values()))):
+    if any(
+        map(_is_foreign, (*module._forward_hooks.values(), *module._forward_pre_hooks.values()))
+    ):
         return f"another plugin has hooked {type(module).__name__}"
     return replaced(module, "forward", *_KERNELS)
 

@@ -41,7 +41,9 @@ def hold_at_one(runner: Any, log: logging.Logger) -> None:
             if scaled:
                 log.info("mlafuse ignores k_scale in %d layers: the cache is unscaled", scaled)
     except Exception as error:  # Another version can differ in any way.
-        reason = f"SGLang would scale keys that it stores unscaled, and k_scale is not held: {error}"
+        reason = (
+            f"SGLang would scale keys that it stores unscaled, and k_scale is not held: {error}"
+        )
         if scaled:
             raise StartupError(f"mlafuse: this checkpoint has a k_scale. {reason}") from error
         log.warning("mlafuse: do not load a k_scale other than 1. %s", reason)

@@ -27,7 +27,12 @@ def with_pair(normed: Any, pair: Pair | None) -> Any:
 
 
 def fuse_norm(
-    norm: Any, form: Activation, takers: Sequence[Any], edits: Edits, shared: bool, shared_up_to: int
+    norm: Any,
+    form: Activation,
+    takers: Sequence[Any],
+    edits: Edits,
+    shared: bool,
+    shared_up_to: int,
 ) -> None:
     """Make `norm` emit `form` for the linear layers `takers`.
 

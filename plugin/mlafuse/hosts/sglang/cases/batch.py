@@ -24,7 +24,7 @@ _KERNEL_PAGE = 64  # FlashMLA and the indexer view any pool in such pages.
 _KEPT_ROWS = 256
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Batch:
     """`tokens` tokens for a runner: as many requests that decode, or one prompt."""
 
