@@ -1,6 +1,6 @@
 """PyTorch in place of the kernels that a posing SGLang calls around its GEMMs.
 
-Each does what its kernel is documented to. None uses the code of the hooks that it is there to test.
+Each does what its kernel is documented to. None uses the hooks that it is there to test.
 """
 
 import sys

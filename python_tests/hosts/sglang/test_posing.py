@@ -48,7 +48,7 @@ class Case(NamedTuple):
     flags: dict | None = None
 
 
-# By the GPU, and whether AITER is on. Every back end but flashinfer and flashmla is the GPU's default.
+# By the GPU, and whether AITER is on. All but flashinfer and flashmla are the GPU's defaults.
 CASES = {
     ("sm90", False): [
         Case("v3.2", "dsa fa3", f"{NORMS} {PLAIN} indexer", cache="bfloat16", flags=EAGLE),

@@ -45,7 +45,7 @@ _SPARSE_KERNELS = {
 
 @dataclass(frozen=True)
 class Description:
-    """What a runner has built. `changed` has the seams that it uses and that are not as recorded."""
+    """What a runner has built. `changed` has the seams in use that are not as recorded."""
 
     launch: Launch
     layers: dict[Any, Layer]  # by decoder layer

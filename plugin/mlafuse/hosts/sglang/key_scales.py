@@ -26,15 +26,16 @@ def hold_at_one(runner: Any, log: logging.Logger) -> None:
 
     Raises StartupError if a layer has another scale and cannot be made to.
     """
-    layers = [
-        child
-        for module in runner.model.modules()
-        if hasattr(module, "kv_lora_rank")
-        for child in module.children()
-        if getattr(child, "k_scale", None) is not None
-    ]
-    scaled = sum(map(_is_scaled, layers))
+    scaled = 0
     try:
+        layers = [
+            child
+            for module in runner.model.modules()
+            if hasattr(module, "kv_lora_rank")
+            for child in module.children()
+            if getattr(child, "k_scale", None) is not None
+        ]
+        scaled = sum(map(_is_scaled, layers))
         if layers and runner.token_to_kv_pool.dtype in _UNSCALED:
             for layer in layers:
                 _hold(layer, runner.token_to_kv_pool.device)

@@ -47,13 +47,14 @@ def _of_layer(
         return [describe_projection("", each, dtype).quant for each in linears]
 
     readers = {fusion: quants(*describe.readers(layer, fusion).values()) for fusion in NORMS}
-    # No kernel of a prompt's is chosen by a size that the fused projections would take.
+    # Decode batches reach every kernel, so the shortest and longest of these do for prompts.
     longer = [each for each in sizes if each.tokens > MAX_TOKENS] or sizes
     prompts = [replace(each, is_prompt=True) for each in dict.fromkeys([longer[0], longer[-1]])]
     if Fusion.ROPE_STORE in on:
         narrowed = mla.cache.layout != CacheLayout.PLAIN or layer.w_kc.dtype != dtype
         steps = [quant for each in readers.values() for quant in each]
-        for batch in (*sizes, *prompts):
+        # In a later layer of its kind, the prompt stands for the longer batch.
+        for batch in (*(sizes if len(sizes) > 2 else sizes[:1]), *prompts):
             allowed = tolerance(steps + quants(*[layer.kv_b_proj] * batch.is_prompt), narrowed)
             run = partial(attention.prologue, decoder, plan)
             yield case(on - {Fusion.INDEXER, Fusion.GATHER_KV}, allowed, run, batch)
