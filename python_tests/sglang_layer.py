@@ -217,7 +217,7 @@ class Rig:
         rows = torch.cat([latent, rope], -1)
         if rows.dtype != buffer.dtype:
             rows = rows.to(self.pool.dtype).view(buffer.dtype)
-        buffer[slots] = rows
+        buffer[slots] = rows.view(len(slots), 1, -1)
 
     @contextlib.contextmanager
     def _kernels(self):

@@ -36,7 +36,8 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
     """The layer's own `forward_prepare` and `forward_core`, by whichever path SGLang picks."""
     assert plan.layer.mla
     layer, layout = decoder.self_attn, CacheLayout(plan.layer.mla.cache.layout)
-    forward_batch, seen = batch.for_host(), {}
+    forward_batch = batch.for_host()
+    seen: _Seen = {}
     with batch.running([decoder.input_layernorm, layer]) as scratch:
         cache = batch.lend_cache(scratch)
         hidden = batch.rows(plan.layer.hidden_size, seed=0)

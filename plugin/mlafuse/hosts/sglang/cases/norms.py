@@ -14,7 +14,8 @@ from mlafuse.settings import Fusion
 
 def alone(decoder: Any, plan: LayerPlan, fusion: Fusion, batch: Batch) -> Results:
     """The norm of `fusion`. The q norm reads a slice of the A projection's output."""
-    layer, seen = decoder.self_attn, {}
+    layer = decoder.self_attn
+    seen: dict[str, Tensor] = {}
     with batch.running([decoder.input_layernorm, layer]):
         if fusion == Fusion.INPUT_NORM_QUANT:
             normed = normed_input(decoder, plan, batch, seen)
