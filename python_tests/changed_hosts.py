@@ -2,7 +2,6 @@
 
 import ast
 import os
-import shutil
 
 from mlafuse.hosts.fingerprints import package_folder
 
@@ -13,13 +12,17 @@ def with_changed_method(root, symbol, statement):
     The copy under `root` is made of links, but for that one file.
     """
     module, _, name = symbol.partition(":")
-    package, (owner, method) = module.partition(".")[0], name.split(".")
-    shutil.copytree(package_folder(package), root / package, copy_function=os.symlink)
-    file = root / f"{module.replace('.', '/')}.py"
-    tree = ast.parse(file.read_bytes())
-    [home] = [each for each in tree.body if getattr(each, "name", None) == owner]
-    [function] = [each for each in home.body if getattr(each, "name", None) == method]
-    function.body[:0] = ast.parse(statement).body
-    file.unlink()
-    file.write_text(ast.unparse(tree))
+    package, *path = f"{module.replace('.', '/')}.py".split("/")
+    source, copy = package_folder(package), root / package
+    for part in path:
+        copy.mkdir(parents=True)
+        for entry in source.iterdir():
+            if entry.name not in (part, "__pycache__"):
+                (copy / entry.name).symlink_to(entry)
+        source, copy = source / part, copy / part
+    found = tree = ast.parse(source.read_bytes())
+    for part in name.split("."):
+        [found] = [each for each in found.body if getattr(each, "name", None) == part]
+    found.body[:0] = ast.parse(statement).body
+    copy.write_text(ast.unparse(tree))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.getenv("PYTHONPATH")]))}

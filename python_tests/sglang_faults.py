@@ -1,31 +1,9 @@
 """Faults to plant in SGLang or in our hooks, and what the start-up log then says."""
 
-import ast
 import re
 
-from mlafuse.hosts.fingerprints import package_folder
-
-METHODS = "srt/models/deepseek_common/attention_forward_methods"
+METHODS = "sglang.srt.models.deepseek_common.attention_forward_methods"
 WRAPPED_LAYER = 1
-
-
-def changed_host(folder, file, function, statement):
-    """Make `folder` hold an SGLang in whose `file` this `function` begins with `statement`.
-
-    Every other file is a link to the installed one.
-    """
-    source, copy = package_folder("sglang"), folder / "sglang"
-    for part in file.split("/"):
-        copy.mkdir(parents=True)
-        for entry in source.iterdir():
-            if entry.name not in (part, "__pycache__"):
-                (copy / entry.name).symlink_to(entry)
-        source, copy = source / part, copy / part
-    tree = ast.parse(source.read_text())
-    (found,) = (it for it in ast.walk(tree) if getattr(it, "name", None) == function)
-    found.body[:0] = ast.parse(statement).body
-    copy.write_text(ast.unparse(tree))
-    return folder
 
 
 def misplace_scales(width):

@@ -1,11 +1,10 @@
 """What must hold on any release of SGLang, as `scripts/try-host` asks: stock's results, always, and
 every fusion on, unless a function that it bypasses has changed."""
 
-import os
-
 import pytest
 
 import sglang_faults as faults
+from changed_hosts import with_changed_method
 from checkpoint.configs import write
 from hosts.sglang import test_cpu_engine as on_cpu
 from hosts.sglang.test_posing import MODELS
@@ -22,7 +21,7 @@ LAUNCHES = {
     "v3.2": ("dsa flashmla_kv", PROLOGUE | OTHERS | {"indexer"}),
     "glm-5": ("dsa flashmla_kv", PROLOGUE | OTHERS),
 }
-CHANGE = f"{faults.METHODS}/forward_mla.py", "prepare_mla_qkv", "q_pe, k_pe = -q_pe, -k_pe"
+BYPASSED = f"{faults.METHODS}.forward_mla:DeepseekMLAForwardMixin.prepare_mla_qkv"
 # Rounding twice to FP8 and twice before a GEMM. A step that is left out would be off by about 1.
 LIMIT = 0.08
 
@@ -62,9 +61,9 @@ def installed(folders):
 
 @pytest.fixture(scope="module")
 def changed(folders, tmp_path_factory):
-    copy = faults.changed_host(tmp_path_factory.mktemp("host"), *CHANGE)
-    path = os.pathsep.join(filter(None, [str(copy), os.environ.get("PYTHONPATH")]))
-    return run_in_subprocess(beside_stock, folders, env={"PYTHONPATH": path})
+    root = tmp_path_factory.mktemp("host")
+    environment = with_changed_method(root, BYPASSED, "q_pe, k_pe = -q_pe, -k_pe")
+    return run_in_subprocess(beside_stock, folders, env=environment)
 
 
 @pytest.fixture(scope="module")

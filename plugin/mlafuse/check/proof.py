@@ -25,6 +25,7 @@ from mlafuse.plan import Obstacle, Plan
 from mlafuse.settings import Fusion
 
 Results = Mapping[str, Tensor]
+_KEPT_ROWS = 256
 # A layer's weights are read by our kernels up to MAX_TOKENS, and by the host's GEMMs above.
 _EVERY_LAYER = (
     max(tokens for tokens in BATCHES if tokens <= MAX_TOKENS),
@@ -81,6 +82,21 @@ def activations(tokens: int, width: int, like: Tensor, seed: int) -> Tensor:
         sizes = torch.rand(tokens, -(-width // span), 1, **options).mul_(3).sub_(1.5).exp2_()
         values *= sizes.expand(-1, -1, span).flatten(1)[:, :width]
     return values.to(like.dtype)
+
+
+def bring_weights(modules: Iterable[torch.nn.Module], device: torch.device, edits: Edits) -> None:
+    """Move offloaded weights to `device` until `edits` closes, as the host does for each layer."""
+    for weight in (each for module in modules for each in module.parameters()):
+        if weight.device.type != device.type:
+            edits.callback(setattr, weight, "data", weight.data)
+            weight.data = weight.data.to(device)
+
+
+def kept(results: Results) -> dict[str, Tensor]:
+    """Copies of evenly spaced rows, so that a large batch's results take little memory."""
+    return {
+        name: rows[:: len(rows) // _KEPT_ROWS * 2 + 1].clone() for name, rows in results.items()
+    }
 
 
 def prove_and_apply(

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,15 +34,6 @@ def check(patches: Iterable[Patch]) -> None:
     """Raise StartupError, naming every target that is missing or has another signature."""
     if faults := [fault for patch in patches if (fault := _fault(patch))]:
         raise StartupError(f"this host is not one that mlafuse can hook: {'; '.join(faults)}")
-
-
-def check_seams(seams: Mapping[Any, Mapping[str, tuple[str, ...]]]) -> None:
-    """As `check`, for functions that we call or override: by owner and name, their parameters."""
-    check(
-        Patch(owner, name, parameters, lambda original: original)
-        for owner, functions in seams.items()
-        for name, parameters in functions.items()
-    )
 
 
 def install(patches: Sequence[Patch]) -> None:

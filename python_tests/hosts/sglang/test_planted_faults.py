@@ -8,6 +8,7 @@ import pytest
 
 import sglang_faults as faults
 import sglang_on_cpu
+from changed_hosts import with_changed_method
 from hosts.sglang import test_cpu_engine as on_cpu
 from models import SHAPES, write_checkpoint
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
@@ -18,7 +19,7 @@ pytestmark = pytest.mark.sglang
 LAYERS = on_cpu.LAYERS
 CASES = {"a batch that the projections take": (3, 0, 19), "a larger one": (20, 0, 5)}
 LENIENT = {"MLAFUSE_STRICT": "0"}
-CHANGE = f"{faults.METHODS}/forward_mha.py", "_concat_and_cast_mha_k", "k_pe = -k_pe"
+BYPASSED = f"{faults.METHODS}.forward_mha:DeepseekMHAForwardMixin._concat_and_cast_mha_k"
 
 
 def on_the_gpu(folder):
@@ -58,9 +59,10 @@ def runs(request, tmp_path_factory):
     width, start = request.param(folder)
     ours = partial(faults.in_turn, faults.wrap_a_linear, partial(faults.misplace_scales, width))
     plants = {"stock": faults.wrap_a_linear, "other": faults.wrap_a_linear, "mlafuse": ours}
+    with_changed_method(folder / "host", BYPASSED, "k_pe = -k_pe")
     with contextlib.ExitStack() as stack:
         path = stack.enter_context(pytest.MonkeyPatch.context())
-        path.syspath_prepend(faults.changed_host(folder / "host", *CHANGE))
+        path.syspath_prepend(folder / "host")
         engines = {name: stack.enter_context(start(name, plants[name])) for name in plants}
         answers = {name: each.call(log_probabilities, CASES) for name, each in engines.items()}
     log, served, _ = (folder / "mlafuse").read_text().partition("Prefill batch")

@@ -15,11 +15,11 @@ from sglang.srt.utils import BumpAllocator
 from torch import Tensor
 
 from mlafuse.check.edits import Edits
-from mlafuse.check.proof import Results
+from mlafuse.check.proof import Results, kept
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.cases import norms
-from mlafuse.hosts.sglang.cases.batch import Batch, kept
+from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.plan import LayerPlan
 from mlafuse.settings import Fusion
 

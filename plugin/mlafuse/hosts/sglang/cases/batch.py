@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,12 +16,11 @@ from torch import Tensor
 
 from mlafuse.check.edits import Edits
 from mlafuse.check.formats import read_cache
-from mlafuse.check.proof import Kinds, activations
+from mlafuse.check.proof import Kinds, activations, bring_weights
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts.sglang import backends, describe
 
 _KERNEL_PAGE = 64  # FlashMLA and the indexer view any pool in such pages.
-_KEPT_ROWS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -116,10 +115,7 @@ class Batch:
                 prefill_attention_backend_str=self.runner.prefill_attention_backend_str,
                 decode_attention_backend_str=self.runner.decode_attention_backend_str,
             )
-            for weight in (each for module in modules for each in module.parameters()):
-                if weight.device.type != self.device.type:  # An offloader lends it to the decoder.
-                    scratch.callback(setattr, weight, "data", weight.data)
-                    weight.data = weight.data.to(self.device)
+            bring_weights(modules, self.device, scratch)
             yield scratch
 
 
@@ -129,10 +125,3 @@ def batches(kinds: Kinds, kind: Any, runner: Any) -> list[Batch]:
     limits = schedule.chunked_prefill_size or 0, schedule.max_running_requests or 0
     most = max(limits) if min(limits) > 0 else max(sizes)
     return [Batch(tokens, runner) for tokens in dict.fromkeys(min(it, most) for it in sizes)]
-
-
-def kept(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of evenly spaced rows, so that a large batch's results take little memory."""
-    return {
-        name: rows[:: len(rows) // _KEPT_ROWS * 2 + 1].clone() for name, rows in results.items()
-    }

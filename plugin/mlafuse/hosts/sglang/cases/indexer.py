@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mlafuse.check.formats import index_keys
-from mlafuse.check.proof import Results
+from mlafuse.check.proof import Results, kept
 from mlafuse.formats.indexer import TOKEN_BYTES
-from mlafuse.hosts.sglang.cases.batch import Batch, kept
+from mlafuse.hosts.sglang.cases.batch import Batch
 
 
 def scored(layer: Any, batch: Batch) -> Results:

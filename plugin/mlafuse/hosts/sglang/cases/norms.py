@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import Tensor
 
-from mlafuse.check.proof import Results
+from mlafuse.check.proof import Results, kept
 from mlafuse.hosts.sglang import describe
-from mlafuse.hosts.sglang.cases.batch import Batch, kept
+from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.plan import LayerPlan
 from mlafuse.settings import Fusion
 

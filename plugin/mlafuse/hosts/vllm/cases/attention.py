@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 
 from mlafuse.check.formats import index_keys
-from mlafuse.check.proof import Results, activations
+from mlafuse.check.proof import Results, activations, kept
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm import sparse as sparse_hooks
-from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, cached, kept, query_parts
+from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, cached, query_parts
 from mlafuse.hosts.vllm.projections import deferred
 from mlafuse.plan import LayerPlan
 from mlafuse.plan.vllm import SCALED_QUERY

@@ -12,12 +12,11 @@ from vllm.platforms import current_platform
 
 from mlafuse.check.edits import Edits
 from mlafuse.check.formats import read_cache
-from mlafuse.check.proof import Kinds
+from mlafuse.check.proof import Kinds, bring_weights
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 
 PAGE_SIZE = 64
-_KEPT_ROWS = 256
 
 
 @dataclass(frozen=True)
@@ -77,10 +76,7 @@ class Batch:
         with Edits() as scratch:
             scratch.enter_context(override_forward_context(context))
             scratch.enter_context(torch.compiler.set_stance("force_eager"))
-            for weight in (each for module in modules for each in module.parameters()):
-                if weight.device.type != self.device.type:  # An offloader lends it to the decoder.
-                    scratch.callback(setattr, weight, "data", weight.data)
-                    weight.data = weight.data.to(self.device)
+            bring_weights(modules, self.device, scratch)
             yield scratch
 
 
@@ -89,13 +85,6 @@ def batches(kinds: Kinds, kind: Any, config: Any, device: torch.device) -> list[
     most = config.scheduler_config.max_num_batched_tokens
     sizes = dict.fromkeys(min(tokens, most) for tokens in kinds.batches(kind))
     return [Batch(tokens, config, device) for tokens in sizes]
-
-
-def kept(results: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Copies of evenly spaced rows, so that a large batch's results take little memory."""
-    return {
-        name: rows[:: len(rows) // _KEPT_ROWS * 2 + 1].clone() for name, rows in results.items()
-    }
 
 
 def cached(cache: Tensor, layout: CacheLayout, latent: int) -> dict[str, Tensor]:

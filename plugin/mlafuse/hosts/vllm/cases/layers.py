@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results, activations
+from mlafuse.check.proof import Case, Kinds, Results, activations, kept
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts.vllm import describe, describe_sparse
 from mlafuse.hosts.vllm.cases import attention
-from mlafuse.hosts.vllm.cases.batch import Batch, batches, kept
+from mlafuse.hosts.vllm.cases.batch import Batch, batches
 from mlafuse.plan import LayerPlan, Plan, Projection
 from mlafuse.plan.guards import needs_hook
 from mlafuse.settings import Fusion

@@ -15,11 +15,11 @@ from vllm import ir
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
 from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results, activations
+from mlafuse.check.proof import Case, Kinds, Results, activations, kept
 from mlafuse.formats import Activation, Quant
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.hosts.vllm import compilation, describe, linears, norms
-from mlafuse.hosts.vllm.cases.batch import Batch, batches, kept
+from mlafuse.hosts.vllm.cases.batch import Batch, batches
 from mlafuse.hosts.vllm.compilation import AllowedNorm
 from mlafuse.plan import Plan
 from mlafuse.plan.guards import pattern_of
