@@ -33,9 +33,10 @@ def _start(model, name):
     from mlafuse.hosts.vllm import adapter
 
     log, prepare = io.StringIO(), adapter.prepare
-    logging.getLogger("vllm.mlafuse").addHandler(logging.StreamHandler(log))
 
     def plant_and_prepare(model, *rest):
+        # Not earlier, because vLLM drops handlers when it configures its logging.
+        logging.getLogger("vllm.mlafuse").addHandler(logging.StreamHandler(log))
         planted.enter_context(FAULTS[name][0](model))
         return prepare(model, *rest)
 
