@@ -12,6 +12,7 @@ pytestmark = pytest.mark.vllm
 LONGCAT = {"architectures": ["LongcatFlashForCausalLM"], "model_type": "longcat_flash"}
 LONGCAT |= {"num_layers": 1, "ffn_hidden_size": 128, "expert_ffn_hidden_size": 128, "moe_topk": 2}
 LONGCAT |= {"n_routed_experts": 4, "zero_expert_num": 2, "zero_expert_type": "identity"}
+LONGCAT |= {"mla_scale_q_lora": True, "mla_scale_kv_lora": True}
 
 
 def _survey(root):
