@@ -51,6 +51,27 @@ def _quantise(x, scale=None, use_per_token_if_dynamic=False, **_):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
+def _round_as_a_gpu():
+    """Triton's interpreter truncates to 16 bits, and drops carries on the way to FP8."""
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    convert = interpreter._convert_float
+    narrow = {
+        tl.bfloat16: (torch.bfloat16, torch.uint16),
+        tl.float8e4nv: (torch.float8_e4m3fn, torch.uint8),
+    }
+
+    def rounded(values, source, target, mode):
+        if source != tl.float32 or target not in narrow:
+            return convert(values, source, target, mode)
+        dtype, bits = narrow[target]
+        limit = torch.finfo(dtype).max
+        return torch.tensor(values).clamp(-limit, limit).to(dtype).view(bits).numpy()
+
+    interpreter._convert_float = rounded
+
+
 @functools.cache
 def stand_in_for_kernels():
     """For the rest of the process."""
@@ -59,6 +80,7 @@ def stand_in_for_kernels():
     from vllm.platforms import current_platform
 
     current_platform.is_arch_support_pdl = lambda: False  # Triton's interpreter has none.
+    _round_as_a_gpu()
     kernels = {"concat_and_cache_mla": _store, "cutlass_scaled_mm": _scaled_mm}
     patch.multiple(_custom_ops, **kernels, scaled_fp8_quant=_quantise).start()
     patch("torch.cuda.is_current_stream_capturing", return_value=False).start()

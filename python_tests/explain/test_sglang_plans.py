@@ -39,7 +39,7 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
         (model(fp8()), "H100", {"kv_cache_dtype": "fp8_e5m2"}, NORMS),
         (model(fp8(), llama_4_scaling={"beta": 0.1}), "H100", FP8 | FLASHMLA, ALL),
         (wrapped(fp8()), "H100", FP8 | FLASHMLA, ALL),
-        (SCALED, "H100", {"attention_backend": "triton"}, NORMS | {"concat_k", "store_kv"}),
+        (SCALED, "H100", {"attention_backend": "triton"}, ALL - {"gather_kv", "decode_query"}),
         (SPARSE, "H100", FP8, ALL - {"gather_kv"} | {"indexer"}),
         (SPARSE, "H100", {}, ALL - {"gather_kv", "store_kv"} | {"indexer"}),
         (SPARSE, "H100", FP8 | {"enable_hisparse": True}, NORMS | {"concat_k"}),

@@ -88,6 +88,7 @@ def keys_as_read(rig):
         **{"physical_page_size": 64, "kv_cache_dim": 576, "use_pdl": False},
     )
     backend.forward_metadata.batch_size = len(SLOTS)
+    backend.forward_metadata.cache_seqlens_int32 = torch.ones(len(SLOTS), dtype=torch.int32)
     with (
         rig.serving(),
         patch.object(KVLayer, "key", read),
@@ -234,7 +235,7 @@ SCENARIOS = {
     },
     "sm100": {
         key_scales: [("r1", "trtllm_mla"), ("v3.2", "dsa trtllm")],
-        idle_rank: [("bf16", "trtllm_mla"), ("v3.2", "dsa trtllm")],
+        idle_rank: [("r1", "trtllm_mla"), ("v3.2", "dsa trtllm")],
         class_names: [("r1", "trtllm_mla"), ("r1", "flashinfer"), ("v3.2", "dsa trtllm")],
         misplaced_scales: [("mxfp8", "trtllm_mla"), ("nvfp4", "trtllm_mla")],
     },

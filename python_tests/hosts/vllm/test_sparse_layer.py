@@ -31,8 +31,8 @@ STEPS = {
     "context parallel": (False, False, "spans"),
     "context parallel, short": (True, False, "spans"),
 }
-# Triton's interpreter truncates where a GPU rounds, and drops carries on the way to FP8.
-TOLERANCE, FP8_TOLERANCE = 0.02, 0.15
+# A last bit that tips an FP8 rounding moves that value by an eighth.
+TOLERANCE, FP8_TOLERANCE = 0.02, 0.06
 
 
 def build(folder, name):

@@ -98,9 +98,12 @@ def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
     aligned = outputs % 64 == 0 and inputs % 128 == 0
     deep = wide and aligned and architecture in _DEEP_GEMM and site.dtype == "bfloat16"
     column = form(ScaleLayout.COLUMN)
-    cutlass = wide and architecture in _CUTLASS_BLOCK
+    whole_blocks = outputs % 128 == 0 and inputs % 128 == 0
+    cutlass = (
+        wide and architecture in _CUTLASS_BLOCK and (whole_blocks or architecture not in _SM12X)
+    )
     trtllm = wide and architecture in ("sm100", "sm103") and site.dtype == "bfloat16"
-    b12x = wide and aligned and outputs % 128 == 0 and architecture in _SM12X
+    b12x = wide and whole_blocks and architecture in _SM12X
     return [
         Gemm(
             "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
