@@ -106,7 +106,7 @@ def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str 
     return wrapped(linear)
 
 
-def drop_stale_shortcuts(model: torch.nn.Module) -> None:
+def drop_stale_shortcuts(model: Any) -> None:
     """vLLM picks the A projection's 16-bit GEMM as it builds it, before it quantises it online.
 
     That GEMM cannot read the FP8 weights which the layer then has, so the engine would not start.

@@ -75,8 +75,8 @@ def sparse(decoder: Any, plan: LayerPlan, batch: Batch, step: Step) -> Results:
     heads, latent, indexer = layer.num_heads, layer.kv_lora_rank, layer.indexer
 
     def score(*arguments: Any, **given: Any) -> None:
-        query, weights = (arguments[3], arguments[6]) if arguments else (None, None)
-        query, weights = given.get("q_quant", query), given.get("weights", weights)
+        query = given["q_quant"] if "q_quant" in given else arguments[3]
+        weights = given["weights"] if "weights" in given else arguments[6]
         seen["weighted index query"] = query.float() * weights.view(*query.shape[:2], 1)
 
     def attend_absorbed(query: Any, *_: Any) -> tuple[Tensor, None]:

@@ -34,7 +34,7 @@ class Site:
 
     name: str
     linear: Any
-    gain: torch.nn.Module  # a norm module of that width, which lends its weight
+    gain: Any  # a norm module of that width, which lends its weight
     norm: AllowedNorm
 
 
