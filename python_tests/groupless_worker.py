@@ -2,7 +2,7 @@
 
 from vllm.v1.worker.gpu_worker import Worker
 
-from mlafuse.hosts.vllm import quantisers
+from mlafuse.hosts.vllm.passes import quantisers
 from mlafuse.plan.facts import Pattern
 
 __all__ = ["Worker"]

@@ -8,7 +8,7 @@ WRAPPED_LAYER = 1
 
 def misplace_scales(width):
     """Hand GEMMs the scales of norms of this width in another order than they read them in."""
-    from mlafuse.hosts.sglang import linears
+    from mlafuse.hosts.sglang.blocks import linears
 
     as_pair = linears.as_pair
 
@@ -55,7 +55,7 @@ def load_key_scales(scale):
 
 def after_the_proof(plant):
     """Plant a fault where no start-up check can see it, but before graphs are captured."""
-    from mlafuse.check import startup
+    from mlafuse.prove import startup
 
     fuse = startup.fuse
 

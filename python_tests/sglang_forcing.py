@@ -8,8 +8,8 @@ from collections import Counter
 import torch
 
 import load
-from mlafuse.explain.options import Options
 from mlafuse.explain.prediction import explain
+from mlafuse.hosts.options import Options
 from mlafuse.settings import Settings
 
 # Name: requests, cached tokens that they share, tokens of their own. They suit the graph sizes.

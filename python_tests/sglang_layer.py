@@ -159,7 +159,8 @@ class Rig:
 
     def fuse(self, settings):
         """Describe the layer as SGLang built it, and prove the hooks over the stand-ins."""
-        from mlafuse.hosts.sglang import adapter, describe, key_scales
+        from mlafuse.hosts.sglang import adapter, describe
+        from mlafuse.hosts.sglang.blocks import key_scales
 
         key_scales.hold_at_one(self.runner, adapter.logger)
         described = describe.describe_runner(self.runner)

@@ -9,7 +9,8 @@ from pathlib import Path
 import pytest
 
 from checkpoint.configs import cache_as, fp8, model
-from mlafuse.settings import Fusion, Settings
+from mlafuse.fusions import Fusion
+from mlafuse.settings import Settings
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page: page.read_text() for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}

@@ -11,9 +11,9 @@ from unittest.mock import patch
 import torch
 
 import posing
-from mlafuse.check.edits import Edits
 from mlafuse.hardware import GPUS
 from mlafuse.ops import library
+from mlafuse.prove.edits import Edits
 from mlafuse.settings import Backend, Settings
 from models import write_config
 

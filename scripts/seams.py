@@ -9,8 +9,8 @@ import importlib
 import json
 import sys
 
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.seams import Host
-from mlafuse.settings import Fusion
 
 
 def report(host: Host) -> bool:

@@ -53,9 +53,10 @@ def _reading_flag(original: Function) -> Function:
 def _start() -> None:
     try:
         if enabled_by_environment():
+            from mlafuse.fusions import Fusion
             from mlafuse.hosts.sglang.switch import enable
 
-            enable(Settings.from_environment())
+            enable(Settings.from_environment(Fusion))
     except (InputError, StartupError) as error:
         # SGLang logs any Exception from a plugin and serves on.
         raise SystemExit(f"mlafuse: {error}") from error

@@ -24,22 +24,6 @@ MOE_BACKENDS = (
 )
 
 
-class Fusion(StrEnum):
-    """The fusions, by the names that logs, plans and MLAFUSE_DISABLE use."""
-
-    INPUT_NORM_QUANT = "input_norm_quant"
-    INPUT_NORM = "input_norm"
-    Q_NORM_QUANT = "q_norm_quant"
-    ROPE_STORE = "rope_store"
-    DECODE_QUERY = "decode_query"
-    CONCAT_K = "concat_k"
-    INDEXER = "indexer"
-    PROJECTIONS = "projections"
-    # Only where the host has a pool: see Launch.
-    STORE_KV = "store_kv"
-    GATHER_KV = "gather_kv"
-
-
 class Backend(StrEnum):
     """Which implementation of the ops runs."""
 
@@ -54,7 +38,7 @@ class Settings:
     """One field for each MLAFUSE_ variable."""
 
     enable: bool = False
-    disable: frozenset[Fusion] = frozenset()
+    disable: frozenset[str] = frozenset()
     backend: Backend = Backend.AUTO
     strict: bool = False
     deny_moe: frozenset[str] = frozenset()
@@ -62,13 +46,16 @@ class Settings:
     plan_file: str = ""
 
     @classmethod
-    def from_environment(cls, environ: Mapping[str, str] = os.environ) -> "Settings":
-        """Parse every setting; an unknown value raises InputError."""
-        disabled = _several(environ, "MLAFUSE_DISABLE", [*Fusion, "all"])
+    def from_environment(
+        cls, fusions: Iterable[str], environ: Mapping[str, str] = os.environ
+    ) -> "Settings":
+        """Parse every setting, given the names of all fusions. Unknown values raise InputError."""
+        names = list(fusions)
+        disabled = _several(environ, "MLAFUSE_DISABLE", [*names, "all"])
         return cls(
             enable=enabled_by_environment(environ),
-            disable=frozenset(Fusion if "all" in disabled else map(Fusion, disabled)),
-            backend=Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO)),
+            disable=frozenset(names if "all" in disabled else disabled),
+            backend=backend_by_environment(environ),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),
             over_aiter=_TRUTH[_one(environ, "MLAFUSE_OVER_AITER", _TRUTH, "0")],
@@ -79,6 +66,11 @@ class Settings:
 def enabled_by_environment(environ: Mapping[str, str] = os.environ) -> bool:
     """MLAFUSE_ENABLE alone: a host that does not use mlafuse ignores the other settings."""
     return _TRUTH[_one(environ, "MLAFUSE_ENABLE", _TRUTH, "0")]
+
+
+def backend_by_environment(environ: Mapping[str, str] = os.environ) -> Backend:
+    """MLAFUSE_BACKEND alone, which is the only setting that the ops heed."""
+    return Backend(_one(environ, "MLAFUSE_BACKEND", Backend, Backend.AUTO))
 
 
 def truth(name: str, value: object) -> bool:

@@ -14,9 +14,9 @@ import torch
 
 from devices import using
 from mlafuse import ops
-from mlafuse.check import trials
 from mlafuse.check.scratch import Bench
 from mlafuse.hardware import GPUS
+from mlafuse.prove import trials
 from posing import run_in_subprocess
 from toolkits import require
 

@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from mlafuse.check.agreement import disagreement, tolerance
-from mlafuse.check.proof import activations
 from mlafuse.formats import Quant
+from mlafuse.prove.agreement import disagreement, tolerance
+from mlafuse.prove.proof import activations
 
 FP8 = tolerance([Quant.NONE, Quant.FP8_GROUP128])
 

@@ -6,11 +6,12 @@ from unittest.mock import patch
 import pytest
 
 from mlafuse import ops
-from mlafuse.check import command, trials
+from mlafuse.check import command
 from mlafuse.hardware import GPUS
 from mlafuse.ops import backends, library, reference, replay
 from mlafuse.ops.native import Native
 from mlafuse.plan import Kernels
+from mlafuse.prove import trials
 from mlafuse.settings import Backend
 from mlafuse_entrypoints.cli import main
 

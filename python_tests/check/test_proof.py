@@ -10,15 +10,18 @@ import pytest
 import torch
 
 from check.test_startup import layer, machine
-from mlafuse.check import startup
-from mlafuse.check.proof import Case, Kinds
 from mlafuse.errors import StartupError
 from mlafuse.formats.batches import BATCHES
 from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.faults import Part
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
+from mlafuse.model.obstacles import Obstacle
 from mlafuse.ops import reference
-from mlafuse.plan import Launch, Obstacle
-from mlafuse.settings import Backend, Fusion, Settings
+from mlafuse.plan import Launch
+from mlafuse.prove import startup
+from mlafuse.prove.proof import Case, Kinds
+from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
 
 LOG, CPU = logging.getLogger(__name__), torch.device("cpu")
@@ -46,7 +49,7 @@ def fuse(hooks, changed=(), groups=(), settings=None, **options):
     with machine(CPU, native=reference):
         plan = startup.fuse(
             [layer()],
-            Launch("vllm", compiled=False, version="1.2.3"),
+            Launch("vllm", FUSIONS, compiled=False, version="1.2.3"),
             hooks,
             changed=changed,
             moe=None,
@@ -101,7 +104,7 @@ def test_a_changed_seam_stands_its_fusions_down_whatever_the_settings(caplog):
 
 def test_disabling_all_fuses_nothing_even_in_strict_mode(monkeypatch, caplog):
     monkeypatch.setenv("MLAFUSE_DISABLE", "all")
-    assert fuse(Hooks(), settings=Settings.from_environment(), strict=True) == set()
+    assert fuse(Hooks(), settings=Settings.from_environment(Fusion), strict=True) == set()
     assert caplog.messages == []
 
 

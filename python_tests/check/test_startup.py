@@ -12,15 +12,17 @@ import pytest
 import torch
 
 from mlafuse import ops
-from mlafuse.check import backend, startup, trials
 from mlafuse.check.formats import empty_cache
 from mlafuse.errors import StartupError
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.fusions import Fusion, specs
 from mlafuse.hardware import GPUS
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
+from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Projection
 from mlafuse.ops import backends, library, reference, replay
 from mlafuse.ops.native import Native, Packer
-from mlafuse.plan import Cache, Kernels, Launch, Layer, Mla, Projection
-from mlafuse.plan.facts import Indexer
+from mlafuse.plan import Kernels, Launch
+from mlafuse.prove import backend, startup, trials
 from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
 
@@ -51,7 +53,7 @@ def machine(device, gpu="sm90", **implementations):
             stack.enter_context(patch.object(library, "installed")).return_value = Kernels()
 
         def prove(each=None, compiled=False, pooled=False, group=None, **settings):
-            launch = Launch("vllm", compiled, pooled=pooled)
+            launch = Launch("vllm", specs(*Fusion) if pooled else FUSIONS, compiled)
             return startup.fuse(
                 *([each or layer()], launch, NO_HOOKS),
                 changed=(),

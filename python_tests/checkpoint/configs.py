@@ -5,8 +5,8 @@ import tempfile
 from pathlib import Path
 
 from mlafuse.explain import Options, explain
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import by_name
-from mlafuse.settings import Fusion
 
 SHARED = Path(__file__).parents[2].parent / "shared" / "checkpoint-configs"
 A_PARTS = ("q_a_proj", "kv_a_proj_with_mqa")

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from checkpoint.configs import compressed, model, names, quants
-from mlafuse.checkpoint import patterns
-from mlafuse.checkpoint.fields import Field
-from mlafuse.checkpoint.patterns import Patterns, Style
 from mlafuse.errors import InputError
+from mlafuse.model.checkpoint import patterns
+from mlafuse.model.checkpoint.patterns import Patterns, Style
+from mlafuse.model.fields import Field
 
 WHERE = Field("config.json", "ignore", None)
 NAMES = ["a.b", "ab.1.c", "b", "a.12.ab", "c.c.a", "a"]

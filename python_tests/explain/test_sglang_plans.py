@@ -4,7 +4,7 @@ import pytest
 
 from checkpoint.configs import compressed, explained, fp8, model, wrapped
 from mlafuse.errors import InputError
-from mlafuse.settings import Fusion
+from mlafuse.fusions import Fusion
 
 FP8 = {"kv_cache_dtype": "fp8"}
 FLASHMLA = {"attention_backend": "flashmla"}

@@ -5,9 +5,9 @@ import json
 
 import pytest
 
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.fingerprints import fingerprint
 from mlafuse.hosts.seams import Host, Seam
-from mlafuse.settings import Fusion
 
 SOURCE = '''\
 from elsewhere import helper

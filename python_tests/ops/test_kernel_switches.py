@@ -11,17 +11,20 @@ import layers
 from devices import using
 from emulation.census import Census
 from mlafuse import ops
-from mlafuse.check import exercises, trials
+from mlafuse.check import exercises
 from mlafuse.check.formats import empty_cache
 from mlafuse.check.scratch import Bench
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
 from mlafuse.formats.batches import BATCHES
 from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.fusions import Fusion, specs
 from mlafuse.hardware import GPUS
+from mlafuse.model.layer import Cache, Layer, Mla, Projection
 from mlafuse.ops import backends, library, replay
 from mlafuse.ops.native import Native, Packer
-from mlafuse.plan import Cache, Decision, Kernels, Launch, Layer, Mla, Projection, decide
-from mlafuse.settings import Backend, Fusion, Settings
+from mlafuse.plan import Decision, Kernels, Launch, decide
+from mlafuse.prove import trials
+from mlafuse.settings import Backend, Settings
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
@@ -116,7 +119,7 @@ def start_up_trials(widths, heads):
     shape = MlaShape(heads, widths.q_latent, 512, widths.nope, 64, 128)
     mla = Mla(shape, Cache(CacheLayout.FP8, "asked for"), projection, None)
     layer = Layer(0, widths.hidden, "bfloat16", (projection,), mla)
-    plan = decide([layer], GPUS["sm90"], Launch("vllm", False, pooled=True), Settings(), Kernels())
+    plan = decide([layer], GPUS["sm90"], Launch("vllm", specs(*Fusion)), Settings(), Kernels())
     fusions = plan.layers[0].fusions
     everything = {name: replace(each, enabled=True) for name, each in fusions.items()}
     everything[Fusion.INDEXER] = Decision(False, "the layer has none")

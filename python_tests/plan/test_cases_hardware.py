@@ -5,10 +5,12 @@ import pytest
 from checkpoint.configs import compressed, explained, first, fp8, model, modelopt, quark, write
 from mlafuse.explain import explain
 from mlafuse.formats import Activation, Quant
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import by_architecture, by_name
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
 from mlafuse.plan import Kernels, Launch, decide
 from mlafuse.plan.facts import Pattern
-from mlafuse.settings import Backend, Fusion, Settings
+from mlafuse.settings import Backend, Settings
 
 
 def test_rocm_without_aiter_has_no_group_pattern_and_says_why():
@@ -69,7 +71,7 @@ def test_capabilities_100_and_103_each_need_their_own_build():
 )
 def test_auto_means_native_and_then_triton(asked, kernels, backend):
     layer, settings = first(model(fp8()), "H100")[0], Settings(backend=Backend(asked))
-    plan = decide([layer], by_name("H100"), Launch("vllm"), settings, kernels)
+    plan = decide([layer], by_name("H100"), Launch("vllm", FUSIONS), settings, kernels)
     assert (plan.backend, plan.fuses_anything) == (backend, bool(backend))
     if not backend:
         reasons = "; ".join(filter(None, [kernels.failure, kernels.triton_failure]))

@@ -19,10 +19,12 @@ from checkpoint.configs import (
 )
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, Quant
+from mlafuse.fusions import Fusion
+from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hardware import by_name
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
 from mlafuse.plan import Kernels, Launch, decide
-from mlafuse.plan.guards import shares_input
-from mlafuse.settings import Fusion, Settings
+from mlafuse.settings import Settings
 
 each_format = pytest.mark.parametrize(
     "ignoring",
@@ -51,7 +53,7 @@ def test_global_mxfp4_with_attention_overridden_gets_one_scale_a_token():
 def test_block_fp8_is_refused_where_the_gemm_takes_only_per_token_input(block):
     layer, _ = first(model(fp8(block=block)), "MI300X")
     layer = replace(layer, inputs=(replace(layer.inputs[0], accepts=Activation(Quant.FP8_TOKEN)),))
-    plan = decide([layer], by_name("MI300X"), Launch("vllm"), Settings(), Kernels())
+    plan = decide([layer], by_name("MI300X"), Launch("vllm", FUSIONS), Settings(), Kernels())
     verdict = plan.layers[0].fusions[Fusion.INPUT_NORM_QUANT]
     assert not verdict.enabled
     assert "takes only fp8-token" in verdict.reason

@@ -5,9 +5,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mlafuse.errors import InputError
+from mlafuse.explain.prediction import HOSTS
 from mlafuse.formats import Quant
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import GPUS, by_architecture
-from mlafuse.plan.moe import Experts, choose_moe, veto
+from mlafuse.plan.moe import Experts
 from mlafuse.plan.moe_backends import BACKENDS
 from mlafuse.settings import MOE_BACKENDS, Settings
 
@@ -43,7 +45,7 @@ WEIGHT_ONLY = Experts("channel", Quant.NONE)
     ],
 )
 def test_choice(host, architecture, experts, options, expected):
-    assert choose_moe(host, GPUS[architecture], experts, **options).selected == expected
+    assert HOSTS[host].MOE.choose(GPUS[architecture], experts, **options).selected == expected
 
 
 @pytest.mark.parametrize(
@@ -55,29 +57,28 @@ def test_choice(host, architecture, experts, options, expected):
         ("vllm", "gfx942", BLOCK, {"requested": "aiter"}, "VLLM_ROCM_USE_AITER=1"),
         ("vllm", "sm90", BLOCK, {"requested": "cutless"}, "valid values are auto, aiter, cutlass"),
         ("sglang", "gfx942", STATIC, {"requested": "triton", "aiter": True}, "only AITER reads"),
-        ("trt", "sm90", BLOCK, {}, "valid values are vllm, sglang"),
     ],
 )
 def test_refusal(host, architecture, experts, options, message):
     with pytest.raises(InputError, match=message):
-        choose_moe(host, GPUS[architecture], experts, **options)
+        HOSTS[host].MOE.choose(GPUS[architecture], experts, **options)
 
 
 def test_an_unknown_gpu_gets_no_prediction_and_no_veto():
     gpu = by_architecture("sm130")
-    choice = choose_moe("vllm", gpu, CHANNEL)
+    choice = HOSTS["vllm"].MOE.choose(gpu, CHANNEL)
     assert choice.selected is None
     assert "sm130" in choice.rejected["cutlass"]
-    assert veto("vllm", "cutlass", gpu, set()) is None
-    assert "MLAFUSE_DENY_MOE" in veto("vllm", "cutlass", gpu, {"cutlass"})
+    assert HOSTS["vllm"].MOE.veto("cutlass", gpu, set()) is None
+    assert "MLAFUSE_DENY_MOE" in HOSTS["vllm"].MOE.veto("cutlass", gpu, {"cutlass"})
 
 
 def test_every_back_end_can_be_denied_and_nothing_else():
     assert set(MOE_BACKENDS) == {name for table in BACKENDS.values() for name in table}
-    denied = Settings.from_environment({"MLAFUSE_DENY_MOE": "Cutlass, triton"}).deny_moe
+    denied = Settings.from_environment(Fusion, {"MLAFUSE_DENY_MOE": "Cutlass, triton"}).deny_moe
     assert denied == {"cutlass", "triton"}
     with pytest.raises(InputError, match=r"MLAFUSE_DENY_MOE: .*'cutless'.* aiter, cutlass"):
-        Settings.from_environment({"MLAFUSE_DENY_MOE": "cutless"})
+        Settings.from_environment(Fusion, {"MLAFUSE_DENY_MOE": "cutless"})
 
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -94,12 +95,12 @@ def test_every_back_end_can_be_denied_and_nothing_else():
     aiter=st.booleans(),
 )
 def test_a_choice_exists_for_the_gpu_and_has_reasons(host, gpu, experts, denied, aiter):
-    choice = choose_moe(host, gpu, experts, None, denied, aiter)
+    choice = HOSTS[host].MOE.choose(gpu, experts, None, denied, aiter)
     assert all(choice.rejected.values())
     if choice.selected is None:
-        assert choice.rejected.keys() == BACKENDS[host].keys()
+        assert choice.rejected.keys() == HOSTS[host].MOE.backends.keys()
     else:
         assert choice.selected not in denied | choice.rejected.keys()
-        assert gpu.architecture in BACKENDS[host][choice.selected].architectures
-        requested = choose_moe(host, gpu, experts, choice.selected, denied, aiter)
+        assert gpu.architecture in HOSTS[host].MOE.backends[choice.selected].architectures
+        requested = HOSTS[host].MOE.choose(gpu, experts, choice.selected, denied, aiter)
         assert requested.selected == choice.selected

@@ -6,10 +6,13 @@ from hypothesis import strategies as st
 from checkpoint import configs
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, MlaShape, Quant
+from mlafuse.fusions import Fusion
+from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hardware import GPUS, by_architecture
-from mlafuse.plan import Cache, Kernels, Launch, Layer, Mla, Projection, decide
-from mlafuse.plan.guards import shares_input
-from mlafuse.settings import Fusion, Settings
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
+from mlafuse.model.layer import Cache, Layer, Mla, Projection
+from mlafuse.plan import Kernels, Launch, decide
+from mlafuse.settings import Settings
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 pick = st.sampled_from
@@ -50,7 +53,7 @@ def check(plan):
     assert all(each.reason for each in plan.patterns.values())
     for each in plan.layers:
         layer, verdicts = each.layer, each.fusions
-        absent = set() if plan.launch.pooled else {Fusion.STORE_KV, Fusion.GATHER_KV}
+        absent = set() if plan.launch.host == "sglang" else {Fusion.STORE_KV, Fusion.GATHER_KV}
         assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())
         readers = {Fusion.INPUT_NORM_QUANT: layer.inputs}
@@ -103,5 +106,5 @@ projections = st.builds(
 def test_any_readers_an_adapter_may_describe(inputs, q_b_proj, gpu, compiled, disabled):
     mla = Mla(MlaShape(16, 384, 512, 128, 64, 128), Cache("other", "a test"), q_b_proj)
     layer = Layer(0, 1024, "bfloat16", tuple(inputs), mla)
-    launch, kernels = Launch("vllm", compiled), Kernels(quants=frozenset(Quant))
+    launch, kernels = Launch("vllm", FUSIONS, compiled), Kernels(quants=frozenset(Quant))
     check(decide([layer], by_architecture(gpu), launch, Settings(disable=disabled), kernels))

@@ -4,7 +4,8 @@ import pytest
 
 from checkpoint.configs import explained, fp8, model, names
 from mlafuse.errors import InputError
-from mlafuse.settings import Fusion, Settings
+from mlafuse.fusions import Fusion
+from mlafuse.settings import Settings
 
 ALL = set(Fusion) - {Fusion.INPUT_NORM, Fusion.PROJECTIONS, Fusion.STORE_KV, Fusion.GATHER_KV}
 APART = {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}

@@ -9,14 +9,14 @@ from importlib import metadata
 import torch
 
 from mlafuse import __version__
-from mlafuse.check import trials
 from mlafuse.check.formats import relative_error
 from mlafuse.check.layer import Layer
 from mlafuse.formats import Activation, CacheLayout, projections
 from mlafuse.ops import backends, library
 from mlafuse.ops.checks import name_of
-from mlafuse.plan.guards import backend_for, backend_refusal, candidates
-from mlafuse.settings import Backend, Settings
+from mlafuse.plan.backends import backend_for, backend_refusal, candidates
+from mlafuse.prove import trials
+from mlafuse.settings import Backend, backend_by_environment
 
 # The two differ where a last bit tips an FP8 rounding, twice over. A wrong RoPE style or a scale
 # that is off by a tenth gives several times this.
@@ -34,7 +34,7 @@ _CASES = (
 
 def run() -> int:
     """Print the report. Returns 0 when the library loads and every kernel and layer passes."""
-    asked = Settings.from_environment().backend
+    asked = backend_by_environment()
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     print(*_machine(device), sep="\n")

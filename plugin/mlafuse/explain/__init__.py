@@ -1,6 +1,6 @@
 """Predict a plan from config files, with no GPU, torch or host."""
 
-from mlafuse.explain.options import Options
-from mlafuse.explain.prediction import Explanation, explain
+from mlafuse.explain.prediction import explain
+from mlafuse.hosts.options import Options
 
-__all__ = ["Explanation", "Options", "explain"]
+__all__ = ["Options", "explain"]

@@ -7,11 +7,11 @@ import subprocess
 from dataclasses import fields
 
 from mlafuse.errors import InputError
-from mlafuse.explain.options import Options, flag_of
-from mlafuse.explain.prediction import explain
+from mlafuse.explain.prediction import HOSTS, explain
 from mlafuse.explain.table import render
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import Gpu, by_architecture, by_name
-from mlafuse.plan.moe import AITER_SWITCHES
+from mlafuse.hosts.options import Options, flag_of
 from mlafuse.settings import Settings
 
 
@@ -37,9 +37,12 @@ def run(arguments: argparse.Namespace) -> int:
     """Print the plan and return the exit status."""
     gpu = _local_gpu() if arguments.gpu is None else by_name(arguments.gpu)
     values = {each.name: getattr(arguments, each.name) for each in fields(Options)}
-    switch = os.environ.get(AITER_SWITCHES.get(arguments.host, ""), "")
+    host = HOSTS.get(arguments.host)
+    switch = os.environ.get(host.MOE.aiter_switch, "") if host else ""
     values["aiter"] |= gpu.is_rocm and switch.lower() in ("1", "true")
-    explanation = explain(arguments.model, gpu, Options(**values), Settings.from_environment())
+    explanation = explain(
+        arguments.model, gpu, Options(**values), Settings.from_environment(Fusion)
+    )
     print(json.dumps(explanation.as_json(), indent=2) if arguments.json else render(explanation))
     return 0
 

@@ -3,10 +3,15 @@
 import json
 import shlex
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, fields, replace
-from typing import Any
+from dataclasses import fields, replace
 
-from mlafuse.checkpoint import (
+from mlafuse.errors import InputError, unknown
+from mlafuse.hardware import Gpu
+from mlafuse.hosts.options import Options, flag_of
+from mlafuse.hosts.prediction import Attention, Prediction
+from mlafuse.hosts.sglang.rules.prediction import Sglang
+from mlafuse.hosts.vllm.rules.prediction import Vllm
+from mlafuse.model.checkpoint import (
     LayerModules,
     Model,
     Module,
@@ -15,37 +20,14 @@ from mlafuse.checkpoint import (
     read_method,
     read_model,
 )
-from mlafuse.checkpoint.indexers import index_head_dim
-from mlafuse.errors import InputError, unknown
-from mlafuse.explain.host import Attention, Host
-from mlafuse.explain.options import Options, flag_of
-from mlafuse.explain.sglang import Sglang
-from mlafuse.explain.vllm import Vllm
-from mlafuse.hardware import Gpu
-from mlafuse.plan import Kernels, Layer, Mla, MoeChoice, Plan, Projection, decide
-from mlafuse.plan.facts import Indexer
-from mlafuse.plan.moe import Experts, choose_moe
+from mlafuse.model.checkpoint.indexers import index_head_dim
+from mlafuse.model.layer import Indexer, Layer, Mla, Projection
+from mlafuse.plan import Kernels, MoeChoice, Plan, decide
+from mlafuse.plan.moe import Experts
+from mlafuse.plan.report import Explanation
 from mlafuse.settings import Backend, Settings
 
-_HOSTS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
-_TITLES = {"vllm": "vLLM", "sglang": "SGLang"}
-
-
-@dataclass(frozen=True)
-class Explanation:
-    """A predicted plan, and what an operator needs beside it."""
-
-    architecture: str
-    method: str | None
-    attention_backend: str | None
-    plan: Plan
-    command: str
-    notes: tuple[str, ...]
-
-    def as_json(self) -> dict[str, Any]:
-        """The plan's data, with the rest beside it."""
-        rest = {each.name: getattr(self, each.name) for each in fields(self) if each.name != "plan"}
-        return self.plan.as_json() | rest
+HOSTS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 def explain(
@@ -63,7 +45,7 @@ def explain(
     if model.num_heads % ranks:
         cause = f"{model.num_heads} heads cannot be split by --tensor-parallel-size {ranks}"
         raise model.config["num_attention_heads"].error(cause)
-    host = _HOSTS[options.host](model, method, gpu, options)
+    host = HOSTS[options.host](model, method, gpu, options)
     attention = host.attention() if model.mla else None
     modules = list(layer_modules(model, options.host, ranks))
     layers = [_layer(host, model, each, attention) for each in modules]
@@ -82,8 +64,8 @@ def explain(
 
 
 def _check(options: Options, gpu: Gpu) -> None:
-    if options.host not in _HOSTS:
-        raise unknown("--host", options.host, _HOSTS)
+    if options.host not in HOSTS:
+        raise unknown("--host", options.host, HOSTS)
     if options.aiter and not gpu.is_rocm:
         raise InputError(f"--aiter: AITER needs an AMD GPU, not {gpu.architecture}")
     for each in fields(options):
@@ -92,7 +74,7 @@ def _check(options: Options, gpu: Gpu) -> None:
             raise InputError(f"{flag}: expected at least {each.default}, got {value}")
         if (owner := each.metadata["host"]) not in (None, options.host) and value != each.default:
             raise InputError(
-                f"{flag} is {_TITLES[owner]}'s; {_TITLES[options.host]} has no such flag"
+                f"{flag} is {HOSTS[owner].TITLE}'s; {HOSTS[options.host].TITLE} has no such flag"
             )
         if each.name.endswith("_config") and value:
             try:
@@ -107,7 +89,9 @@ def _check(options: Options, gpu: Gpu) -> None:
         )
 
 
-def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention | None) -> Layer:
+def _layer(
+    host: Prediction, model: Model, modules: LayerModules, attention: Attention | None
+) -> Layer:
     def projection(module: Module) -> Projection:
         return host.projection(module, host.scheme(module, modules.draft))
 
@@ -126,7 +110,7 @@ def _layer(host: Host, model: Model, modules: LayerModules, attention: Attention
     return host.completed(layer, attention)
 
 
-def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:
+def _moe(host: Prediction, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:
     """The choice for the first layer with FP8 experts."""
     schemes = (host.scheme(module, draft=False) for module in modules)
     scheme = next((each for each in schemes if each.is_fp8), None)
@@ -134,8 +118,7 @@ def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice
         return None
     options, method = host.options, host.method.name if host.method else "online"
     experts = Experts(scheme.weights, scheme.inputs, method)  # type: ignore[arg-type]
-    return choose_moe(
-        options.host,
+    return host.MOE.choose(
         host.gpu,
         experts,
         requested=options.moe_backend,
@@ -145,7 +128,7 @@ def _moe(host: Host, modules: Iterable[Module], settings: Settings) -> MoeChoice
     )
 
 
-def _notes(host: Host, plan: Plan, settings: Settings) -> Iterator[str]:
+def _notes(host: Prediction, plan: Plan, settings: Settings) -> Iterator[str]:
     config = host.model.config
     if host.model.mla and "q_lora_rank" not in config.members():
         cause = "absent, so taken as null; the host may fill in its model class's default instead"

@@ -4,8 +4,8 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from mlafuse.explain.prediction import Explanation
 from mlafuse.plan import Decision, LayerPlan, Plan
+from mlafuse.plan.report import Explanation
 
 
 def printable(text: str) -> str:

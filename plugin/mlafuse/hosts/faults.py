@@ -37,7 +37,7 @@ class Part:
         self, groups: Sequence[Any], step: Callable[..., _Result], *arguments: Any
     ) -> _Result | None:
         """As `attempt`, but a failure on any rank of the process groups `groups` is one on all."""
-        from mlafuse.check import ranks  # needs torch, which a launcher must not pay for
+        from mlafuse.prove import ranks  # needs torch, which a launcher must not pay for
 
         result, cause = None, None
         if not self.failure:

@@ -11,8 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from mlafuse.hosts.fingerprints import fingerprint, package_folder
-from mlafuse.plan import Obstacle
-from mlafuse.settings import Fusion
+from mlafuse.model.obstacles import Obstacle
 
 Fingerprints = dict[str, str | None]  # by symbol; None for one that must stay absent
 
@@ -25,7 +24,7 @@ class Seam:
     layer or a back end. `not_in` lists recorded releases whose code here the hooks do not fit.
     """
 
-    fusions: frozenset[Fusion]
+    fusions: frozenset[str]
     code: Mapping[str, Sequence[str]]
     scope: str | None = None
     not_in: tuple[str, ...] = ()

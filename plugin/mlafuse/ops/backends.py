@@ -15,8 +15,8 @@ from mlafuse.ops import library, reference
 from mlafuse.ops.calls import Gather, Indexer, NormQuant, RopeStore
 from mlafuse.ops.native import Native
 from mlafuse.plan import Kernels
-from mlafuse.plan.guards import backend_for, backend_refusal
-from mlafuse.settings import Backend, Settings
+from mlafuse.plan.backends import backend_for, backend_refusal
+from mlafuse.settings import Backend, backend_by_environment
 
 _LOG = logging.getLogger("mlafuse")
 
@@ -92,7 +92,7 @@ def for_device(device: torch.device) -> Implementation:
 
 def _choose(device: torch.device) -> Implementation:
     """CPU tensors take the reference. So does, under `auto`, a GPU that has no kernels."""
-    asked, gpu = Settings.from_environment().backend, library.gpu_of(device)
+    asked, gpu = backend_by_environment(), library.gpu_of(device)
     if device.type == "cuda" and asked == Backend.AUTO and (broken := library.load_failure()):
         _LOG.warning("mlafuse moves on from its native kernels: %s", broken)
     while device.type == "cuda" and (backend := backend_for(gpu, asked, installed_kernels())):

@@ -1,20 +1,7 @@
-"""Guards: from a description of layers, GPU and host to decisions, each with its reason."""
+"""From a description of layers, GPU and host to decisions. It names no fusion and no host."""
 
 from mlafuse.plan.decisions import Decision, LayerPlan, MoeChoice, Plan
-from mlafuse.plan.facts import Cache, Kernels, Launch, Layer, Mla, Obstacle, Projection
+from mlafuse.plan.facts import Kernels, Launch
 from mlafuse.plan.guards import decide
 
-__all__ = [
-    "Cache",
-    "Decision",
-    "Kernels",
-    "Launch",
-    "Layer",
-    "LayerPlan",
-    "Mla",
-    "MoeChoice",
-    "Obstacle",
-    "Plan",
-    "Projection",
-    "decide",
-]
+__all__ = ["Decision", "Kernels", "Launch", "LayerPlan", "MoeChoice", "Plan", "decide"]

@@ -7,8 +7,9 @@ from typing import Any
 from mlafuse import __version__
 from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.hardware import Gpu
-from mlafuse.plan.facts import Launch, Layer, Pattern
-from mlafuse.settings import Backend, Fusion
+from mlafuse.model.layer import Layer
+from mlafuse.plan.facts import Launch, Pattern
+from mlafuse.settings import Backend
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,7 @@ class LayerPlan:
     """A layer and the verdict on every fusion."""
 
     layer: Layer
-    fusions: Mapping[Fusion, Decision]
+    fusions: Mapping[str, Decision]
 
     def as_json(self) -> dict[str, Any]:
         """The layer's plan as plain data."""
@@ -66,7 +67,7 @@ class Plan:
     layers: tuple[LayerPlan, ...]
     patterns: Mapping[Pattern, Decision]
     moe: MoeChoice | None = None
-    by_pattern: frozenset[Fusion] = frozenset()  # those that the FX patterns may do, in any layer
+    by_pattern: frozenset[str] = frozenset()  # those that the FX patterns may do, in any layer
 
     @property
     def fuses_anything(self) -> bool:
@@ -74,7 +75,7 @@ class Plan:
         return any(each.enabled for layer in self.layers for each in layer.fusions.values())
 
     @property
-    def enabled(self) -> frozenset[Fusion]:
+    def enabled(self) -> frozenset[str]:
         """The fusions that are on in some layer, or for the FX patterns."""
         on = {name for it in self.layers for name, each in it.fusions.items() if each.enabled}
         return frozenset(on | self.by_pattern)

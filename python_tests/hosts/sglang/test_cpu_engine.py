@@ -10,7 +10,7 @@ import pytest
 import sglang_on_cpu
 from derived_models import in_kimis_wrapper
 from mlafuse.hardware import GPUS
-from mlafuse.plan.sglang import GATHERED_INPUT
+from mlafuse.hosts.sglang.rules.launch import GATHERED_INPUT
 from mlafuse.settings import Backend
 from models import WEIGHTS, write_checkpoint
 from posing import ISOLATION

@@ -10,8 +10,9 @@ import torch
 from checkpoint.configs import explained, fp8, model, write
 from mlafuse.formats import CacheLayout
 from mlafuse.hardware import GPUS
-from mlafuse.plan import Cache, Kernels, decide
-from mlafuse.plan.sglang import Feature, launch
+from mlafuse.hosts.sglang.rules.launch import Feature, launch
+from mlafuse.model.layer import Cache
+from mlafuse.plan import Kernels, decide
 from mlafuse.settings import Settings
 from posing import run_in_subprocess
 

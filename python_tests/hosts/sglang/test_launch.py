@@ -108,7 +108,8 @@ def switch_on_in_steps():
     from sglang.srt.model_executor.model_runner import ModelRunner
 
     from mlafuse.hosts.patching import installed
-    from mlafuse.hosts.sglang import moe, switch
+    from mlafuse.hosts.sglang import switch
+    from mlafuse.hosts.sglang.blocks import moe
     from mlafuse.settings import Settings
 
     def enable(**env):

@@ -7,7 +7,7 @@ import pytest
 
 from mlafuse.errors import InputError
 from mlafuse.hardware import GPUS
-from mlafuse.plan.moe import choose_moe
+from mlafuse.hosts.sglang.rules.moe import MOE
 from mlafuse.settings import Settings
 from moe_models import FORMATS, write_models
 from posing import run_in_subprocess
@@ -44,7 +44,7 @@ def launch_everything(root):
     from sglang.srt.server_args import ServerArgs
 
     from mlafuse.hosts.patching import install
-    from mlafuse.hosts.sglang import moe
+    from mlafuse.hosts.sglang.blocks import moe
 
     publish(ServerArgs(model_path="dummy", device="cpu"), role="scheduler", ranks=SpawnRanks(0))
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
@@ -107,7 +107,7 @@ def outcome(tmp_path_factory):
 
 def predicted(gpu, name, request, denied=frozenset()):
     try:
-        return choose_moe("sglang", gpu, FORMATS[name][1], request, denied).selected
+        return MOE.choose(gpu, FORMATS[name][1], request, denied).selected
     except InputError:
         return None
 

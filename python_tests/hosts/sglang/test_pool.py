@@ -7,9 +7,9 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from mlafuse.check.edits import Edits
 from mlafuse.formats import CacheLayout, MlaShape
 from mlafuse.hardware import GPUS
+from mlafuse.prove.edits import Edits
 from tensors import assert_same_bytes
 
 pytestmark = pytest.mark.sglang
@@ -41,7 +41,7 @@ def pools(host, device):
     """Makes a stock pool and a fused one, filled with a sentinel."""
     from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
 
-    from mlafuse.hosts.sglang import pool as hooks
+    from mlafuse.hosts.sglang.blocks import pool as hooks
 
     def make(kind, gpu="sm90", size=64, **changes):
         fixed = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "layer_num": 1, "page_size": 1}
@@ -178,7 +178,7 @@ def test_rows_that_are_fp8_already_go_to_the_host(pools, device):
 def test_layouts_that_we_do_not_write_stay_with_the_host(host):
     from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool, MLATokenToKVPoolFP4
 
-    from mlafuse.hosts.sglang.pool import describe_cache
+    from mlafuse.hosts.sglang.blocks.pool import describe_cache
 
     for kind, dtype, gpu, name in (
         (MLATokenToKVPool, torch.float8_e5m2, "sm90", "float8_e5m2"),

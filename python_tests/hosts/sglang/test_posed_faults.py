@@ -15,7 +15,8 @@ from hosts.sglang.test_posing import MODELS as POSED
 from hosts.sglang.test_posing import SMALL
 from mlafuse.check.formats import relative_error
 from mlafuse.errors import StartupError
-from mlafuse.settings import Backend, Fusion, Settings
+from mlafuse.fusions import Fusion
+from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
 from sglang_layer import SLOTS, Reached, Rig
 
@@ -154,7 +155,7 @@ def class_names(folder, backend):
 
 def misplaced_scales(folder, backend):
     """The reasons when GEMMs get both norms' scales in the wrong order, and what then runs."""
-    from mlafuse.hosts.sglang import linears
+    from mlafuse.hosts.sglang.blocks import linears
 
     with patch.object(linears, "as_pair", linears.as_pair):
         faults.misplace_scales(width=512)
@@ -198,7 +199,7 @@ def all_disabled(folder, backend):
     owners = [rig.backend, rig.pool, *rig.decoder.modules()]
     owners = [it for it in owners if not hasattr(it, "k_scale_float")]
     before = [(type(it), set(vars(it))) for it in owners]
-    settings = Settings.from_environment({"MLAFUSE_DISABLE": "all", "MLAFUSE_STRICT": "1"})
+    settings = Settings.from_environment(Fusion, {"MLAFUSE_DISABLE": "all", "MLAFUSE_STRICT": "1"})
     plan = rig.fuse(settings)
     return plan.fuses_anything, before != [(type(it), set(vars(it))) for it in owners]
 

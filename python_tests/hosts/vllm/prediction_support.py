@@ -8,10 +8,10 @@ from unittest.mock import patch
 import posing
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
-from mlafuse.explain.host import arguments
 from mlafuse.hardware import by_architecture
+from mlafuse.hosts.prediction import arguments
+from mlafuse.hosts.vllm.rules.launch import cache_of
 from mlafuse.plan import Kernels, decide
-from mlafuse.plan.vllm import cache_of
 from mlafuse.settings import Settings
 
 

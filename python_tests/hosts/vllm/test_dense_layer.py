@@ -14,7 +14,7 @@ import posing
 import vllm_on_cpu
 from mlafuse import ops
 from mlafuse.check.formats import relative_error
-from mlafuse.settings import Fusion
+from mlafuse.fusions import Fusion
 
 pytestmark = pytest.mark.vllm
 

@@ -18,7 +18,7 @@ LONGCAT |= {"mla_scale_q_lora": True, "mla_scale_kv_lora": True}
 def _survey(root):
     posing.pose_as_cuda(90)
     import vllm_on_cpu
-    from mlafuse.hosts.vllm.linears import kernel_of
+    from mlafuse.hosts.vllm.blocks.linears import kernel_of
 
     results = {}
     config, model = vllm_on_cpu.load(Path(root, "longcat"), layers=2, changes=LONGCAT)

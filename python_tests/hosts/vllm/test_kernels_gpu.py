@@ -91,7 +91,7 @@ def test_hoppers_block_gemm_gives_the_same_product(tokens):
         pytest.skip("vLLM has this GEMM on Hopper only")
     import vllm.model_executor.kernels.linear  # noqa: F401
 
-    from mlafuse.hosts.vllm.block_gemm import block_gemm
+    from mlafuse.hosts.vllm.blocks.block_gemm import block_gemm
 
     weight = (random(3072, 1536) * 100).clamp(-448, 448).to(FP8)
     weight_scales = torch.exp2(-torch.randint(8, 12, (24, 12), device="cuda").float())

@@ -7,6 +7,7 @@ from unittest.mock import patch
 import pytest
 
 from checkpoint.configs import model, modelopt, quark, write
+from mlafuse.fusions import Fusion
 from posing import building, engine_config, pose_as_cuda, pose_as_rocm, run_in_subprocess
 
 pytestmark = pytest.mark.vllm
@@ -91,7 +92,7 @@ def _fused_model(gpu, quantization, backend, eager):
     options = {"max_model_len": 256, "max_num_seqs": 4, "attention_backend": "TRITON_MLA"}
     config = engine_config(folder, linear_backend=backend, enforce_eager=eager, **options)
     settings = Settings.from_environment(
-        {"MLAFUSE_BACKEND": "reference", "MLAFUSE_OVER_AITER": "1"}
+        Fusion, {"MLAFUSE_BACKEND": "reference", "MLAFUSE_OVER_AITER": "1"}
     )
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"), patch.object(torch.Tensor, "cuda", lambda self: self):

@@ -8,7 +8,7 @@ import pytest
 
 from mlafuse.errors import InputError
 from mlafuse.hardware import GPUS
-from mlafuse.plan.moe import choose_moe
+from mlafuse.hosts.vllm.rules.moe import MOE
 from mlafuse.settings import Settings
 from moe_models import FORMATS, write_models
 from posing import building, engine_config, pose_as_cuda, run_in_subprocess
@@ -43,7 +43,7 @@ def build_everything(root):
     from vllm.model_executor.models.deepseek_v2 import DeepseekV2MoE
 
     from mlafuse.hosts.patching import install
-    from mlafuse.hosts.vllm import moe
+    from mlafuse.hosts.vllm.blocks import moe
 
     prefixes = (f"model.layers.{index}.mlp" for index in itertools.count())
 
@@ -87,7 +87,7 @@ def outcome(tmp_path_factory):
 
 def predicted(gpu, name, request, denied=frozenset()):
     try:
-        selected = choose_moe("vllm", gpu, FORMATS[name][1], request, denied).selected
+        selected = MOE.choose(gpu, FORMATS[name][1], request, denied).selected
     except InputError:
         return None
     return MEMBERS.get(selected)

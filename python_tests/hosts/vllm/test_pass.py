@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 import pytest
 
+from mlafuse.fusions import Fusion
 from models import WEIGHTS, write_config
 from posing import building, engine_config, pose_as_cuda, run_in_subprocess
 
@@ -171,7 +172,7 @@ def _engine(shape, weights, capability, disable, model, engine):
     folder = write_config(Path(tempfile.mkdtemp()), shape, weights, 2, **SMALL | model)
     config = engine_config(folder, max_model_len=256, max_num_seqs=4, **engine)
     settings = Settings.from_environment(
-        {"MLAFUSE_BACKEND": "reference", "MLAFUSE_DISABLE": disable}
+        Fusion, {"MLAFUSE_BACKEND": "reference", "MLAFUSE_DISABLE": disable}
     )
     config.kernel_config.ir_op_priority.set_default()
     with building(config, "cpu"):
@@ -302,7 +303,7 @@ def _read_weights(model):
     """Whether each row of per-token weights is read with its scale, as the host's GEMM reads it."""
     import torch
 
-    from mlafuse.hosts.vllm.projections import weights_of
+    from mlafuse.hosts.vllm.blocks.projections import weights_of
     from mlafuse.ops.prologue.call import Stage, check_stage
 
     projections = model.model.layers[0].self_attn.mla_attn.mla_attn.mlafuse_projections

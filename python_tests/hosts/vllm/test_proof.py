@@ -16,7 +16,7 @@ from mlafuse import ops
 from mlafuse.check.formats import relative_error
 from mlafuse.errors import StartupError
 from mlafuse.formats import ScaleLayout
-from mlafuse.settings import Fusion
+from mlafuse.fusions import Fusion
 
 pytestmark = pytest.mark.vllm
 
@@ -80,7 +80,7 @@ def distorting(op, **changes):
 
 
 def scales_by_row(model):
-    from mlafuse.hosts.vllm import linears
+    from mlafuse.hosts.vllm.blocks import linears
 
     right = linears._form_of
     wrong = lambda *it: dataclasses.replace(right(*it), layout=ScaleLayout.ROW)  # noqa: E731
@@ -106,7 +106,7 @@ def doubled(model):
 @contextlib.contextmanager
 def doubled_unseen(model):
     """As a later vLLM might, in code that has no fingerprint."""
-    from mlafuse.hosts.vllm import linears
+    from mlafuse.hosts.vllm.blocks import linears
 
     with doubled(model), patch.object(linears, "wrapped", return_value=None):
         yield
@@ -155,7 +155,8 @@ FAULTS = {
 
 def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
     import vllm_on_cpu
-    from mlafuse.hosts.vllm import adapter, compilation
+    from mlafuse.hosts.vllm import adapter
+    from mlafuse.hosts.vllm.passes import compilation
 
     config, model = vllm_on_cpu.load(Path(tempfile.mkdtemp()), **arguments)
     warnings, strictly = [], None

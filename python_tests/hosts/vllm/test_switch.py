@@ -8,7 +8,8 @@ from unittest.mock import patch
 import pytest
 
 import mlafuse
-from mlafuse.settings import Fusion
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.vllm.rules.launch import FUSIONS
 from models import write_config
 from posing import building, engine_config, pose_as_cuda, run_in_subprocess
 
@@ -44,14 +45,14 @@ def _switches(model):
 
 
 def _planned(model, gpu="sm90", **settings):
-    from mlafuse.check.edits import Edits
     from mlafuse.hardware import GPUS
-    from mlafuse.hosts.vllm import compilation
+    from mlafuse.hosts.vllm.passes import compilation
     from mlafuse.plan import Kernels, Launch, decide
+    from mlafuse.prove.edits import Edits
     from mlafuse.settings import Settings
 
     config, chosen = engine_config(model, additional_config=dict(ON)), Settings(**settings)
-    plan = decide([], GPUS[gpu], Launch("vllm", compiled=True), chosen, Kernels())
+    plan = decide([], GPUS[gpu], Launch("vllm", FUSIONS, compiled=True), chosen, Kernels())
     compilation.record([config], plan, chosen, [], Edits())
     return config
 
@@ -75,7 +76,7 @@ def _passes(model):
     from vllm.compilation.passes.pass_manager import PostGradPassManager
 
     from mlafuse.hosts import patching
-    from mlafuse.hosts.vllm import compilation
+    from mlafuse.hosts.vllm.passes import compilation
 
     patching.install([compilation.PATCH])
     config, manager = _planned(model), PostGradPassManager()

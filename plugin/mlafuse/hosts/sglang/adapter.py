@@ -6,17 +6,16 @@ from typing import Any
 
 from sglang.srt.runtime_context import get_parallel
 
-from mlafuse.check import startup
-from mlafuse.explain import Explanation
-from mlafuse.explain.saving import save
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.hooks import Hooks
+from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.ops import library
 from mlafuse.ops.backends import installed_kernels
 from mlafuse.plan import Plan, decide
-from mlafuse.plan import sglang as rules
-from mlafuse.plan.summary import summary
-from mlafuse.settings import Fusion, Settings
+from mlafuse.plan.report import Explanation, save, summary
+from mlafuse.prove import startup
+from mlafuse.settings import Settings
 
 logger = logging.getLogger("mlafuse")
 

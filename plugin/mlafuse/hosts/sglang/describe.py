@@ -15,20 +15,22 @@ from sglang.srt.utils.aiter import use_aiter
 
 from mlafuse.formats import MlaShape
 from mlafuse.formats.indexer import ROPE_WIDTH
+from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hardware import Gpu
-from mlafuse.hosts.sglang import attention as attention_hooks
-from mlafuse.hosts.sglang import backends, linears, moe, pool
-from mlafuse.hosts.sglang import indexer as indexer_hooks
+from mlafuse.hosts.sglang import backends
+from mlafuse.hosts.sglang.blocks import attention as attention_hooks
+from mlafuse.hosts.sglang.blocks import indexer as indexer_hooks
+from mlafuse.hosts.sglang.blocks import linears, moe, pool
+from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.foreign import replaced, watched
-from mlafuse.hosts.sglang.linears import describe_projection
+from mlafuse.hosts.sglang.rules import launch as rules
+from mlafuse.hosts.sglang.rules.launch import Feature
 from mlafuse.hosts.sglang.seams import HOST
+from mlafuse.model.layer import Cache, Indexer, Layer, Mla
+from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 from mlafuse.ops import library
 from mlafuse.ops.checks import name_of
-from mlafuse.plan import Cache, Launch, Layer, Mla, MoeChoice, Obstacle
-from mlafuse.plan import sglang as rules
-from mlafuse.plan.facts import AROUND_ATTENTION, Indexer, only
-from mlafuse.plan.sglang import Feature
-from mlafuse.settings import Fusion
+from mlafuse.plan import Launch, MoeChoice
 
 _ATTENTIONS = (DeepseekV2AttentionMLA, attention_hooks.FusedAttention)
 _INDEXERS = (HostIndexer, indexer_hooks.SharingIndexer, indexer_hooks.FusedIndexer)
@@ -109,7 +111,7 @@ def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
     for backend in backends.instances(runner):
         if hooks and type(backend) not in (hooks.Host, hooks.Fused):
             reason = f"{type(backend).__name__} is not an attention back end that mlafuse hooks"
-            yield Obstacle(reason, rules.BY_SLOT)
+            yield by_trait(reason, Trait.USES_SLOTS)
         elif hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
             yield Obstacle(rival, AROUND_ATTENTION | {Fusion.GATHER_KV})
 
@@ -129,9 +131,9 @@ def _layers(
         decoder: describe_layer(decoder, index, holder.model_config, backend, gpu, cache)
         for index, decoder in decoders(holder.model)
     }
-    against = (it for each in layers.values() for it in each.obstacles)
-    first = next((it for it in against if Fusion.GATHER_KV in it.fusions), None)
-    shared = [only(Fusion.GATHER_KV, first.reason)] if first else []
+    obstacles = [obstacle for layer in layers.values() for obstacle in layer.obstacles]
+    against = Fusion.GATHER_KV.spec.objection(obstacles)
+    shared = [only(Fusion.GATHER_KV, against)] if against else []
     return {
         decoder: replace(layer, obstacles=(*layer.obstacles, *shared), draft=holder.is_draft_worker)
         for decoder, layer in layers.items()
@@ -248,7 +250,7 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
     if attention.rocm_fused_decode_mla:
         yield Obstacle("not verified with SGLANG_ROCM_FUSED_DECODE_MLA", rules.ALL_BUT_STORE)
     if attention.attn_mqa.sliding_window_size > 0:
-        yield Obstacle("not verified with a sliding window", rules.BY_SLOT)
+        yield by_trait("not verified with a sliding window", Trait.USES_SLOTS)
     if type(decoder).__name__ not in _PLAIN_DECODERS:
         reason = f"the input norm of {type(decoder).__name__} is not hooked"
         yield only(Fusion.INPUT_NORM_QUANT, reason)

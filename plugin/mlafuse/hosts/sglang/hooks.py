@@ -7,19 +7,20 @@ from typing import Any
 
 import torch
 
-from mlafuse.check.edits import Edits
-from mlafuse.check.proof import Case
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
-from mlafuse.hosts.sglang import attention, backends, describe, indexer, norms, pool
+from mlafuse.fusions import Fusion
+from mlafuse.fusions.norm_quant.spec import shares_input
+from mlafuse.hosts.sglang import backends, describe
 from mlafuse.hosts.sglang.backends import staging
+from mlafuse.hosts.sglang.blocks import attention, indexer, norms, pool
+from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.cases import layers as layer_cases
 from mlafuse.hosts.sglang.cases import pool as pool_cases
-from mlafuse.hosts.sglang.linears import describe_projection
+from mlafuse.hosts.sglang.rules.launch import everywhere
 from mlafuse.plan import LayerPlan, Plan
-from mlafuse.plan.guards import shares_input
-from mlafuse.plan.sglang import everywhere
-from mlafuse.settings import Fusion
+from mlafuse.prove.edits import Edits
+from mlafuse.prove.proof import Case
 
 
 @dataclass(frozen=True)

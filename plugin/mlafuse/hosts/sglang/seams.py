@@ -8,10 +8,9 @@ be passed by. After a change here, record each release again: see docs/extending
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hosts.seams import Host, Seam
-from mlafuse.plan.facts import AROUND_ATTENTION
-from mlafuse.plan.sglang import NORMS
-from mlafuse.settings import Fusion
+from mlafuse.hosts.sglang.rules.launch import NORMS
 
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _PROJECTIONS = frozenset({Fusion.PROJECTIONS})

@@ -25,7 +25,7 @@ def _patches(settings: Settings) -> list[Patch]:
     from sglang.srt.model_executor.model_runner import ModelRunner
     from sglang.srt.model_executor.pool_configurator import DefaultPoolConfigurator
 
-    from mlafuse.hosts.sglang import key_scales, moe
+    from mlafuse.hosts.sglang.blocks import key_scales, moe
 
     # One part, so that no staging buffer is made which was not counted.
     layers = Part("fuses nothing", settings, logger)

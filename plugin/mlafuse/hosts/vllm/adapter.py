@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from vllm.distributed import get_pp_group, get_tp_group
 
-from mlafuse.check import startup
-from mlafuse.explain import Explanation
-from mlafuse.explain.saving import save
 from mlafuse.hosts import patching
-from mlafuse.hosts.vllm import compilation, describe, linears
+from mlafuse.hosts.vllm import describe
+from mlafuse.hosts.vllm.blocks import linears
 from mlafuse.hosts.vllm.hooks import Hooks
+from mlafuse.hosts.vllm.passes import compilation
 from mlafuse.plan import Plan
-from mlafuse.plan.summary import summary
+from mlafuse.plan.report import Explanation, save, summary
+from mlafuse.prove import startup
 from mlafuse.settings import Settings
 
 _LOG = logging.getLogger("vllm.mlafuse")

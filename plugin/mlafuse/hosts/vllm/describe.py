@@ -15,17 +15,21 @@ from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
 from mlafuse.formats import MlaShape
-from mlafuse.hosts.vllm import describe_sparse, foreign, linears, moe, quantisers
-from mlafuse.hosts.vllm.attention import FusedAttention
-from mlafuse.hosts.vllm.linears import describe_projection
+from mlafuse.fusions import AROUND_ATTENTION, Fusion
+from mlafuse.hosts.vllm import foreign
+from mlafuse.hosts.vllm.blocks import describe_sparse, linears, moe
+from mlafuse.hosts.vllm.blocks.attention import FusedAttention
+from mlafuse.hosts.vllm.blocks.linears import describe_projection
+from mlafuse.hosts.vllm.passes import quantisers
+from mlafuse.hosts.vllm.rules import launch as rules
+from mlafuse.hosts.vllm.rules import sparse as sparse_rules
+from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.seams import HOST
+from mlafuse.model.layer import Layer, Mla, Projection
+from mlafuse.model.obstacles import Obstacle, only
 from mlafuse.ops.checks import name_of
-from mlafuse.plan import Launch, Layer, Mla, MoeChoice, Obstacle, Projection, vllm_sparse
-from mlafuse.plan import vllm as rules
-from mlafuse.plan.facts import AROUND_ATTENTION, only
-from mlafuse.plan.guards import needs_hook
-from mlafuse.plan.vllm import Feature
-from mlafuse.settings import Fusion
+from mlafuse.plan import Launch, MoeChoice
+from mlafuse.plan.patterns import needs_hook
 
 # Between their input norm and the MLA wrapper, these touch the hidden state in no way.
 _PLAIN_DECODERS = ("DeepseekV2DecoderLayer", "Glm4MoeLiteDecoderLayer")
@@ -130,10 +134,11 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
     left = rules.LEFT_TO_AITER if rocm_aiter_ops.is_enabled() else frozenset()
     return Launch(
-        "vllm",
-        compiled,
-        quantisers.available(),
-        obstacles,
+        host="vllm",
+        fusions=rules.FUSIONS,
+        compiled=compiled,
+        quantisers=quantisers.available(),
+        obstacles=obstacles,
         left_to_aiter=left,
         readable_gemms=rules.READABLE_GEMMS,
         version=HOST.version,
@@ -245,8 +250,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         inputs=inputs,
         mla=mla,
         obstacles=tuple(obstacles),
-        bundle=vllm_sparse.BUNDLE if sparse else frozenset(),
-        apart=vllm_sparse.APART,
+        needs=sparse_rules.needs(mla) if sparse and mla else (),
     )
 
 

@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 
 from mlafuse.hosts.vllm.seams import HOST
-from mlafuse.plan import Obstacle
-from mlafuse.settings import Fusion
+from mlafuse.model.obstacles import Obstacle
 
 _FINGERPRINTED = {symbol for seam in HOST.seams for symbol in seam.symbols}
 
@@ -20,13 +19,13 @@ def hooked(owner: Any, *methods: str) -> str | None:
     return f"{packages[0]} has hooked {type(owner).__name__}" if packages else None
 
 
-def taken(fusions: frozenset[Fusion], owner: Any, *methods: str) -> Iterator[Obstacle]:
+def taken(fusions: frozenset[str], owner: Any, *methods: str) -> Iterator[Obstacle]:
     """An obstacle to `fusions` if `owner` is `hooked`."""
     if reason := hooked(owner, *methods):
         yield Obstacle(reason, fusions)
 
 
-def overridden(fusions: frozenset[Fusion], owner: Any, method: str) -> Iterator[Obstacle]:
+def overridden(fusions: frozenset[str], owner: Any, method: str) -> Iterator[Obstacle]:
     """An obstacle if `owner`'s class takes `method` from a class that has no fingerprint for it."""
     home = next((each for each in type(owner).__mro__ if method in vars(each)), None)
     if home and f"{home.__module__}:{home.__qualname__}.{method}" not in _FINGERPRINTED:

@@ -6,16 +6,21 @@ from typing import Any
 
 import torch
 
-from mlafuse.check.edits import Edits
-from mlafuse.check.proof import Case
 from mlafuse.formats import Activation, CacheLayout
-from mlafuse.hosts.vllm import attention, compilation, describe, describe_sparse, norms, sparse
+from mlafuse.fusions import Fusion
+from mlafuse.fusions.norm_quant.spec import shares_input
+from mlafuse.hosts.vllm import describe
+from mlafuse.hosts.vllm.blocks import attention, describe_sparse, norms, sparse
+from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
 from mlafuse.hosts.vllm.cases import layers as layer_cases
 from mlafuse.hosts.vllm.cases import searched
-from mlafuse.hosts.vllm.projections import Projections, deferred
-from mlafuse.plan import Launch, LayerPlan, Plan, Projection
-from mlafuse.plan.guards import needs_hook, shares_input
-from mlafuse.settings import Fusion, Settings
+from mlafuse.hosts.vllm.passes import compilation
+from mlafuse.model.layer import Projection
+from mlafuse.plan import Launch, LayerPlan, Plan
+from mlafuse.plan.patterns import needs_hook
+from mlafuse.prove.edits import Edits
+from mlafuse.prove.proof import Case
+from mlafuse.settings import Settings
 
 
 @dataclass(frozen=True)

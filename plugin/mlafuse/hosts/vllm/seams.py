@@ -8,11 +8,10 @@ there would be passed by. After a change here, record each release again: see do
 from collections.abc import Iterator
 from pathlib import Path
 
+from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hosts.seams import Host, Seam
-from mlafuse.plan.facts import AROUND_ATTENTION
-from mlafuse.plan.vllm import NORMS
-from mlafuse.plan.vllm_sparse import BUNDLE
-from mlafuse.settings import Fusion
+from mlafuse.hosts.vllm.rules.launch import NORMS
+from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})

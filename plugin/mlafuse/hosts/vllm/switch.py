@@ -22,7 +22,11 @@ def settings_if_enabled(config: Any) -> Settings | None:
         enabled = enabled_by_environment()
     if enabled and not isinstance(extra, dict):
         raise StartupError(f"mlafuse needs additional_config to be a dict, got {type(extra)}")
-    return Settings.from_environment() if enabled else None
+    if not enabled:
+        return None
+    from mlafuse.fusions import Fusion
+
+    return Settings.from_environment(Fusion)
 
 
 def announce(config: Any) -> bool:
@@ -40,7 +44,7 @@ def enter_worker(config: Any) -> None:
 
 
 def _guard_moe(settings: Settings) -> None:
-    from mlafuse.hosts.vllm import moe
+    from mlafuse.hosts.vllm.blocks import moe
 
     patching.install(moe.patches(settings))
 

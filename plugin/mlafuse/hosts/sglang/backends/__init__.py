@@ -6,8 +6,8 @@ from typing import Any
 
 from sglang.srt.layers.attention.tbo_backend import TboAttnBackend
 
-from mlafuse.check.edits import Edits
 from mlafuse.hosts.patching import Function, Patch, install
+from mlafuse.prove.edits import Edits
 
 _NAMES = ("fa3", "flashinfer", "flashmla", "trtllm_mla")
 

@@ -14,14 +14,14 @@ from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from sglang.srt.utils import BumpAllocator
 from torch import Tensor
 
-from mlafuse.check.edits import Edits
-from mlafuse.check.proof import Results, kept
 from mlafuse.formats import CacheLayout
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.cases import norms
 from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.plan import LayerPlan
-from mlafuse.settings import Fusion
+from mlafuse.prove.edits import Edits
+from mlafuse.prove.proof import Results, kept
 
 # These read an FP8 cache with a 16-bit query. The others cast the query, or are given it cast.
 _WIDE_QUERY = ("fa3", "flashinfer", "triton")

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from mlafuse.check.formats import index_keys
-from mlafuse.check.proof import Results, kept
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.hosts.sglang.cases.batch import Batch
+from mlafuse.prove.proof import Results, kept
 
 
 def scored(layer: Any, batch: Batch) -> Results:

@@ -5,17 +5,17 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
+from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.cases import attention, indexer, norms
 from mlafuse.hosts.sglang.cases.batch import Batch, batches
-from mlafuse.hosts.sglang.linears import describe_projection
+from mlafuse.hosts.sglang.rules.launch import NORMS
 from mlafuse.plan import LayerPlan, Plan
-from mlafuse.plan.sglang import NORMS
-from mlafuse.settings import Fusion
+from mlafuse.prove.agreement import tolerance
+from mlafuse.prove.proof import Case, Kinds, Results
 
 
 def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
@@ -32,7 +32,7 @@ def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
 
 
 def _of_layer(
-    decoder: Any, plan: LayerPlan, on: frozenset[Fusion], sizes: Sequence[Batch]
+    decoder: Any, plan: LayerPlan, on: frozenset[str], sizes: Sequence[Batch]
 ) -> Iterator[Case]:
     layer, mla, dtype = decoder.self_attn, plan.layer.mla, sizes[0].runner.model_config.dtype
     assert mla

@@ -5,11 +5,11 @@ from typing import Any
 
 from torch import Tensor
 
-from mlafuse.check.proof import Results, kept
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.plan import LayerPlan
-from mlafuse.settings import Fusion
+from mlafuse.prove.proof import Results, kept
 
 
 def alone(decoder: Any, plan: LayerPlan, fusion: Fusion, batch: Batch) -> Results:

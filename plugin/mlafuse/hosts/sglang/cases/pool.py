@@ -9,13 +9,13 @@ import torch
 from sglang.srt.mem_cache.memory_pool import KVWriteLoc
 from torch import Tensor
 
-from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results
 from mlafuse.formats import CacheLayout
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang.cases.batch import Batch, batches
+from mlafuse.hosts.sglang.rules.launch import everywhere
 from mlafuse.plan import Plan
-from mlafuse.plan.sglang import everywhere
-from mlafuse.settings import Fusion
+from mlafuse.prove.agreement import tolerance
+from mlafuse.prove.proof import Case, Kinds, Results
 
 
 def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:

@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from mlafuse.check.formats import index_keys
-from mlafuse.check.proof import Results, activations, kept
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.indexer import TOKEN_BYTES
+from mlafuse.fusions import Fusion
 from mlafuse.hosts.vllm import describe
-from mlafuse.hosts.vllm import sparse as sparse_hooks
+from mlafuse.hosts.vllm.blocks import sparse as sparse_hooks
+from mlafuse.hosts.vllm.blocks.projections import deferred
 from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, cached, query_parts
-from mlafuse.hosts.vllm.projections import deferred
+from mlafuse.hosts.vllm.rules.launch import SCALED_QUERY
 from mlafuse.plan import LayerPlan
-from mlafuse.plan.vllm import SCALED_QUERY
-from mlafuse.settings import Fusion
+from mlafuse.prove.proof import Results, activations, kept
 
 
 class Step(StrEnum):

@@ -7,15 +7,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results, activations, kept
 from mlafuse.formats import CacheLayout
-from mlafuse.hosts.vllm import describe, describe_sparse
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.vllm import describe
+from mlafuse.hosts.vllm.blocks import describe_sparse
 from mlafuse.hosts.vllm.cases import attention
 from mlafuse.hosts.vllm.cases.batch import Batch, batches
-from mlafuse.plan import LayerPlan, Plan, Projection
-from mlafuse.plan.guards import needs_hook
-from mlafuse.settings import Fusion
+from mlafuse.model.layer import Projection
+from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.patterns import needs_hook
+from mlafuse.prove.agreement import tolerance
+from mlafuse.prove.proof import Case, Kinds, Results, activations, kept
 
 _NORMS = (Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT)
 
@@ -59,7 +61,7 @@ def _readers(plan: LayerPlan, fusion: Fusion) -> list[Projection]:
 
 
 def _prologue(
-    name: str, decoder: Any, plan: LayerPlan, fusions: frozenset[Fusion], sizes: Sequence[Batch]
+    name: str, decoder: Any, plan: LayerPlan, fusions: frozenset[str], sizes: Sequence[Batch]
 ) -> Iterator[Case]:
     mla = plan.layer.mla
     assert mla

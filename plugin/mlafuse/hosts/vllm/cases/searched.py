@@ -14,16 +14,18 @@ import torch
 from vllm import ir
 from vllm.model_executor.layers.linear import LinearBase, RowParallelLinear
 
-from mlafuse.check.agreement import tolerance
-from mlafuse.check.proof import Case, Kinds, Results, activations, kept
 from mlafuse.formats import Activation, Quant
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.hosts.vllm import compilation, describe, linears, norms
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.vllm import describe
+from mlafuse.hosts.vllm.blocks import linears, norms
 from mlafuse.hosts.vllm.cases.batch import Batch, batches
-from mlafuse.hosts.vllm.compilation import AllowedNorm
+from mlafuse.hosts.vllm.passes import compilation
+from mlafuse.hosts.vllm.passes.compilation import AllowedNorm
 from mlafuse.plan import Plan
-from mlafuse.plan.guards import pattern_of
-from mlafuse.settings import Fusion
+from mlafuse.plan.patterns import pattern_of
+from mlafuse.prove.agreement import tolerance
+from mlafuse.prove.proof import Case, Kinds, Results, activations, kept
 
 _EPS = 1e-6
 

@@ -1,0 +1,42 @@
+"""The list of fusions. All about one is in its folder, and only `spec.py` there needs no torch."""
+
+from enum import StrEnum
+
+from mlafuse.fusions.concat_k import spec as concat_k_spec
+from mlafuse.fusions.gather_kv import spec as gather_kv_spec
+from mlafuse.fusions.indexer import spec as indexer_spec
+from mlafuse.fusions.norm_quant import spec as norm_quant_spec
+from mlafuse.fusions.projections import spec as projections_spec
+from mlafuse.fusions.rope_store import spec as rope_store_spec
+from mlafuse.fusions.store_kv import spec as store_kv_spec
+from mlafuse.plan.spec import Spec
+
+
+class Fusion(StrEnum):
+    """Each member is a fusion's name, and carries its spec. It follows those that it needs."""
+
+    spec: Spec
+
+    def __new__(cls, spec: Spec) -> "Fusion":
+        member = str.__new__(cls, spec.name)
+        member._value_, member.spec = spec.name, spec
+        return member
+
+    INPUT_NORM_QUANT = norm_quant_spec.INPUT_NORM_QUANT
+    INPUT_NORM = norm_quant_spec.INPUT_NORM
+    Q_NORM_QUANT = norm_quant_spec.Q_NORM_QUANT
+    ROPE_STORE = rope_store_spec.ROPE_STORE
+    DECODE_QUERY = rope_store_spec.DECODE_QUERY
+    CONCAT_K = concat_k_spec.CONCAT_K
+    INDEXER = indexer_spec.INDEXER
+    PROJECTIONS = projections_spec.PROJECTIONS
+    STORE_KV = store_kv_spec.STORE_KV
+    GATHER_KV = gather_kv_spec.GATHER_KV
+
+
+AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
+
+
+def specs(*fusions: Fusion) -> tuple[Spec, ...]:
+    """The specs of `fusions`, in the order of the list."""
+    return tuple(fusion.spec for fusion in Fusion if fusion in fusions)

@@ -1,0 +1,102 @@
+"""The norms that feed a projection: `input_norm_quant`, `input_norm` and `q_norm_quant`."""
+
+from collections.abc import Sequence
+
+from mlafuse.formats import Quant
+from mlafuse.formats.shape import norm_refusal
+from mlafuse.model.layer import PLAIN_GEMM, Layer, Projection
+from mlafuse.model.obstacles import Trait
+from mlafuse.plan.decisions import Decision
+from mlafuse.plan.patterns import needs_hook
+from mlafuse.plan.spec import Context, Spec, nothing, unless
+
+
+def shares_input(lead: Projection, other: Projection) -> bool:
+    """Whether `other` can read what is quantised for `lead`. A given scale is a layer's own."""
+    same = (other.quant, other.accepts) == (lead.quant, lead.accepts)
+    return same and lead.quant not in (Quant.FP8_STATIC, Quant.NVFP4)
+
+
+def _form_refusal(reader: Projection, width: int, context: Context) -> str | None:
+    """Why a norm of `width` cannot hand `reader` quantised input."""
+    if reader.quant == Quant.NONE:
+        return f"{reader.name} takes 16-bit input"
+    if reader.quant == Quant.OTHER:
+        return f"{reader.name} takes input that is neither FP8 nor FP4"
+    if against := context.quant_refusal(reader.quant):
+        return against
+    if not reader.known:
+        return f"{reader.name} runs on {reader.gemm}, which is unknown to mlafuse"
+    if reader.accepts is None:
+        return f"{reader.name} runs on {reader.gemm}, which takes no ready {reader.quant} input"
+    if reader.accepts.quant != reader.quant:
+        return (
+            f"{reader.name} runs on {reader.gemm}, which takes only {reader.accepts.quant} "
+            f"input, not {reader.quant}"
+        )
+    return norm_refusal(reader.name, width, reader.quant.span)
+
+
+def _for_readers(readers: Sequence[Projection], width: int, context: Context) -> Decision:
+    """The first reader decides the form; any other that differs gets a 16-bit copy."""
+    lead, *others = readers
+    if against := _form_refusal(lead, width, context):
+        return Decision(False, against)
+    reason = f"{lead.name} runs on {lead.gemm}, which takes {lead.accepts}"
+    for other in others:
+        if not shares_input(lead, other):
+            reason += f"; {other.name} gets a 16-bit copy"
+    return Decision(True, reason, emits=lead.accepts)
+
+
+def _input_norm_quant(layer: Layer, context: Context) -> Decision:
+    if not layer.inputs:
+        return Decision(False, "no projection that mlafuse knows reads the input norm")
+    verdict = _for_readers(layer.inputs, layer.hidden_size, context)
+    if verdict.emits and layer.mla is None and needs_hook(verdict.emits, context.launch):
+        return Decision(False, "a layer without MLA is fused only by an FX pattern")
+    return verdict
+
+
+def _input_norm(layer: Layer, context: Context) -> Decision:
+    if not layer.inputs or any(reader.gemm != PLAIN_GEMM for reader in layer.inputs):
+        return Decision(False, "the input projection is quantised")
+    if not context.launch.compiled:
+        return Decision(False, "uncompiled, the host has an add + norm kernel of its own")
+    against = norm_refusal("hidden_size", layer.hidden_size, None)
+    return unless(against, "the input projection is unquantised")
+
+
+def _q_norm_quant(layer: Layer, context: Context) -> Decision:
+    mla = layer.mla
+    assert mla
+    if not (mla.q_b_proj and mla.shape.q_lora_rank):
+        return Decision(False, "the model has no query latent")
+    readers = [mla.q_b_proj, mla.indexer.wq_b] if mla.indexer else [mla.q_b_proj]
+    return _for_readers(readers, mla.shape.q_lora_rank, context)
+
+
+INPUT_NORM_QUANT = Spec(
+    name="input_norm_quant",
+    traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
+    in_mla=False,
+    by_pattern=True,
+    guard=_input_norm_quant,
+    needs=nothing,
+)
+INPUT_NORM = Spec(
+    name="input_norm",
+    traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
+    in_mla=True,
+    by_pattern=False,
+    guard=_input_norm,
+    needs=nothing,
+)
+Q_NORM_QUANT = Spec(
+    name="q_norm_quant",
+    traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
+    in_mla=True,
+    by_pattern=True,
+    guard=_q_norm_quant,
+    needs=nothing,
+)

@@ -1,0 +1,60 @@
+"""`projections`: the whole prologue of a small decode batch, both projections included."""
+
+from collections.abc import Sequence
+
+from mlafuse.formats import Quant, projections
+from mlafuse.fusions.norm_quant.spec import Q_NORM_QUANT
+from mlafuse.fusions.rope_store.spec import DECODE_QUERY
+from mlafuse.model.layer import PLAIN_GEMM, Layer
+from mlafuse.model.obstacles import Trait
+from mlafuse.plan.decisions import Decision
+from mlafuse.plan.spec import Context, Spec, unless
+from mlafuse.settings import Backend
+
+
+def _guard(layer: Layer, context: Context) -> Decision:
+    assert layer.mla
+    if not (layer.mla.q_b_proj and layer.inputs):
+        return Decision(False, "the model has no query latent")
+    a_proj, q_b_proj = layer.inputs[0], layer.mla.q_b_proj
+    against = projections.refusal(
+        architecture=context.gpu.architecture,
+        dtype=layer.dtype,
+        hidden=layer.hidden_size,
+        shape=layer.mla.shape,
+        quants=(a_proj.quant, q_b_proj.quant),
+    )
+    for projection in a_proj, q_b_proj:
+        readable = projection.accepts and projection.gemm in context.launch.readable_gemms
+        if projection.gemm != PLAIN_GEMM and not readable:
+            against = against or f"mlafuse does not read the weights of {projection.gemm}"
+    if context.backend == Backend.TRITON:
+        against = against or "only the native kernels include the projections"
+    return unless(against, f"decode batches of up to {projections.MAX_TOKENS} tokens")
+
+
+def _needs(layer: Layer) -> Sequence[str]:
+    """Its hook also serves larger batches, through these fusions."""
+    q_b_proj = layer.mla.q_b_proj if layer.mla else None
+    if q_b_proj and q_b_proj.quant != Quant.NONE:
+        return [DECODE_QUERY.name, Q_NORM_QUANT.name]
+    return [DECODE_QUERY.name]
+
+
+PROJECTIONS = Spec(
+    name="projections",
+    traits=frozenset(
+        {
+            Trait.FEEDS_LINEAR,
+            Trait.READS_WEIGHTS,
+            Trait.STREAMS_WEIGHTS,
+            Trait.REORDERS_SUMS,
+            Trait.USES_SLOTS,
+            Trait.WRITES_CACHE,
+        }
+    ),
+    in_mla=True,
+    by_pattern=False,
+    guard=_guard,
+    needs=_needs,
+)

@@ -1,0 +1,125 @@
+"""What a prediction needs to know of a host."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, fields, replace
+from typing import ClassVar
+
+from mlafuse.errors import InputError, unknown
+from mlafuse.formats import Quant
+from mlafuse.hardware import Gpu
+from mlafuse.hosts.options import Options, flag_of
+from mlafuse.model.checkpoint import Method, Model, Module, Scheme
+from mlafuse.model.layer import Cache, Layer, Projection
+from mlafuse.model.obstacles import Obstacle
+from mlafuse.plan import Launch
+from mlafuse.plan.moe import MoeRules
+
+_DTYPES = {"half": "float16", "float": "float32"} | {
+    name: name for name in ("auto", "bfloat16", "float16", "float32")
+}
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The attention back end, if the host has one that fits, and its cache."""
+
+    backend: str | None
+    cache: Cache
+
+
+@dataclass(frozen=True)
+class Online:
+    """What a value of --quantization does to 16-bit weights. None leaves them alone."""
+
+    linear: Scheme | None
+    experts: Scheme | None
+
+
+class Prediction(ABC):
+    """One host about to serve one model. `notes` collects what the operator should know."""
+
+    TITLE: ClassVar[str]
+    MOE: ClassVar[MoeRules]
+    ONLINE: ClassVar[Mapping[str, Online]]
+    # For options that name something: the host's valid names.
+    CHOICES: ClassVar[Mapping[str, Collection[str]]]
+
+    def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
+        for name, valid in {"dtype": _DTYPES, **self.CHOICES}.items():
+            value = getattr(options, name)
+            if value not in valid and value != getattr(Options(), name):
+                raise unknown(flag_of(name), value, valid)
+        self.model, self.method, self.gpu, self.options = model, method, gpu, options
+        self.notes: list[str] = []
+        self.dtype = _DTYPES[options.dtype]
+        if self.dtype == "auto":
+            self.dtype = self._automatic_dtype()
+        self.online = self._online()
+
+    @abstractmethod
+    def launch(self) -> Launch:
+        """What holds for every layer."""
+
+    @abstractmethod
+    def attention(self) -> Attention:
+        """The attention of the model's MLA layers."""
+
+    @abstractmethod
+    def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
+        """What rules fusions out in a layer."""
+
+    @abstractmethod
+    def projection(self, module: Module, scheme: Scheme) -> Projection:
+        """The GEMM that the host picks for a linear layer, and what it accepts."""
+
+    @abstractmethod
+    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+        """The environment and arguments that serve `model`. Call it after every `scheme`."""
+
+    @abstractmethod
+    def _automatic_dtype(self) -> str: ...
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        """`layer`, with what only this host adds to it."""
+        return layer
+
+    def scheme(self, module: Module, draft: bool) -> Scheme:
+        """A module's scheme after online quantisation."""
+        if self.method:
+            return self.method.scheme(module)
+        online = self.online or Online(None, None)
+        return (online.experts if module.is_experts else online.linear) or Scheme()
+
+    def _online(self) -> Online | None:
+        """What --quantization asks for, unless it only names the checkpoint's own method."""
+        name = self.options.quantization
+        if not name or (self.method and _stem(name) == _stem(self.method.name)):
+            return None
+        if name not in self.ONLINE:
+            found = f"is quantised with {self.method.name}" if self.method else "is not quantised"
+            raise InputError(
+                f"--quantization {name}: the checkpoint {found}; "
+                f"to quantise while loading, use one of {', '.join(self.ONLINE)}"
+            )
+        return self.ONLINE[name]
+
+
+def _stem(method: str) -> str:
+    families = ("modelopt", "awq", "gptq")
+    return next((each for each in families if each in method), method.removeprefix("deepseek_v4_"))
+
+
+def by_token_if(possible: bool, scheme: Scheme) -> Scheme:
+    """Settle a dynamic scale whose granularity the checkpoint leaves to the host."""
+    return replace(scheme, inputs=Quant.FP8_TOKEN) if scheme.open_scale and possible else scheme
+
+
+def arguments(options: Options, flags: Mapping[str, str | None]) -> list[str]:
+    """The options that are set, as arguments. `flags` renames some, or with None drops them."""
+    words = []
+    for each in fields(options):
+        value, flag = getattr(options, each.name), flags.get(each.name, flag_of(each.name))
+        if flag and value != each.default:
+            words += flag.split() if value is True else [flag, str(value)]
+    return words

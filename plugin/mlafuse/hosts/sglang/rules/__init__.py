@@ -1,0 +1,1 @@
+"""What SGLang would choose. The adapter and `explain` share these rules, which need no torch."""

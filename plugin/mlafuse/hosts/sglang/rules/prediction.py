@@ -1,0 +1,215 @@
+"""What SGLang will build."""
+
+import functools
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from mlafuse.errors import InputError
+from mlafuse.formats import Quant
+from mlafuse.hardware import Gpu
+from mlafuse.hosts.options import Options
+from mlafuse.hosts.prediction import Attention, Online, Prediction, arguments, by_token_if
+from mlafuse.hosts.sglang.rules import attention, gemms
+from mlafuse.hosts.sglang.rules import launch as rules
+from mlafuse.hosts.sglang.rules.launch import Feature
+from mlafuse.hosts.sglang.rules.moe import MOE
+from mlafuse.model import families
+from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights, schemes
+from mlafuse.model.checkpoint.methods import ModelOpt
+from mlafuse.model.checkpoint.modules import attention_module, layer_modules
+from mlafuse.model.layer import Layer, Projection
+from mlafuse.model.obstacles import Obstacle
+from mlafuse.plan import Launch
+
+_HOOKED = (families.DEEPSEEK, families.GLM_LITE, families.DEEPSEEK_SPARSE, families.GLM_SPARSE)
+_ONLINE = {
+    "fp8": Online(schemes.DYNAMIC, schemes.DYNAMIC),
+    "w8a8_fp8": Online(schemes.PER_TOKEN, schemes.PER_TOKEN),
+    "mxfp8": Online(schemes.MXFP8, schemes.MXFP8),
+    "quark_mxfp4": Online(schemes.MXFP4, schemes.MXFP4),
+    "mxfp4": Online(None, schemes.MXFP4),
+    "nvfp4_online": Online(None, schemes.NVFP4),
+    "quark_int4fp8_moe": Online(schemes.DYNAMIC, schemes.UNKNOWN),
+}
+_CHECKPOINT_METHODS = (
+    *("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "gguf", "gptq", "gptq_marlin"),
+    *("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed", "moe_wna16", "quark"),
+    *("w4afp8", "w8a8_int8"),
+)
+_ALL_TO_ALL = (
+    *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
+    *("mooncake", "mori", "nixl", "pplx"),
+)
+_FLAGS = {
+    "host": None,
+    "aiter": None,
+    "enable_expert_parallel": None,
+    "linear_backend": "--fp8-gemm-backend",
+    "moe_backend": "--moe-runner-backend",
+    "enforce_eager": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
+    "tensor_parallel_size": "--tp-size",
+    "data_parallel_size": "--dp-size",
+    "decode_context_parallel_size": "--dcp-size",
+    "pipeline_parallel_size": "--pp-size",
+    "prefill_context_parallel_size": "--attn-cp-size",
+    "enable_dbo": "--enable-two-batch-overlap",
+    "batch_invariant": "--enable-deterministic-inference",
+}
+
+
+class Sglang(Prediction):
+    """SGLang 1.0.1."""
+
+    TITLE = "SGLang"
+    MOE = MOE
+    ONLINE = _ONLINE
+    CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
+        "quantization": (*_ONLINE, *_CHECKPOINT_METHODS),
+        "kv_cache_dtype": attention.CACHE_DTYPES,
+        "attention_backend": attention.BACKENDS,
+        "linear_backend": gemms.BLOCK_BACKENDS,
+        "moe_a2a_backend": _ALL_TO_ALL,
+        "speculative_algorithm": ("eagle", "eagle3", "nextn", "ngram", "standalone"),
+    }
+
+    def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
+        if options.kv_cache_dtype == "fp8":
+            options = replace(options, kv_cache_dtype="fp8_e4m3")
+        super().__init__(model, method, gpu, options)
+        if method and self.online:
+            raise InputError(
+                f"--quantization {options.quantization}: the checkpoint is already quantised with "
+                f"{method.name}, and SGLang cannot quantise only the layers that it leaves out"
+            )
+
+    def launch(self) -> Launch:
+        return self._launch
+
+    @functools.cached_property
+    def _launch(self) -> Launch:
+        options = self.options
+        features = {
+            Feature.DECODE_CONTEXT: options.decode_context_parallel_size > 1,
+            Feature.PREFILL_CONTEXT: options.prefill_context_parallel_size > 1,
+            Feature.TREE_DRAFTS: options.speculative_eagle_topk > 1,
+            Feature.FLASHINFER_DRAFTS: options.speculative_algorithm
+            and self.model.mla
+            and self.attention().backend == "flashinfer",
+            Feature.HISPARSE: options.enable_hisparse,
+            Feature.LORA: options.enable_lora,
+            Feature.OFFLOAD: options.cpu_offload_gb,
+            Feature.DETERMINISTIC: options.batch_invariant,
+        }
+        aiter_input_norm = options.aiter and self._aiter_takes_the_input_norm()
+        return rules.launch(filter(features.get, features), options.aiter, aiter_input_norm)
+
+    def _aiter_takes_the_input_norm(self) -> bool:
+        """On gfx950 it emits MXFP4, and FP8 groups unless their scales are `weight_scale_inv`."""
+        if self.gpu.architecture != "gfx950" or not (self.model.mla and self.model.mla.q_lora_rank):
+            return False
+        groups = self.method and self.method.name != "fp8"
+        fused = (each.inputs[0] for each in layer_modules(self.model, "sglang") if each.inputs)
+        inputs = {self.scheme(module, draft=False).inputs for module in fused}
+        return Quant.MXFP4 in inputs or bool(groups and Quant.FP8_GROUP128 in inputs)
+
+    def attention(self) -> Attention:
+        model, options = self.model, self.options
+        backend = options.attention_backend
+        if backend == "auto":
+            heads = model.num_heads // options.attention_ranks
+            backend = attention.default_backend(model, self.gpu, heads)
+        declared = self.method.kv_cache if self.method else None
+        cache = attention.cache(model, self.gpu, options.kv_cache_dtype, declared, options.aiter)
+        return Attention(backend, cache)
+
+    def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
+        model = self.model
+        if model.mla and model.family not in _HOOKED:
+            return (Obstacle(f"the attention layers of {model.architecture} are not hooked"),)
+        return ()
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        if not (layer.mla and attention and attention.backend):
+            return layer
+        found = {
+            rules.QUANTISED_W_UK: self._quantises_w_uk(layer),
+            rules.GATHERED_INPUT: self._gathers_input(layer),
+            rules.HOSTS_INDEXER: layer.mla.indexer
+            and self.model.config["indexer_rope_interleave"].value
+            and not self.gpu.is_rocm,
+        }
+        layer = replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))
+        # Only the weights tell a k_scale. Checkpoints that have one declare an FP8 cache.
+        scaled = bool(self.method and self.method.kv_cache)
+        if note := rules.advice(layer, self.gpu, self._launch, attention.backend, scaled):
+            self.notes.append(note)
+        return rules.completed(layer, attention.backend, self.gpu, self.options.aiter)
+
+    def _quantises_w_uk(self, layer: Layer) -> bool:
+        """SGLang widens kv_b_proj's weights only on CUDA, and only from blocks of 128 x 128."""
+        model, name = self.model, self.method and self.method.name
+        scheme = self.scheme(
+            attention_module(model, "sglang", layer.index, "kv_b_proj"), layer.draft
+        )
+        if scheme.is_fp8:
+            return self.gpu.is_rocm or scheme.block != (128, 128)
+        # With AITER on gfx950, it quantises the 16-bit weights of these two.
+        narrowed = model.family == families.GLM_SPARSE or (
+            name == "quark" and model.family == families.DEEPSEEK
+        )
+        return narrowed and self.options.aiter and self.gpu.architecture == "gfx950"
+
+    def _gathers_input(self, layer: Layer) -> bool:
+        """After experts with an all-to-all, each rank holds and norms a slice of the tokens."""
+        options = self.options
+        sliced = options.moe_a2a_backend != "none" and options.attention_ranks > 1
+        return sliced and not layer.draft and layer.index - 1 in self.model.expert_layers
+
+    def scheme(self, module: Module, draft: bool) -> Scheme:
+        if draft and isinstance(self.method, ModelOpt) and self.method.algorithm == "nvfp4":
+            return schemes.PLAIN
+        scheme = super().scheme(module, draft)
+        if module.is_experts:
+            return scheme
+        if scheme.inputs == Quant.FP8_TENSOR:  # On CUDA, every dynamic scale is a token's.
+            scheme = replace(scheme, open_scale=True)
+        return by_token_if(not self.gpu.is_rocm, scheme)
+
+    def projection(self, module: Module, scheme: Scheme) -> Projection:
+        gpu, options, quant = self.gpu, self.options, scheme.inputs
+        if scheme.weights == Weights.PLAIN:
+            return Projection(module.name)
+        if not scheme.is_fp8:
+            kind = "weight-only" if quant == Quant.NONE else quant
+            return Projection(
+                module.name,
+                quant,
+                f"SGLang's {kind} GEMM",
+                gemms.microscaled(gpu, scheme, options.linear_backend),
+            )
+        if not gpu.fp8_gemm and not gpu.is_rocm:
+            return Projection(module.name, quant, "Marlin")
+        method = self.method.name if self.method else options.quantization
+        if scheme.block:
+            backend = options.linear_backend
+            gemm = gemms.block(gpu, scheme, module.shape, self.dtype, backend, options.aiter)
+        elif scheme.weights == Weights.TENSOR and (gpu.is_rocm or method == "compressed-tensors"):
+            gemm = rules.TORCH_GEMM, None
+        else:
+            gemm = gemms.unblocked(gpu, quant, method, options.aiter)
+        return Projection(module.name, quant, *gemm)
+
+    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+        options = self.options
+        words = ["sglang", "serve", "--model-path", model, "--enable-mlafuse"]
+        algorithm = options.speculative_algorithm.upper()
+        words += arguments(replace(options, speculative_algorithm=algorithm), _FLAGS)
+        if options.prefill_context_parallel_size > 1:
+            words += ["--enable-prefill-cp"]
+        if options.enable_expert_parallel:
+            words += ["--ep-size", str(options.tensor_parallel_size)]
+        return {"SGLANG_USE_AITER": "1"} if options.aiter else {}, words
+
+    def _automatic_dtype(self) -> str:
+        return "bfloat16" if self.model.dtype == "bfloat16" else "float16"

@@ -1,0 +1,1 @@
+"""Describes and hooks each kind of block in a model that vLLM has built."""

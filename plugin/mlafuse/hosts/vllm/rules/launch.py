@@ -1,0 +1,108 @@
+"""Rules of vLLM that the adapter and the prediction from files must agree on."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+
+from mlafuse.formats import CacheLayout
+from mlafuse.fusions import AROUND_ATTENTION, Fusion, specs
+from mlafuse.model.layer import Cache
+from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
+
+# The fusions that the adapter has hooks for.
+FUSIONS = specs(
+    Fusion.INPUT_NORM_QUANT,
+    Fusion.INPUT_NORM,
+    Fusion.Q_NORM_QUANT,
+    Fusion.ROPE_STORE,
+    Fusion.DECODE_QUERY,
+    Fusion.CONCAT_K,
+    Fusion.INDEXER,
+    Fusion.PROJECTIONS,
+)
+# In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
+NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
+LAYER_HOOKS = frozenset(Fusion) - NORMS
+# AITER has passes for norm + quant, and its back ends for the rest. None does RoPE with the store.
+LEFT_TO_AITER = NORMS | {Fusion.DECODE_QUERY, Fusion.CONCAT_K}
+
+
+class Feature(StrEnum):
+    """A way to launch vLLM under which some fusions stand down."""
+
+    PREFILL_CONTEXT_PARALLEL = "prefill context parallelism gathers the keys before it stores them"
+    HISPARSE = "HiSparse stores the keys in buffers of its own"
+    LORA = "LoRA reads 16-bit input, and adds to the absorbed query"
+    OFFLOAD = "offloaded weights may still be on their way when a kernel starts to read them"
+    BATCH_INVARIANT = "batch-invariant mode needs vLLM's own order of summation"
+
+
+_RULED_OUT = {
+    Feature.PREFILL_CONTEXT_PARALLEL: [Trait.USES_SLOTS, Trait.WRITES_CACHE],
+    Feature.HISPARSE: [Trait.USES_SLOTS, Trait.WRITES_CACHE],
+    Feature.LORA: [Trait.FEEDS_LINEAR, Trait.READS_WEIGHTS],
+    Feature.OFFLOAD: [Trait.STREAMS_WEIGHTS],
+    Feature.BATCH_INVARIANT: [Trait.REORDERS_SUMS],
+}
+
+
+def feature_obstacles(features: Iterable[Feature]) -> tuple[Obstacle, ...]:
+    """What stands down under `features`."""
+    return tuple(by_trait(feature.value, *_RULED_OUT[feature]) for feature in sorted(features))
+
+
+# Each of these uses the common KV write, and takes the decode query as one tensor.
+_ATTENTION_BACKENDS = (
+    *("FLASHMLA", "FLASH_ATTN_MLA", "TRITON_MLA", "FLASHINFER_MLA", "TOKENSPEED_MLA"),
+    *("CUTLASS_MLA", "ROCM_AITER_MLA", "CPU_MLA"),
+)
+
+
+def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -> list[Obstacle]:
+    """What stands down on the attention back end of this name."""
+    if backend not in _ATTENTION_BACKENDS:
+        return [Obstacle(f"not verified with the {backend} attention back end", LAYER_HOOKS)]
+    reasons = {
+        f"{backend} pads the query's heads": backend == "CUTLASS_MLA",
+        "decode context parallelism gathers the query as it prepares it": context_parallel,
+        "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
+    }
+    return [only(Fusion.DECODE_QUERY, each) for each in reasons if reasons[each]]
+
+
+# GEMM classes come in pairs: the name in vLLM 0.36, then that in 0.35.
+SWAP_AB_KERNELS = (
+    "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+)
+# These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
+READABLE_GEMMS = (
+    *SWAP_AB_KERNELS,
+    *("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel"),
+    *("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel"),
+    *("CutlassFp8LinearKernel", "CutlassFP8ScaledMMLinearKernel"),
+)
+SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
+SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
+GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks gather the input norm's output in 16 bits")
+
+_LAYOUTS = {
+    "auto": CacheLayout.PLAIN,
+    "bfloat16": CacheLayout.PLAIN,
+    "float16": CacheLayout.PLAIN,
+    "fp8": CacheLayout.FP8,
+    "fp8_e4m3": CacheLayout.FP8,
+    "fp8_ds_mla": CacheLayout.DS_MLA,
+}
+
+
+def cache_obstacles(kv_cache_dtype: str, dtype: str) -> tuple[Obstacle, ...]:
+    """What stands down for this cache in a model of `dtype`."""
+    if kv_cache_dtype in ("bfloat16", "float16") and kv_cache_dtype != dtype:
+        return (Obstacle(f"the cache is {kv_cache_dtype} and the model is not", AROUND_ATTENTION),)
+    return ()
+
+
+def cache_of(kv_cache_dtype: str) -> Cache:
+    """The cache of a layer whose own `kv_cache_dtype` is this."""
+    layout = _LAYOUTS.get(kv_cache_dtype, kv_cache_dtype)
+    return Cache(layout, f"the layer's KV cache dtype is {kv_cache_dtype}")

@@ -1,0 +1,237 @@
+"""What vLLM will build, and which of it the adapter hooks."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import ClassVar
+
+from mlafuse.errors import InputError, unknown
+from mlafuse.formats import Quant
+from mlafuse.fusions import Fusion
+from mlafuse.hardware import Gpu
+from mlafuse.hosts.options import Options
+from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
+from mlafuse.hosts.vllm.rules import attention, gemms, online
+from mlafuse.hosts.vllm.rules import launch as rules
+from mlafuse.hosts.vllm.rules import sparse as sparse_rules
+from mlafuse.hosts.vllm.rules.launch import Feature
+from mlafuse.hosts.vllm.rules.moe import MOE
+from mlafuse.model import families
+from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights
+from mlafuse.model.layer import Cache, Layer, Projection
+from mlafuse.model.obstacles import Obstacle
+from mlafuse.plan import Launch
+from mlafuse.plan.facts import Pattern
+
+_HOOKED = (families.DEEPSEEK, families.GLM_LITE)
+_COMPILED = (*_HOOKED, families.MINICPM3, families.LLAMA, families.MIXTRAL)
+# Families whose cache is not rows of latent and RoPE.
+_OWN_CACHES = {
+    families.DEEPSEEK_V4: Cache("deepseek_v4", "the model has compressed caches of its own"),
+    families.MINICPM3: Cache("per-head", "vLLM caches whole keys and values for this model"),
+}
+_FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant")) | {
+    "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency",  # it refuses its default
+    "enable_hisparse": '--attention-config {"hisparse_config":{}}',
+}
+
+
+class Vllm(Prediction):
+    """vLLM 0.36."""
+
+    TITLE = "vLLM"
+    MOE = MOE
+    ONLINE = online.ONLINE
+    CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
+        "quantization": (*online.ONLINE, *online.CHECKPOINT_METHODS),
+        "kv_cache_dtype": attention.CACHE_DTYPES,
+        "linear_backend": gemms.LINEAR_BACKENDS,
+    }
+
+    def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
+        super().__init__(model, method, gpu, options)
+        self._compiled = model.family in _COMPILED and not options.enforce_eager
+        aiter = options.aiter and gpu.architecture in gemms.AITER_GPUS
+        custom = not self._compiled or aiter or bool(method and method.has_blocks)
+        swaps = bool(method and method.name == "compressed-tensors")
+        self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, swaps, custom)
+        self._targets: list[Module] = []
+
+    def launch(self) -> Launch:
+        quantisers = frozenset(Pattern)
+        if self.gpu.is_rocm:
+            quantisers -= {Pattern.PACKED} if self._site.aiter else {Pattern.GROUP, Pattern.PACKED}
+            quantisers -= {Pattern.MXFP8}
+        all_reduce = self.gpu.architecture in ("sm90", "sm100", "sm103") or self._site.aiter
+        if all_reduce and self._compiled and self.options.tensor_parallel_size > 1:
+            self.notes.append("in small batches, vLLM's all-reduce fusion keeps the input norm")
+        obstacles = rules.feature_obstacles(_features(self.options))
+        left = rules.LEFT_TO_AITER if self._site.aiter else frozenset()
+        return Launch(
+            host="vllm",
+            fusions=rules.FUSIONS,
+            compiled=self._compiled,
+            quantisers=quantisers,
+            obstacles=obstacles,
+            left_to_aiter=left,
+            readable_gemms=rules.READABLE_GEMMS,
+        )
+
+    def attention(self) -> Attention:
+        model, options = self.model, self.options
+        if model.family in _OWN_CACHES:
+            return Attention(None, _OWN_CACHES[model.family])
+        declared = self.method.kv_cache if self.method else None
+        asked, why = attention.requested_dtype(model, self.gpu, options.kv_cache_dtype, declared)
+        heads = model.num_heads // options.tensor_parallel_size
+        usable = attention.usable(model, self.gpu, asked, heads, options.aiter)
+        backend = self._named_backend(usable, asked) or next(iter(usable), None)
+        if backend is None:
+            self.notes.append(
+                f"vLLM will not start: it has no attention back end for this model on "
+                f"{self.gpu.architecture} with the KV cache dtype {asked}"
+            )
+        stored = attention.stored_dtype(backend, asked)
+        if stored != asked:
+            why = f"{backend} turns {asked} into it"
+        cache = rules.cache_of(stored)
+        return Attention(backend, replace(cache, reason=f"{cache.reason}: {why}") if why else cache)
+
+    def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
+        model = self.model
+        found = []
+        if model.family == families.UNKNOWN:
+            found.append(Obstacle(f"mlafuse does not know how vLLM builds {model.architecture}"))
+        elif model.family.sparse and attention and attention.backend:
+            pass  # see `completed`
+        elif model.sparse and model.family != families.DEEPSEEK_V4:
+            found.append(rules.SPARSE)
+        elif model.mla and model.family not in _HOOKED:
+            unhooked = Obstacle(f"the attention layers of {model.architecture} are not hooked")
+            hooks = rules.LAYER_HOOKS | {Fusion.INPUT_NORM}  # that one needs an MLA layer of ours
+            found.append(replace(unhooked, fusions=hooks) if self._compiled else unhooked)
+        elif attention and attention.backend:
+            context_parallel = self.options.decode_context_parallel_size > 1
+            found += rules.attention_obstacles(
+                attention.backend, context_parallel, self._site.aiter
+            )
+            found += rules.cache_obstacles(self.options.kv_cache_dtype, self.dtype)
+        elif attention:
+            found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
+        return tuple(found)
+
+    def completed(self, layer: Layer, attention: Attention | None) -> Layer:
+        backend = attention and attention.backend
+        if not (layer.mla and backend):
+            return layer
+        if not self.model.family.sparse:
+            found = {
+                rules.SCALED_QUERY: self.model.config["llama_4_scaling"].value,
+                rules.GATHERED_INPUT: self._gathers_input(layer.index),
+            }
+            return replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))
+        own = sparse_rules.obstacles(
+            layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
+        )
+        reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
+        return replace(
+            layer,
+            inputs=(*layer.inputs, *reader),
+            obstacles=(*layer.obstacles, *own),
+            needs=sparse_rules.needs(layer.mla),
+        )
+
+    def scheme(self, module: Module, draft: bool) -> Scheme:
+        scheme = super().scheme(module, draft)
+        if module.is_experts:
+            return scheme
+        if self.method and self.online and self.online.linear and scheme.weights == Weights.PLAIN:
+            self._targets.append(module)
+            scheme = self.online.linear
+        return by_token_if(self.gpu.fp8_gemm and not self.gpu.is_rocm, scheme)
+
+    def projection(self, module: Module, scheme: Scheme) -> Projection:
+        if scheme.weights == Weights.PLAIN:
+            return Projection(module.name)
+        backend, where = self.options.linear_backend, self.gpu.architecture
+        if not scheme.is_fp8:
+            kind, form = "weight-only" if scheme.inputs == Quant.NONE else scheme.inputs, None
+            if scheme.inputs.block_size:
+                form = gemms.microscaled_form(self.gpu, scheme.inputs, module.shape, backend)
+            return Projection(module.name, scheme.inputs, f"vLLM's {kind} GEMM", form)
+        gemm = gemms.choose(self._site, scheme, module.shape, backend)
+        if gemm is None and backend != "auto":
+            raise InputError(
+                f"--linear-backend {backend}: it has no kernel for {module.name}, with "
+                f"{scheme.inputs} input and weights of shape {module.shape}, on {where}"
+            )
+        if gemm is None or self._refuses(module, scheme, gemm):
+            self.notes.append(f"vLLM will not start: it has no GEMM for these weights on {where}")
+            return Projection(module.name, scheme.inputs, "no GEMM")
+        return Projection(module.name, scheme.inputs, gemm.name, gemm.accepts)
+
+    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+        options = self.options
+        words = ["vllm", "serve", model, "--additional-config", '{"mlafuse": true}']
+        if self._targets:
+            layers = self.model.layers + self.model.draft_layers
+            config = online.targets_config(options.quantization, self._targets, layers)
+            words += ["--quantization-config", config]
+        elif self.method and self.online:
+            self.notes.append(
+                f"--quantization {options.quantization} changes nothing: it applies only to "
+                "attention projections that the checkpoint leaves in 16 bits"
+            )
+        if self.method:
+            options = replace(options, quantization="")
+        if options.attention_backend != "auto":
+            options = replace(options, attention_backend=options.attention_backend.upper())
+        switches = {
+            "VLLM_ROCM_USE_AITER": options.aiter,
+            "VLLM_BATCH_INVARIANT": options.batch_invariant,
+        }
+        words += arguments(options, _FLAGS)
+        return {name: "1" for name, on in switches.items() if on}, words
+
+    def _automatic_dtype(self) -> str:
+        return "float16" if self.model.dtype == "float16" else "bfloat16"
+
+    def _refuses(self, module: Module, scheme: Scheme, gemm: gemms.Gemm) -> bool:
+        """Whether the method declines a GEMM that would leave the input in 16 bits."""
+        if self.method is None or module in self._targets[-1:]:
+            return scheme.weights == Weights.CHANNEL and gemm.backend == "marlin"
+        return self.method.name == "quark" and not self.gpu.fp8_gemm and not self.gpu.is_rocm
+
+    def _gathers_input(self, index: int) -> bool:
+        """Whether the layer is one of sequence-parallel MoE, whose ranks norm a share each."""
+        options = self.options
+        return (
+            self.model.family == families.DEEPSEEK
+            and options.enable_expert_parallel
+            and min(options.tensor_parallel_size, options.data_parallel_size) > 1
+            and min(index, self.model.layers - 1) in self.model.expert_layers
+        )
+
+    def _named_backend(self, usable: list[str], cache_dtype: str) -> str | None:
+        name = self.options.attention_backend.upper()
+        if name == "AUTO":
+            return None
+        if name not in attention.BACKENDS:
+            raise unknown("--attention-backend", name, attention.BACKENDS)
+        if name not in usable:
+            raise InputError(
+                f"--attention-backend {name}: it cannot serve this model on "
+                f"{self.gpu.architecture} with the KV cache dtype {cache_dtype}; "
+                f"{' or '.join(usable) or 'no back end'} can"
+            )
+        return name
+
+
+def _features(options: Options) -> list[Feature]:
+    features = {
+        Feature.PREFILL_CONTEXT_PARALLEL: options.prefill_context_parallel_size > 1,
+        Feature.HISPARSE: options.enable_hisparse,
+        Feature.LORA: options.enable_lora,
+        Feature.OFFLOAD: options.cpu_offload_gb,
+        Feature.BATCH_INVARIANT: options.batch_invariant,
+    }
+    return [feature for feature, on in features.items() if on]

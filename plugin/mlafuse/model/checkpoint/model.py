@@ -1,0 +1,83 @@
+"""A model's family, layers and widths."""
+
+from dataclasses import dataclass
+
+from mlafuse.formats import MlaShape
+from mlafuse.model.families import family_of
+from mlafuse.model.families.base import Family
+from mlafuse.model.fields import Field, excerpt
+
+MAX_LAYERS = 1024
+_DTYPES = ("bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True)
+class Model:
+    """What config.json says of the language model. Shapes are those of the whole model."""
+
+    config: Field  # text_config, in a multimodal wrapper
+    architecture: str
+    family: Family
+    wrapped: bool
+    dtype: str | None
+    hidden_size: int
+    num_heads: int
+    mla: MlaShape | None
+    sparse: bool
+    layers: int
+    draft_layers: int
+    linear_attention: frozenset[int]
+    expert_layers: frozenset[int]
+
+
+def read_model(root: Field) -> Model:
+    """Read and check the fields that a plan depends on."""
+    config = root["text_config"] or root
+    named = root["architectures"].names() or config["architectures"].names()
+    architecture = named[0] if named else config["model_type"].text("")
+    family = family_of(architecture)
+    layers = config["num_hidden_layers"].number(most=MAX_LAYERS)
+    drafts = config["num_nextn_predict_layers"].number(0, least=0, most=MAX_LAYERS)
+    hidden_size, heads = config["hidden_size"].number(), config["num_attention_heads"].number()
+    mla = family.shape(config, heads)
+    sparse = bool(config["index_topk"]) or family.sparse
+    if sparse and mla and not mla.q_lora_rank:
+        raise config["q_lora_rank"].error("not set, but sparse attention reads the query latent")
+    dtype = config["dtype"] or config["torch_dtype"] or root["dtype"] or root["torch_dtype"]
+    return Model(
+        config=config,
+        architecture=excerpt(architecture) or "an unnamed architecture",
+        family=family,
+        wrapped=config is not root,
+        dtype=dtype.word() if dtype and dtype.word() in _DTYPES else None,
+        hidden_size=hidden_size,
+        num_heads=heads,
+        mla=mla,
+        sparse=sparse,
+        layers=layers,
+        draft_layers=drafts,
+        linear_attention=_linear_attention(config),
+        expert_layers=_expert_layers(config, layers),
+    )
+
+
+def _linear_attention(config: Field) -> frozenset[int]:
+    """The layers that have no attention cache. Kimi's lists count from 1."""
+    hybrid = config["linear_attn_config"]
+    linear = {each.number() for each in hybrid["kda_layers"].items()}
+    if both := linear & {each.number() for each in hybrid["full_attn_layers"].items()}:
+        raise hybrid.error(f"layer {min(both)} is in both kda_layers and full_attn_layers")
+    kinds = enumerate(config["layer_types"].names())
+    typed = {index for index, kind in kinds if kind == "linear_attention"}
+    return frozenset({number - 1 for number in linear} | typed)
+
+
+def _expert_layers(config: Field, layers: int) -> frozenset[int]:
+    experts = config["n_routed_experts"] or config["num_experts"] or config["num_local_experts"]
+    if not experts.number(0, least=0):
+        return frozenset()
+    frequency = config["moe_layer_freq"]
+    if isinstance(frequency.value, list):
+        return frozenset(i for i, each in enumerate(frequency.items()) if each.number(least=0))
+    first, step = config["first_k_dense_replace"].number(0, least=0), frequency.number(1)
+    return frozenset(index for index in range(first, layers) if index % step == 0)

@@ -1,0 +1,68 @@
+"""A decoder layer as blocks: an input norm with its readers, then the attention behind them.
+
+An adapter describes a built layer in these values, and `explain` predicts them from files.
+"""
+
+from dataclasses import dataclass
+
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.model.obstacles import Need, Obstacle
+
+PLAIN_GEMM = "the 16-bit GEMM"
+
+
+@dataclass(frozen=True)
+class Projection:
+    """A linear layer that reads a norm's output."""
+
+    name: str
+    quant: Quant = Quant.NONE  # what the checkpoint, after online quantisation, gives it
+    gemm: str = PLAIN_GEMM  # the kernel that the host chose, for messages
+    accepts: Activation | None = None  # the one quantised form which that kernel takes from us
+    known: bool = True  # whether mlafuse has heard of that kernel
+
+    @property
+    def form(self) -> Activation:
+        """The input that we can give it."""
+        return self.accepts or Activation(Quant.NONE)
+
+
+@dataclass(frozen=True)
+class Cache:
+    """A KV cache's row layout: a CacheLayout, or the host's name for one that we do not write."""
+
+    layout: CacheLayout | str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Indexer:
+    """What picks the tokens that sparse attention reads. `wq_b` reads the q norm."""
+
+    num_heads: int
+    head_dim: int
+    wq_b: Projection
+
+
+@dataclass(frozen=True)
+class Mla:
+    """The attention behind a layer's input projection."""
+
+    shape: MlaShape
+    cache: Cache
+    q_b_proj: Projection | None = None
+    indexer: Indexer | None = None
+
+
+@dataclass(frozen=True)
+class Layer:
+    """One decoder layer. `inputs` holds every projection that reads its input norm."""
+
+    index: int
+    hidden_size: int
+    dtype: str
+    inputs: tuple[Projection, ...]
+    mla: Mla | None = None
+    draft: bool = False
+    obstacles: tuple[Obstacle, ...] = ()
+    needs: tuple[Need, ...] = ()

@@ -1,0 +1,38 @@
+"""Which back end a setting allows on a GPU, and why not the others."""
+
+from mlafuse.hardware import CPU, Gpu
+from mlafuse.plan.facts import Kernels
+from mlafuse.settings import Backend
+
+
+def candidates(backend: Backend) -> tuple[Backend, ...]:
+    """What a setting allows, best first. `auto` never picks the slow reference."""
+    return (Backend.NATIVE, Backend.TRITON) if backend == Backend.AUTO else (backend,)
+
+
+def backend_for(gpu: Gpu, backend: Backend, kernels: Kernels) -> Backend | None:
+    """The back end that runs the ops on `gpu` under this setting, if any does."""
+    return next((each for each in candidates(backend) if not _refusal(gpu, each, kernels)), None)
+
+
+def backend_refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
+    """Why nothing that this setting allows can run the ops on `gpu`."""
+    reasons = [_refusal(gpu, each, kernels) or "" for each in candidates(backend)]
+    return "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
+
+
+def _refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
+    if backend == Backend.REFERENCE:
+        return None
+    if gpu == CPU:
+        return "there is no GPU"
+    if not gpu.known:
+        return f"{gpu.architecture} is not a GPU that mlafuse knows"
+    if backend == Backend.TRITON:
+        return kernels.triton_failure
+    if kernels.failure:
+        return kernels.failure
+    if gpu.architecture not in kernels.architectures:
+        built = ", ".join(sorted(kernels.architectures))
+        return f"the native library was built for {built}, not {gpu.architecture}"
+    return None

@@ -1,0 +1,61 @@
+"""A plan as the one message that a host logs at start-up, and as a file."""
+
+import json
+import logging
+from collections import Counter, defaultdict
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from mlafuse import __version__
+from mlafuse.plan.decisions import Decision, Plan
+
+
+def summary(plan: Plan) -> str:
+    """What is fused in how many layers, and what is not and why."""
+    kernels = f"{plan.backend} kernels" if plan.backend else "no kernels"
+    host = " ".join(filter(None, [plan.launch.host, plan.launch.version]))
+    lines = [f"mlafuse {__version__} in {host} on {plan.gpu.architecture}, {kernels}"]
+    for fusion in (spec.name for spec in plan.launch.fusions):
+        verdicts = Counter(layer.fusions[fusion] for layer in plan.layers)
+        lines += [
+            f"  {fusion}: {'fused' if verdict.enabled else 'not fused'} in {count} of "
+            f"{len(plan.layers)} layers: {verdict.reason}"
+            for verdict, count in verdicts.items()
+        ]
+    patterns: dict[Decision, list[str]] = defaultdict(list)
+    for pattern, verdict in plan.patterns.items():
+        patterns[verdict].append(pattern)
+    for verdict, names in patterns.items():
+        state = "on" if verdict.enabled else "off"
+        lines.append(f"  FX patterns {', '.join(names)}: {state}: {verdict.reason}")
+    if plan.moe:
+        lines.append(f"  FP8 MoE back end: {plan.moe.selected}")
+        lines += [f"    not {name}: {reason}" for name, reason in plan.moe.rejected.items()]
+    return "\n".join(lines)
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """A plan, and what an operator needs beside it."""
+
+    architecture: str
+    method: str | None
+    attention_backend: str | None
+    plan: Plan
+    command: str
+    notes: tuple[str, ...]
+
+    def as_json(self) -> dict[str, Any]:
+        """The plan's data, with the rest beside it."""
+        names = [field.name for field in fields(self) if field.name != "plan"]
+        return self.plan.as_json() | {name: getattr(self, name) for name in names}
+
+
+def save(explanation: Explanation, name: str, stage: int, log: logging.Logger) -> None:
+    """Write what `explain --json` prints. Pipeline stages after the first add their number."""
+    path = Path(f"{name}.{stage}" if stage else name)
+    try:
+        path.write_text(json.dumps(explanation.as_json(), indent=2) + "\n")
+    except OSError as error:  # No reason to lose a server that has loaded its model.
+        log.warning("mlafuse: MLAFUSE_PLAN_FILE: the plan was not saved: %s", error)

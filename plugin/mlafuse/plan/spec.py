@@ -1,0 +1,60 @@
+"""What a fusion declares about itself, and what its guard is told."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from mlafuse.formats import Quant
+from mlafuse.hardware import Gpu
+from mlafuse.model.layer import Layer
+from mlafuse.model.obstacles import EVERY_FUSION, Obstacle, Trait
+from mlafuse.plan.decisions import Decision
+from mlafuse.plan.facts import Kernels, Launch
+from mlafuse.settings import Backend
+
+
+@dataclass(frozen=True)
+class Context:
+    """What holds for every layer. `backend` is None when no kernels can run."""
+
+    gpu: Gpu
+    launch: Launch
+    kernels: Kernels
+    backend: Backend | None
+
+    def quant_refusal(self, quant: Quant) -> str | None:
+        """Why no kernel of ours can hand a GEMM input in this format."""
+        if not self.gpu.multiplies(quant):
+            return f"{self.gpu.architecture} has no GEMM for {quant} input"
+        if quant not in self.kernels.quants:
+            return f"mlafuse has no norm kernel that emits {quant}"
+        return None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spec:
+    """A fusion. No field has a default, so that a new fusion has to settle each."""
+
+    name: str  # in logs, plans and MLAFUSE_DISABLE
+    traits: frozenset[Trait]
+    in_mla: bool  # If so, its guard is only asked about layers that have MLA.
+    by_pattern: bool  # The FX patterns may also do it, in any layer of a compiled model.
+    guard: Callable[[Layer, Context], Decision]  # whether our kernels fit the layer
+    needs: Callable[[Layer], Sequence[str]]  # the fusions without which it cannot be had
+
+    def objection(self, obstacles: Sequence[Obstacle]) -> str | None:
+        """The reason of the first obstacle that rules this fusion out."""
+        names = EVERY_FUSION | {self.name}
+        for obstacle in obstacles:
+            if names & obstacle.fusions or self.traits & obstacle.traits:
+                return obstacle.reason
+        return None
+
+
+def nothing(layer: Layer) -> Sequence[str]:
+    """The needs of a fusion that stands alone."""
+    return ()
+
+
+def unless(refusal: str | None, otherwise: str) -> Decision:
+    """Off if there is a refusal, and on for the reason `otherwise` if there is none."""
+    return Decision(enabled=not refusal, reason=refusal or otherwise)
