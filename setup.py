@@ -125,7 +125,7 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     ext_modules=[
-        Extension(f"mlafuse.ops.libmlafuse_{toolkit}", ["csrc/library.cu"])
+        Extension(f"mlafuse.runtime.libmlafuse_{toolkit}", ["csrc/library.cu"])
         for toolkit, (compiler, _) in TOOLKITS.items()
         if compiler
     ],

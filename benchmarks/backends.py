@@ -17,7 +17,7 @@ from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
-from mlafuse.ops import backends
+from mlafuse.runtime import backends
 from mlafuse.settings import Backend
 
 _TOKENS, _SLOTS = (1, 64, 4096), 1 << 17

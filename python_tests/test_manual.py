@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from checkpoint.configs import cache_as, fp8, model
+from configs import cache_as, fp8, model
 from mlafuse.fusions import Fusion
 from mlafuse.settings import Settings
 

@@ -1,5 +1,6 @@
 """Installing beside a host, in each way and away from the checkout."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -51,9 +52,11 @@ def source(tmp_path_factory):
 def dist(request, source):
     """The sdist, and the wheel that is built from it. The other host's run finds both."""
     folder = request.config.cache.mkdir("dist") / run("git", "write-tree", cwd=source).strip()
-    if not list(folder.glob("*.whl")):
-        variables = {"TORCH_CUDA_ARCH_LIST": "9.0", "ROCM_PATH": os.devnull}
-        run(sys.executable, "-m", "build", "--outdir", folder, source, **variables)
+    with open(f"{folder}.lock", "w") as lock:  # The two hosts' runs go side by side.
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not list(folder.glob("*.whl")):
+            variables = {"TORCH_CUDA_ARCH_LIST": "9.0", "ROCM_PATH": os.devnull}
+            run(sys.executable, "-m", "build", "--outdir", folder, source, **variables)
     return {kind: next(folder.glob(f"*.{kind}")) for kind in ("whl", "gz")}
 
 

@@ -8,8 +8,10 @@ from pathlib import Path
 
 import pytest
 
-from mlafuse.ops import library
+from mlafuse.runtime import library
 from toolkits import require
+
+pytestmark = pytest.mark.slow
 
 ROOT = Path(__file__).parents[2]
 # Each with its wave width and its instruction for FP8.

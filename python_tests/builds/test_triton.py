@@ -14,11 +14,14 @@ import torch
 
 from devices import using
 from mlafuse import ops
-from mlafuse.check.scratch import Bench
 from mlafuse.hardware import GPUS
 from mlafuse.prove import trials
+from mlafuse.runtime.scratch import Scratch
+from mlafuse.settings import Backend
 from posing import run_in_subprocess
 from toolkits import require
+
+pytestmark = pytest.mark.slow
 
 TARGETS = ["gfx942", "gfx950", "sm90", "sm100", "sm120"]
 # SGLang's environment holds another release of Triton.
@@ -33,8 +36,8 @@ def triton():
 
 def compiled_for(architecture, pattern=""):
     """The machine code of the variant that each of `mlafuse check`'s matching trials takes."""
-    from mlafuse.ops.triton import Triton
-    from mlafuse.ops.triton.launcher import Launcher
+    from mlafuse.runtime.triton import Triton
+    from mlafuse.runtime.triton.launcher import Launcher
 
     gpu, kernels = GPUS[architecture], {}
 
@@ -46,9 +49,9 @@ def compiled_for(architecture, pattern=""):
 
     cpu = torch.device("cpu")
     with using(Triton(Compiler(gpu, cpu))):
-        for trial in trials.every_kernel(False):
+        for trial in trials.every_kernel(gpu, Backend.TRITON):
             if trial.dtype == "bfloat16" and re.search(pattern, str(trial)):
-                bench = Bench(cpu, torch.bfloat16, getattr(torch, gpu.fp8_dtype))
+                bench = Scratch(cpu, torch.bfloat16, getattr(torch, gpu.fp8_dtype))
                 trial.run(bench, *trial.shapes)
     return list(kernels.values())
 
@@ -65,10 +68,11 @@ def assert_lean(kernel):
 
 @pytest.mark.parametrize("architecture", TARGETS)
 def test_every_kernel_compiles(architecture):
-    from mlafuse.ops.triton import KERNELS
-
     kernels = compiled_for(architecture)
-    assert {each.name for each in kernels} == {f"{name}_kernel" for name in KERNELS}
+    assert {each.name for each in kernels} == {
+        f"{trial.op.entry}_kernel"
+        for trial in trials.every_kernel(GPUS[architecture], Backend.TRITON)
+    }
     for kernel in kernels:
         assert_lean(kernel)
 
@@ -121,8 +125,8 @@ def _launch_twice():
     import triton
     from triton.backends.nvidia.driver import CudaDriver
 
-    from mlafuse.ops.triton import Triton
-    from mlafuse.ops.triton.launcher import Launcher
+    from mlafuse.runtime.triton import Triton
+    from mlafuse.runtime.triton.launcher import Launcher
 
     seen, wanted = [], []
 

@@ -5,13 +5,15 @@ from unittest.mock import patch
 
 import pytest
 
+from distorting import distorted
 from mlafuse import ops
 from mlafuse.check import command
+from mlafuse.fusions.norm_quant import trial as norm_trial
 from mlafuse.hardware import GPUS
-from mlafuse.ops import backends, library, reference, replay
-from mlafuse.ops.native import Native
 from mlafuse.plan import Kernels
 from mlafuse.prove import trials
+from mlafuse.runtime import backends, library, replay
+from mlafuse.runtime.native import Native
 from mlafuse.settings import Backend
 from mlafuse_entrypoints.cli import main
 
@@ -41,14 +43,14 @@ def test_check_needs_no_host():
 @pytest.fixture
 def on_an_amd_gpu(wave64):
     """Its native kernels run on the CPU, and Triton is absent."""
-    loaded = {Backend.NATIVE: wave64, Backend.REFERENCE: reference}
+    loaded = {Backend.NATIVE: wave64, Backend.REFERENCE: backends.REFERENCE}
     replay.forget()
     with (
         patch.object(library, "gpu_of", return_value=GPUS["gfx942"]),
-        patch.object(backends, "installed_kernels", lambda: Kernels(triton_failure="no Triton")),
+        patch.object(backends, "installed_kernels", lambda *_: Kernels(triton_failure="no Triton")),
         patch.object(backends, "load", lambda backend, _: loaded[backend]),
         patch("torch.cuda.is_available", return_value=False),
-        patch.object(trials, "_BATCHES", (3,)),
+        patch.object(norm_trial, "_BRIEF_BATCHES", (3,)),
     ):
         yield
 
@@ -63,10 +65,14 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
 
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):
-    every = [each for each in trials.every_kernel(False) if "gather" in str(each)]
+    every = [
+        each
+        for each in trials.every_kernel(GPUS["gfx942"], Backend.NATIVE)
+        if "gather" in str(each)
+    ]
     with (
-        patch.object(Native, "gather_kv"),
-        patch.object(trials, "every_kernel", lambda _: every),
+        distorted(Native, "gather_kv", lambda call: None),
+        patch.object(trials, "every_kernel", lambda *_: every),
         patch.object(command, "_CASES", command._CASES[:1]),
     ):
         assert command.run() == 1

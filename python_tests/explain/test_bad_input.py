@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint.configs import (
+from configs import (
     compressed,
     explained,
     fp8,

@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from checkpoint.configs import A_PARTS, cache_as, fp8, model, modelopt_file, names, write
+from configs import A_PARTS, cache_as, fp8, model, modelopt_file, names, write
 
 
 def test_json_holds_the_documented_keys(run, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from checkpoint.configs import compressed, explained, first, fp8, model, modelopt, quark
+from configs import compressed, explained, first, fp8, model, modelopt, quark
 from mlafuse.errors import InputError
 from mlafuse.settings import Settings
 

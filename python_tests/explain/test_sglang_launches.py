@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from checkpoint.configs import explained, fp8, model
+from configs import explained, fp8, model
 
 V3 = {"num_hidden_layers": 61, "first_k_dense_replace": 3, "num_nextn_predict_layers": 1}
 V3 |= {"hidden_size": 7168, "q_lora_rank": 1536, "num_attention_heads": 128}

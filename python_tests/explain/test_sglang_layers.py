@@ -5,7 +5,7 @@ import tempfile
 
 import pytest
 
-from checkpoint.configs import (
+from configs import (
     A_PARTS,
     compressed,
     explained,

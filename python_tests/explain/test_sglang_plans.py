@@ -2,7 +2,7 @@
 
 import pytest
 
-from checkpoint.configs import compressed, explained, fp8, model, wrapped
+from configs import compressed, explained, fp8, model, wrapped
 from mlafuse.errors import InputError
 from mlafuse.fusions import Fusion
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from checkpoint.configs import compressed, explained, first, fp8, model, modelopt, quark, write
+from configs import compressed, explained, first, fp8, model, modelopt, quark, write
 from mlafuse.explain import explain
 from mlafuse.formats import Activation, Quant
 from mlafuse.fusions import Fusion

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from checkpoint.configs import (
+from configs import (
     A_PARTS,
     compressed,
     explained,

@@ -10,7 +10,6 @@ from mlafuse.formats import Quant
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import GPUS, by_architecture
 from mlafuse.plan.moe import Experts
-from mlafuse.plan.moe_backends import BACKENDS
 from mlafuse.settings import MOE_BACKENDS, Settings
 
 BLOCK = Experts("block", Quant.FP8_GROUP128)
@@ -74,7 +73,9 @@ def test_an_unknown_gpu_gets_no_prediction_and_no_veto():
 
 
 def test_every_back_end_can_be_denied_and_nothing_else():
-    assert set(MOE_BACKENDS) == {name for table in BACKENDS.values() for name in table}
+    assert set(MOE_BACKENDS) == {
+        name for table in (host.MOE.backends for host in HOSTS.values()) for name in table
+    }
     denied = Settings.from_environment(Fusion, {"MLAFUSE_DENY_MOE": "Cutlass, triton"}).deny_moe
     assert denied == {"cutlass", "triton"}
     with pytest.raises(InputError, match=r"MLAFUSE_DENY_MOE: .*'cutless'.* aiter, cutlass"):
@@ -83,7 +84,7 @@ def test_every_back_end_can_be_denied_and_nothing_else():
 
 @settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(
-    host=st.sampled_from(list(BACKENDS)),
+    host=st.sampled_from(list(HOSTS)),
     gpu=st.sampled_from(list(GPUS.values())),
     experts=st.builds(
         Experts,

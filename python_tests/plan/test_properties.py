@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from checkpoint import configs
+import configs
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, MlaShape, Quant
 from mlafuse.fusions import Fusion

@@ -2,7 +2,7 @@
 
 import pytest
 
-from checkpoint.configs import explained, fp8, model, names
+from configs import explained, fp8, model, names
 from mlafuse.errors import InputError
 from mlafuse.fusions import Fusion
 from mlafuse.settings import Settings

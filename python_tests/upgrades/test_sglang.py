@@ -5,7 +5,7 @@ import pytest
 
 import sglang_faults as faults
 from changed_hosts import with_changed_method
-from checkpoint.configs import write
+from configs import write
 from hosts.sglang import test_cpu_engine as on_cpu
 from hosts.sglang.test_posing import MODELS
 from posing import run_in_subprocess
@@ -32,7 +32,7 @@ def beside_stock(folders):
 
     sglang_posing.pose_as("sm90")
     from hosts.sglang.test_posed_faults import LENIENT, reasons_against, rig_of
-    from mlafuse.check.formats import relative_error
+    from mlafuse.runtime.readback import relative_error
 
     found = {}
     for name, (backend, _) in LAUNCHES.items():

@@ -14,9 +14,10 @@ from mlafuse.bench import report
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
 from mlafuse.formats import CacheLayout, MlaShape, Quant, projections
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import GPUS
 from mlafuse.model.layer import Cache, Layer, Mla, Projection
-from mlafuse.settings import backend_by_environment
+from mlafuse.settings import Backend, Settings
 
 _SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _QUANTS = (Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64)
@@ -76,14 +77,17 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     import torch
 
     from mlafuse.bench.measure import measure
-    from mlafuse.bench.workload import Workload
-    from mlafuse.ops import backends, library
     from mlafuse.plan.backends import backend_for, backend_refusal
-    from mlafuse.settings import Backend
+    from mlafuse.runtime import backends, library
+    from mlafuse.runtime.workload import Workload
 
     if not torch.cuda.is_available():
         raise InputError("bench needs a GPU, and torch finds none")
-    device, mla, asked = torch.device("cuda", 0), layer.mla, backend_by_environment()
+    device, mla, asked = (
+        torch.device("cuda", 0),
+        layer.mla,
+        Settings.from_environment(Fusion).backend,
+    )
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     if not (backend := backend_for(gpu, asked, kernels)):
         raise InputError(f"there are no kernels to time: {backend_refusal(gpu, asked, kernels)}")

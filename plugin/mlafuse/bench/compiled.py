@@ -5,14 +5,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mlafuse.bench.steps import Steps
-from mlafuse.bench.workload import EPS, PAGE, Inputs, Workload
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.cache import TILE
 from mlafuse.formats.indexer import ROPE_WIDTH, WIDTH
-from mlafuse.ops import reference
-from mlafuse.ops.calls import Rotary
-from mlafuse.ops.quantiser import FP8_DTYPES
+from mlafuse.fusions.steps import Steps
+from mlafuse.runtime import reference
+from mlafuse.runtime.quantiser import FP8_DTYPES
+from mlafuse.runtime.rotary import Rotary, rotate
+from mlafuse.runtime.workload import EPS, PAGE, Inputs, Workload
 
 _compile = partial(torch.compile, fullgraph=True)
 
@@ -52,10 +52,10 @@ def _keys_and_query(
 ) -> tuple[Tensor, ...]:
     (query, latent, rope), (gain, w_uk) = tensors, weights
     latent = reference.rms_norm(latent, gain, EPS, latent.dtype)
-    rope = reference.rotate(rope[:, None], rotary)[:, 0]
+    rope = rotate(rope[:, None], rotary)[:, 0]
     _store(work.layout, *target, latent, rope)
     nope, turning = query.tensor_split([work.shape.qk_nope_head_dim], -1)
-    rotated = reference.rotate(turning, rotary)
+    rotated = rotate(turning, rotary)
     if w_uk is None:
         return latent, rope, rotated
     joined = torch.cat([torch.bmm(nope.transpose(0, 1), w_uk).transpose(0, 1), rotated], -1)
@@ -75,7 +75,7 @@ def _indexer(fp8: torch.dtype, rotary: Rotary, slots: Tensor, *tensors: Tensor) 
 
     def prepared(heads: Tensor) -> tuple[Tensor, Tensor]:
         turning, rest = heads.float().tensor_split([ROPE_WIDTH], -1)
-        rotated = torch.cat([reference.rotate(turning, rotary), rest], -1)
+        rotated = torch.cat([rotate(turning, rotary), rest], -1)
         return _quantised(rotated.flatten(1), WIDTH, fp8)
 
     key, key_scales = prepared(torch.layer_norm(key.float(), (WIDTH,), gain, bias, EPS)[:, None])

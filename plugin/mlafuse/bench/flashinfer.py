@@ -5,9 +5,9 @@ import torch
 from flashinfer import concat_ops
 from torch import Tensor
 
-from mlafuse.bench.steps import Steps
-from mlafuse.bench.workload import EPS, PAGE, Inputs
 from mlafuse.formats import CacheLayout, Quant
+from mlafuse.fusions.steps import Steps
+from mlafuse.runtime.workload import EPS, PAGE, Inputs
 
 
 class FlashInfer(Steps):

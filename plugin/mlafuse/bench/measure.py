@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from mlafuse.bench import timing
 from mlafuse.bench.report import OURS
-from mlafuse.bench.steps import Ours, Steps, ops_of
-from mlafuse.bench.workload import Inputs, Workload
+from mlafuse.fusions.steps import Ours, Steps, ops_of
+from mlafuse.runtime.workload import Inputs, Workload
 
 # Name: the package that must be installed, and the module that holds its VARIANTS.
 PEERS = {

@@ -9,14 +9,15 @@ from importlib import metadata
 import torch
 
 from mlafuse import __version__
-from mlafuse.check.formats import relative_error
 from mlafuse.check.layer import Layer
-from mlafuse.formats import Activation, CacheLayout, projections
-from mlafuse.ops import backends, library
-from mlafuse.ops.checks import name_of
+from mlafuse.formats import Activation, CacheLayout
+from mlafuse.fusions import Fusion
 from mlafuse.plan.backends import backend_for, backend_refusal, candidates
 from mlafuse.prove import trials
-from mlafuse.settings import Backend, backend_by_environment
+from mlafuse.runtime import backends, library
+from mlafuse.runtime.checks import name_of
+from mlafuse.runtime.readback import relative_error
+from mlafuse.settings import Backend, Settings
 
 # The two differ where a last bit tips an FP8 rounding, twice over. A wrong RoPE style or a scale
 # that is off by a tenth gives several times this.
@@ -34,7 +35,7 @@ _CASES = (
 
 def run() -> int:
     """Print the report. Returns 0 when the library loads and every kernel and layer passes."""
-    asked = backend_by_environment()
+    asked = Settings.from_environment(Fusion).backend
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     print(*_machine(device), sep="\n")
@@ -91,8 +92,8 @@ def _machine(device: torch.device) -> Iterator[str]:
 def _kernels(backend: Backend, device: torch.device) -> int:
     """Print a line for each kernel, and count those that fail."""
     print(f"\nThe {backend} kernels against the reference:")
-    failures, hopper = 0, library.gpu_of(device).architecture == projections.ARCHITECTURE
-    for trial in trials.every_kernel(hopper and backend == Backend.NATIVE):
+    failures = 0
+    for trial in trials.every_kernel(library.gpu_of(device), backend):
         # Named first, in case the kernel takes the process down.
         print(f"{trial!s:<57} {trial.dtype:<10}", end="", flush=True)
         miss = trial.miss(backend, device)

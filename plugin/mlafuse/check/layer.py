@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm, scaled_dot_product_attention
 
 from mlafuse import ops
-from mlafuse.check.formats import dequantise, empty_cache, read_cache
 from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.formats.cache import TILE
-from mlafuse.ops.quantiser import FP8_DTYPES
+from mlafuse.runtime.quantiser import FP8_DTYPES
+from mlafuse.runtime.readback import dequantise, empty_cache, read_cache
 
 # A quarter of DeepSeek-V3's widths before the latents, and its own after them.
 HIDDEN, Q_RANK, LATENT, HEADS, NOPE, ROPE, VALUE = 1792, 384, 512, 4, 128, 64, 128

@@ -9,7 +9,7 @@ BLOCK = 128  # rows, and columns, of block-FP8 weights that share a scale
 QUANTS = (Quant.FP8_GROUP128, Quant.FP8_TOKEN, Quant.NONE)
 
 # hidden_size, q_lora_rank, kv_lora_rank, qk_nope_head_dim and qk_rope_head_dim, as in
-# csrc/prologue.cuh. Each with the heads a rank that it takes: docs/projections.md has timings.
+# csrc/projections. Each has the heads a rank with which it is no slower than separate launches.
 _HEADS = {
     (7168, 1536, 512, 128, 64): range(4, 129),  # DeepSeek-V3, Kimi-K2
     (6144, 2048, 512, 192, 64): range(4, 65),  # GLM-5

@@ -1,6 +1,8 @@
 """The list of fusions. All about one is in its folder, and only `spec.py` there needs no torch."""
 
+import importlib
 from enum import StrEnum
+from typing import Any
 
 from mlafuse.fusions.concat_k import spec as concat_k_spec
 from mlafuse.fusions.gather_kv import spec as gather_kv_spec
@@ -40,3 +42,9 @@ AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:
     """The specs of `fusions`, in the order of the list."""
     return tuple(fusion.spec for fusion in Fusion if fusion in fusions)
+
+
+def modules(name: str) -> list[Any]:
+    """The module of this name from every fusion's folder, in the order of the list."""
+    folders = dict.fromkeys(fusion.spec.folder for fusion in Fusion)
+    return [importlib.import_module(f"{__name__}.{folder}.{name}") for folder in folders]

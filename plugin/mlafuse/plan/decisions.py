@@ -1,7 +1,7 @@
 """The Plan: what logs, `explain`, adapters and tests all read."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from mlafuse import __version__
@@ -32,6 +32,10 @@ class LayerPlan:
 
     layer: Layer
     fusions: Mapping[str, Decision]
+
+    def has(self, fusion: str) -> bool:
+        """Whether the host has this fusion, and it is on in this layer."""
+        return fusion in self.fusions and self.fusions[fusion].enabled
 
     def as_json(self) -> dict[str, Any]:
         """The layer's plan as plain data."""
@@ -68,6 +72,8 @@ class Plan:
     patterns: Mapping[Pattern, Decision]
     moe: MoeChoice | None = None
     by_pattern: frozenset[str] = frozenset()  # those that the FX patterns may do, in any layer
+    # The ops that run on another back end than `backend`, as their kernels there missed a trial.
+    fallbacks: Mapping[str, Backend] = field(default_factory=dict)
 
     @property
     def fuses_anything(self) -> bool:
@@ -100,6 +106,7 @@ class Plan:
             "fp8_dtype": self.gpu.fp8_dtype,
             "fp8_gemm": self.gpu.fp8_gemm,
             "backend": self.backend,
+            **({"fallbacks": dict(self.fallbacks)} if self.fallbacks else {}),
             "layers": [layer.as_json() for layer in self.layers],
             "patterns": {name: each.as_json() for name, each in self.patterns.items()},
             "kv_cache": self.kv_cache(),

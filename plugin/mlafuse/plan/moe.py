@@ -68,7 +68,7 @@ class MoeRules:
                 working = [name for name in reasons if not reasons[name]]
                 raise self.refused(requested, reason, working)
             return MoeChoice(requested, {})
-        rejected = {}
+        rejected: dict[str, str] = {}
         for name in self._order(gpu, experts, expert_parallel):
             if not reasons[name] and self._is_automatic(name, gpu, experts, aiter):
                 return MoeChoice(name, rejected)

@@ -16,6 +16,7 @@ def summary(plan: Plan) -> str:
     kernels = f"{plan.backend} kernels" if plan.backend else "no kernels"
     host = " ".join(filter(None, [plan.launch.host, plan.launch.version]))
     lines = [f"mlafuse {__version__} in {host} on {plan.gpu.architecture}, {kernels}"]
+    lines += [f"  the {op} op runs its {name} kernels" for op, name in plan.fallbacks.items()]
     for fusion in (spec.name for spec in plan.launch.fusions):
         verdicts = Counter(layer.fusions[fusion] for layer in plan.layers)
         lines += [

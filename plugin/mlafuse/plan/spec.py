@@ -35,6 +35,7 @@ class Spec:
     """A fusion. No field has a default, so that a new fusion has to settle each."""
 
     name: str  # in logs, plans and MLAFUSE_DISABLE
+    folder: str  # under mlafuse/fusions
     traits: frozenset[Trait]
     in_mla: bool  # If so, its guard is only asked about layers that have MLA.
     by_pattern: bool  # The FX patterns may also do it, in any layer of a compiled model.

@@ -12,11 +12,11 @@ from mlafuse.errors import StartupError
 from mlafuse.fusions import Fusion
 from mlafuse.model.layer import Layer
 from mlafuse.model.obstacles import Obstacle
-from mlafuse.ops import backends, library
-from mlafuse.plan import Kernels, Launch, MoeChoice, Plan, decide
+from mlafuse.plan import Launch, MoeChoice, Plan, decide
 from mlafuse.plan.report import summary
 from mlafuse.prove import proof, ranks
-from mlafuse.prove.backend import choose_backend
+from mlafuse.prove.backend import Selection
+from mlafuse.runtime import backends, library
 from mlafuse.settings import Settings
 
 
@@ -39,11 +39,11 @@ def fuse(
     """
     started, gpu = time.perf_counter(), library.gpu_of(device)
 
-    def decided(obstacles: Sequence[Obstacle], kernels: Kernels) -> Plan:
+    def decided(obstacles: Sequence[Obstacle]) -> Plan:
         impeded = replace(launch, obstacles=(*launch.obstacles, *obstacles))
-        return decide(layers, gpu, impeded, settings, kernels, moe)
+        return decide(layers, gpu, impeded, settings, backends.installed_kernels(), moe)
 
-    possible = decided((), backends.installed_kernels()).enabled
+    possible = decided(()).enabled
     unknown = []
     for seam, place in ranks.gather(
         (it for it in changed if it.fusions & possible), groups
@@ -53,15 +53,18 @@ def fuse(
         names = ", ".join(fusion for fusion in Fusion if fusion in seam.fusions & possible)
         log.warning("mlafuse stands %s down: %s%s", names or "fusions", place, seam.reason)
         unknown.append(Obstacle(place + seam.reason, seam.fusions))
-    choose_backend(lambda kernels: decided(unknown, kernels), settings, device, log, groups)
+    selection = Selection(settings, device, log, groups)
+    stranded = selection.settle(lambda more: decided([*unknown, *more]))
     plan = proof.prove_and_apply(
-        lambda misses: decided([*unknown, *misses], backends.installed_kernels()),
+        lambda misses: decided([*unknown, *stranded, *misses]),
         hooks,
         device,
         strict=settings.strict,
         log=log,
         groups=groups,
     )
+    others = {op: backend for op, backend in selection.chosen().items() if backend != plan.backend}
+    plan = replace(plan, fallbacks=others)
     asked_for_nothing = may_fuse_nothing or settings.disable >= frozenset(Fusion)
     if settings.strict and not (plan.fuses_anything or asked_for_nothing):
         raise StartupError(f"MLAFUSE_STRICT=1, and nothing is fused.\n{summary(plan)}")

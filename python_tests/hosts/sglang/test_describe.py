@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from checkpoint.configs import explained, fp8, model, write
+from configs import explained, fp8, model, write
 from mlafuse.formats import CacheLayout
 from mlafuse.hardware import GPUS
 from mlafuse.hosts.sglang.rules.launch import Feature, launch

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from mlafuse import ops
-from mlafuse.check.formats import index_keys
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.runtime.readback import index_keys
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 

@@ -10,12 +10,12 @@ import torch
 
 import sglang_faults as faults
 import sglang_posing
-from checkpoint.configs import fp8, model, write
+from configs import fp8, model, write
 from hosts.sglang.test_posing import MODELS as POSED
 from hosts.sglang.test_posing import SMALL
-from mlafuse.check.formats import relative_error
 from mlafuse.errors import StartupError
 from mlafuse.fusions import Fusion
+from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
 from sglang_layer import SLOTS, Reached, Rig

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import pytest
 
-from checkpoint.configs import compressed, fp8, model, modelopt, quark, write
+from configs import compressed, fp8, model, modelopt, quark, write
 from posing import run_in_subprocess
 
 pytestmark = pytest.mark.sglang

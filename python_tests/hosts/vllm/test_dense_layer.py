@@ -13,8 +13,8 @@ import torch
 import posing
 import vllm_on_cpu
 from mlafuse import ops
-from mlafuse.check.formats import relative_error
 from mlafuse.fusions import Fusion
+from mlafuse.runtime.readback import relative_error
 
 pytestmark = pytest.mark.vllm
 

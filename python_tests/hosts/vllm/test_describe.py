@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
+import configs
 import posing
-from checkpoint import configs
 
 pytestmark = pytest.mark.vllm
 

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from checkpoint.configs import explained, fp8, quark, write
+from configs import explained, fp8, quark, write
 from hosts.vllm.prediction_support import compare
 from models import MOE, MTP, SHAPES
 from posing import run_in_subprocess

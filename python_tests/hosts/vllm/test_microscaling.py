@@ -6,7 +6,7 @@ from unittest.mock import patch
 
 import pytest
 
-from checkpoint.configs import model, modelopt, quark, write
+from configs import model, modelopt, quark, write
 from mlafuse.fusions import Fusion
 from posing import building, engine_config, pose_as_cuda, pose_as_rocm, run_in_subprocess
 
@@ -35,7 +35,7 @@ def _bytes_against_vllms():
     )
 
     from mlafuse import ops
-    from mlafuse.check.formats import fp4_values
+    from mlafuse.runtime.readback import fp4_values
     from tensors import every_value
 
     torch.manual_seed(0)
@@ -84,7 +84,7 @@ def _fused_model(gpu, quantization, backend, eager):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
-    from mlafuse.ops import library
+    from mlafuse.runtime import library
     from mlafuse.settings import Settings
     from vllm_on_cpu import hook_unproven
 

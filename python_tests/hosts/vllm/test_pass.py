@@ -165,7 +165,7 @@ def _engine(shape, weights, capability, disable, model, engine):
     from vllm.model_executor.model_loader.utils import initialize_model
 
     from mlafuse.hardware import GPUS
-    from mlafuse.ops import library
+    from mlafuse.runtime import library
     from mlafuse.settings import Settings
     from vllm_on_cpu import hook_unproven
 
@@ -275,7 +275,7 @@ def _folded_against_eager(model, config):
     from vllm.forward_context import set_forward_context
     from vllm.utils.torch_utils import _encode_layer_name
 
-    from mlafuse.check.formats import relative_error
+    from mlafuse.runtime.readback import relative_error
 
     for parameter in model.parameters():
         parameter.data.normal_(parameter.dim() == 1, 0.02)
@@ -303,8 +303,8 @@ def _read_weights(model):
     """Whether each row of per-token weights is read with its scale, as the host's GEMM reads it."""
     import torch
 
+    from mlafuse.fusions.projections.call import Stage, check_stage
     from mlafuse.hosts.vllm.blocks.projections import weights_of
-    from mlafuse.ops.prologue.call import Stage, check_stage
 
     projections = model.model.layers[0].self_attn.mla_attn.mla_attn.mlafuse_projections
     linears, agree = (projections.owner.fused_qkv_a_proj, projections.owner.q_b_proj), []

@@ -5,7 +5,7 @@ import re
 
 import pytest
 
-from checkpoint.configs import (
+from configs import (
     A_PARTS,
     SHARED,
     compressed,

@@ -10,13 +10,13 @@ from unittest.mock import patch
 
 import pytest
 
+import configs
 import posing
-from checkpoint import configs
 from mlafuse import ops
-from mlafuse.check.formats import relative_error
 from mlafuse.errors import StartupError
 from mlafuse.formats import ScaleLayout
 from mlafuse.fusions import Fusion
+from mlafuse.runtime.readback import relative_error
 
 pytestmark = pytest.mark.vllm
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlafuse import ops
-from mlafuse.check.formats import index_keys
+from mlafuse.runtime.readback import index_keys
 from tensors import assert_last_bit_only, assert_same_bytes
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]

@@ -9,8 +9,8 @@ import torch
 
 import posing
 import vllm_on_cpu
-from mlafuse.check.formats import index_keys, read_cache, relative_error
 from mlafuse.formats import CacheLayout
+from mlafuse.runtime.readback import index_keys, read_cache, relative_error
 
 pytestmark = pytest.mark.vllm
 

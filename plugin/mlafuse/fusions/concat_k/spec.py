@@ -16,6 +16,7 @@ def _guard(layer: Layer, context: Context) -> Decision:
 # It only copies, so it has no traits.
 CONCAT_K = Spec(
     name="concat_k",
+    folder="concat_k",
     traits=frozenset(),
     in_mla=True,
     by_pattern=False,

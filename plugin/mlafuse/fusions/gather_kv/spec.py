@@ -18,6 +18,7 @@ def _guard(layer: Layer, context: Context) -> Decision:
 
 GATHER_KV = Spec(
     name="gather_kv",
+    folder="gather_kv",
     traits=frozenset({Trait.USES_SLOTS, Trait.READS_PAGE_TABLE}),
     in_mla=True,
     by_pattern=False,

@@ -17,6 +17,7 @@ def _guard(layer: Layer, context: Context) -> Decision:
 
 INDEXER = Spec(
     name="indexer",
+    folder="indexer",
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,

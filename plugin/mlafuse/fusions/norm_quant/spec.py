@@ -78,6 +78,7 @@ def _q_norm_quant(layer: Layer, context: Context) -> Decision:
 
 INPUT_NORM_QUANT = Spec(
     name="input_norm_quant",
+    folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=False,
     by_pattern=True,
@@ -86,6 +87,7 @@ INPUT_NORM_QUANT = Spec(
 )
 INPUT_NORM = Spec(
     name="input_norm",
+    folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=True,
     by_pattern=False,
@@ -94,6 +96,7 @@ INPUT_NORM = Spec(
 )
 Q_NORM_QUANT = Spec(
     name="q_norm_quant",
+    folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=True,
     by_pattern=True,

@@ -43,6 +43,7 @@ def _needs(layer: Layer) -> Sequence[str]:
 
 PROJECTIONS = Spec(
     name="projections",
+    folder="projections",
     traits=frozenset(
         {
             Trait.FEEDS_LINEAR,

@@ -29,6 +29,7 @@ def _query_needs(layer: Layer) -> Sequence[str]:
 
 ROPE_STORE = Spec(
     name="rope_store",
+    folder="rope_store",
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,
@@ -37,6 +38,7 @@ ROPE_STORE = Spec(
 )
 DECODE_QUERY = Spec(
     name="decode_query",
+    folder="rope_store",
     traits=frozenset({Trait.READS_WEIGHTS, Trait.REORDERS_SUMS, Trait.USES_SLOTS}),
     in_mla=True,
     by_pattern=False,

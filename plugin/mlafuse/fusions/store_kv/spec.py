@@ -7,6 +7,7 @@ from mlafuse.plan.spec import Spec, nothing
 # It is given its slots by whoever calls the writer.
 STORE_KV = Spec(
     name="store_kv",
+    folder="store_kv",
     traits=frozenset({Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,

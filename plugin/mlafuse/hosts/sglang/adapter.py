@@ -10,11 +10,11 @@ from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.hooks import Hooks
 from mlafuse.hosts.sglang.rules import launch as rules
-from mlafuse.ops import library
-from mlafuse.ops.backends import installed_kernels
 from mlafuse.plan import Plan, decide
 from mlafuse.plan.report import Explanation, save, summary
 from mlafuse.prove import startup
+from mlafuse.runtime import library
+from mlafuse.runtime.backends import installed_kernels
 from mlafuse.settings import Settings
 
 logger = logging.getLogger("mlafuse")

@@ -28,9 +28,9 @@ from mlafuse.hosts.sglang.rules.launch import Feature
 from mlafuse.hosts.sglang.seams import HOST
 from mlafuse.model.layer import Cache, Indexer, Layer, Mla
 from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
-from mlafuse.ops import library
-from mlafuse.ops.checks import name_of
 from mlafuse.plan import Launch, MoeChoice
+from mlafuse.runtime import library
+from mlafuse.runtime.checks import name_of
 
 _ATTENTIONS = (DeepseekV2AttentionMLA, attention_hooks.FusedAttention)
 _INDEXERS = (HostIndexer, indexer_hooks.SharingIndexer, indexer_hooks.FusedIndexer)

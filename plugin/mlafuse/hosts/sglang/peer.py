@@ -11,9 +11,9 @@ from sglang.srt.runtime_context import SpawnRanks, publish
 from sglang.srt.server_args import ServerArgs
 from torch import Tensor
 
-from mlafuse.bench.steps import Steps
-from mlafuse.bench.workload import EPS, PAGE, Inputs, Workload
 from mlafuse.formats import CacheLayout
+from mlafuse.fusions.steps import Steps
+from mlafuse.runtime.workload import EPS, PAGE, Inputs, Workload
 
 _POOL_TOKENS = 1 << 17
 

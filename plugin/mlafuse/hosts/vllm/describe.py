@@ -27,9 +27,9 @@ from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.seams import HOST
 from mlafuse.model.layer import Layer, Mla, Projection
 from mlafuse.model.obstacles import Obstacle, only
-from mlafuse.ops.checks import name_of
 from mlafuse.plan import Launch, MoeChoice
 from mlafuse.plan.patterns import needs_hook
+from mlafuse.runtime.checks import name_of
 
 # Between their input norm and the MLA wrapper, these touch the hidden state in no way.
 _PLAIN_DECODERS = ("DeepseekV2DecoderLayer", "Glm4MoeLiteDecoderLayer")

@@ -5,10 +5,10 @@ from torch import Tensor
 from vllm import _custom_ops as kernels
 from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-from mlafuse.bench.steps import Steps
-from mlafuse.bench.workload import EPS, Inputs
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.indexer import WIDTH
+from mlafuse.fusions.steps import Steps
+from mlafuse.runtime.workload import EPS, Inputs
 
 
 class Separate(Steps):

@@ -14,8 +14,8 @@ from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang.foreign import replaced
 from mlafuse.hosts.sglang.rules.launch import cache_of
 from mlafuse.model.layer import Cache
-from mlafuse.ops.checks import name_of
 from mlafuse.prove.edits import Edits
+from mlafuse.runtime.checks import name_of
 
 
 def describe_cache(pool: Any, shape: MlaShape, dtype: torch.dtype, gpu: Gpu) -> Cache:

@@ -14,11 +14,11 @@ from sglang.srt.runtime_context import get_schedule
 from sglang.srt.state_capturer import indexer_topk
 from torch import Tensor
 
-from mlafuse.check.formats import read_cache
 from mlafuse.formats import CacheLayout
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Kinds, activations, bring_weights
+from mlafuse.runtime.readback import read_cache
 
 _KERNEL_PAGE = 64  # FlashMLA and the indexer view any pool in such pages.
 

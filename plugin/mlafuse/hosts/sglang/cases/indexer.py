@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.check.formats import index_keys
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.prove.proof import Results, kept
+from mlafuse.runtime.readback import index_keys
 
 
 def scored(layer: Any, batch: Batch) -> Results:

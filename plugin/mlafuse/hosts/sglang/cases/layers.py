@@ -39,7 +39,7 @@ def _of_layer(
     name = f"{'draft ' * plan.layer.draft}layer {plan.layer.index}"
 
     def case(
-        fusions: Iterable[Fusion], allowed: float, run: Callable[[Batch], Results], batch: Batch
+        fusions: Iterable[str], allowed: float, run: Callable[[Batch], Results], batch: Batch
     ) -> Case:
         return Case(f"{name} with {batch}", frozenset(fusions), allowed, partial(run, batch))
 

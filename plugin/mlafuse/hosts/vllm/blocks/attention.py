@@ -27,8 +27,8 @@ from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.vllm.blocks.norms import Normed
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small
-from mlafuse.ops.registry import LIBRARY, shortcut
 from mlafuse.prove.edits import Edits
+from mlafuse.runtime.registry import LIBRARY, shortcut
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
 _OUR_OP = "mlafuse::vllm_attention"

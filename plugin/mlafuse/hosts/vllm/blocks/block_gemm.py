@@ -11,8 +11,8 @@ from vllm.utils.flashinfer import flashinfer_fp8_blockscale_gemm
 from vllm.utils.torch_utils import direct_register_custom_op
 
 from mlafuse.formats.activation import SWAP_AB_TOKENS
-from mlafuse.ops.checks import mismatch
-from mlafuse.ops.registry import LIBRARY, shortcut
+from mlafuse.runtime.checks import mismatch
+from mlafuse.runtime.registry import LIBRARY, shortcut
 
 
 def _empty_product(values: Tensor, scales: Tensor, weight: Tensor, *_: object) -> Tensor:

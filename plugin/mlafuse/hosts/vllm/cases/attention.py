@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.check.formats import index_keys
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.fusions import Fusion
@@ -22,6 +21,7 @@ from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, cached, query_parts
 from mlafuse.hosts.vllm.rules.launch import SCALED_QUERY
 from mlafuse.plan import LayerPlan
 from mlafuse.prove.proof import Results, activations, kept
+from mlafuse.runtime.readback import index_keys
 
 
 class Step(StrEnum):

@@ -10,11 +10,11 @@ from torch import Tensor
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.platforms import current_platform
 
-from mlafuse.check.formats import read_cache
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Kinds, bring_weights
+from mlafuse.runtime.readback import read_cache
 
 PAGE_SIZE = 64
 

@@ -24,8 +24,8 @@ from mlafuse.hosts.vllm.passes.graphs import (
     value,
 )
 from mlafuse.hosts.vllm.passes.norm_quant import Quantiser
-from mlafuse.ops.quantiser import FP8_DTYPES
 from mlafuse.plan.facts import Pattern
+from mlafuse.runtime.quantiser import FP8_DTYPES
 
 _OPS = {
     Pattern.STATIC: "_C::static_scaled_fp8_quant",

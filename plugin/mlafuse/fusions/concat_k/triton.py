@@ -1,0 +1,48 @@
+"""Prefill's keys: each head's own part, then the RoPE part that all heads share."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from mlafuse.hardware import Gpu
+from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant
+from mlafuse.runtime.triton.memory import (
+    View,
+    await_previous_kernel,
+    divide,
+    offset_of,
+    row,
+    vectors,
+)
+
+_VECTORS = tl.constexpr(512)  # of eight values, that a program copies
+
+
+# fmt: off
+@triton.jit
+def concat_k_kernel(
+    nope: View, rope: View, out: View,
+    tokens: tl.int32, heads: tl.int32, nope_width: tl.int32, rope_width: tl.int32,
+    NOPE: tl.constexpr, ROPE: tl.constexpr, SM: tl.constexpr,
+) -> None:
+    # fmt: on
+    EACH: tl.constexpr = (NOPE + ROPE) // 8
+    token, part = divide(tl.program_id(0), tl.cdiv(heads * EACH, _VECTORS))
+    index, lane = part * _VECTORS + tl.arange(0, _VECTORS)[:, None], tl.arange(0, 8)[None, :]
+    head, column = index // EACH, index % EACH * 8
+    # One load serves both tensors. A choice between pointers would hide their alignment.
+    shared = rope.data - nope.data + offset_of(rope, tl.int16, token) - 2 * NOPE
+    offset = tl.where(column < NOPE, offset_of(nope, tl.int16, token, head), shared)
+    source = vectors(nope.data, offset + 2 * column, tl.int16)
+    await_previous_kernel(SM)
+    values = tl.load(source + lane, head < heads)
+    tl.store(row(out, tl.int16, token) + index * 8 + lane, values, head < heads)
+
+
+def _choose(p: Any, gpu: Gpu) -> Choice:
+    parts = triton.cdiv(p.heads * (p.nope_width + p.rope_width) // 8, _VECTORS.value)
+    return Choice(p.tokens * parts, Variant((p.nope_width, p.rope_width), 4))
+
+
+KERNEL = Kernel(concat_k_kernel, _choose)

@@ -1,0 +1,40 @@
+"""The `gather_kv` op."""
+
+import torch
+from torch import Tensor
+
+from mlafuse.fusions.gather_kv import launch, reference
+from mlafuse.fusions.gather_kv.call import Gather, check_gather_kv
+from mlafuse.runtime import arguments, backends, registry
+from mlafuse.runtime.op import Op
+
+OP = Op(
+    name="gather_kv",
+    entry="gather_kv",
+    reference=reference.gather_kv,
+    launch=launch.gather_kv,
+    triton="mlafuse.fusions.gather_kv.triton",
+)
+
+
+def gather_kv(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
+    """Widen the live rows of the FP8 `cache` [pages, page_size, row] into the same rows of `out`.
+
+    `table` [requests, pages] lists each request's pages, and `starts` [requests + 1] holds the
+    running sum of their lengths, from 0. Other rows of `out` keep their values, unless that sum
+    reaches the number of slots: then every row is widened, which is less work.
+    """
+    arguments.tensors(cache=cache, table=table, starts=starts, out=out)
+    torch.ops.mlafuse.gather_kv.default(cache, table, starts, out)
+
+
+def _gather_kv(real: bool, cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
+    call = Gather(cache, table, starts, out)
+    check_gather_kv(call)
+    if real and table.numel() and cache.numel():
+        backends.run(OP, call, cache.device)
+
+
+registry.define(
+    "gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv, OP
+)

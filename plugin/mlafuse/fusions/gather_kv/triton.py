@@ -1,0 +1,93 @@
+"""Widens the live rows of an FP8 cache into the same slots of a 16-bit one.
+
+How many rows are live is read on the device, so the grid is fixed and strides over them.
+"""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+
+from mlafuse.hardware import Gpu
+from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant, element
+from mlafuse.runtime.triton.memory import (
+    Indices,
+    View,
+    await_previous_kernel,
+    divide,
+    entry,
+    lookup,
+    row,
+)
+from mlafuse.runtime.triton.quantise import from_fp8
+
+_PROGRAMS, _TEAMS = 768, 8
+_ROWS, _STEP = tl.constexpr(4 * _TEAMS), tl.constexpr(64)
+_IN_FLIGHT = tl.constexpr(9)  # steps, which make a row of 576
+
+
+@triton.jit
+def _locate(
+    table: View, starts: Indices, index: tl.tensor, table_width: tl.tensor, page_size: tl.tensor
+) -> tl.tensor:
+    """The page and row of live tokens. The page is -1 where the table names none."""
+    request, span = tl.zeros(index.shape, tl.int32), starts.length - 1
+    while span > 1:
+        middle = request + span // 2
+        request = tl.where(lookup(starts, middle) <= index, middle, request)
+        span -= span // 2
+    number, offset = divide(index - lookup(starts, request), page_size)
+    source = entry(table, tl.int32, request, number)
+    return tl.load(source, (number >= 0) & (number < table_width), -1), offset
+
+
+# fmt: off
+@triton.jit
+def _widen(
+    source: tl.tensor, target: tl.tensor, inside: tl.tensor,
+    WIDTH: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr,
+) -> None:
+    # fmt: on
+    STEPS: tl.constexpr = min((WIDTH + _STEP - 1) // _STEP, _IN_FLIGHT)
+    column, codes = tl.arange(0, _STEP)[None, :], ()
+    for step in tl.static_range(STEPS):
+        at = column + step * _STEP
+        codes += (tl.load(source + at, inside & (at < WIDTH)),)
+    for step in tl.static_range(STEPS):
+        at, values = column + step * _STEP, from_fp8(codes[step], FNUZ, SM)
+        tl.store(target + at, values.to(target.dtype.element_ty), inside & (at < WIDTH))
+
+
+# fmt: off
+@triton.jit
+def gather_kv_kernel(
+    cache: View, out: View, table: View, starts: Indices, table_width: tl.int32,
+    pages: tl.int32, page_size: tl.int32, width: tl.int32, fnuz: tl.int32, fp16: tl.int32,
+    T: tl.constexpr, FNUZ: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
+) -> None:
+    # fmt: on
+    await_previous_kernel(SM)
+    capacity, live = pages.to(tl.int64) * page_size, lookup(starts, starts.length - 1)
+    count, first = tl.minimum(live, capacity), tl.program_id(0).to(tl.int64) * _ROWS
+    while first < count:
+        index = first + tl.arange(0, _ROWS)
+        # Requests that share a prefix name its rows again and again. Then the whole cache is less.
+        if live >= capacity:
+            page, offset = divide(index, page_size)
+        else:
+            page, offset = _locate(table, starts, index, table_width, page_size)
+        inside = (index < count) & (page >= 0) & (page < pages)
+        page, offset, inside = page[:, None], offset[:, None], inside[:, None]
+        source, target = row(cache, tl.uint8, page, offset), row(out, T, page, offset)
+        for start in tl.static_range(0, WIDTH, _IN_FLIGHT * _STEP):
+            _widen(source + start, target + start, inside, WIDTH - start, FNUZ, SM)
+        first += tl.num_programs(0) * _ROWS
+
+
+def _choose(p: Any, gpu: Gpu) -> Choice:
+    most = (p.starts.length - 1) * p.table_width * p.page_size
+    programs = min(triton.cdiv(most, _ROWS.value), _PROGRAMS)
+    return Choice(programs, Variant((element(p.fp16), bool(p.fnuz), p.width), _TEAMS))
+
+
+KERNEL = Kernel(gather_kv_kernel, _choose)

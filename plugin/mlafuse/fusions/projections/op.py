@@ -1,0 +1,200 @@
+"""`decode_prologue`: the one op that includes the projections."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from mlafuse.errors import InputError
+from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
+from mlafuse.fusions.projections import launch, reference
+from mlafuse.fusions.projections.call import Prologue, Stage, check_stage, empty_scratch
+from mlafuse.fusions.rope_store.call import Decode, RopeStore, check_rope_store, store_of
+from mlafuse.runtime import arguments, backends, checks, registry
+from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
+from mlafuse.runtime.op import Op
+from mlafuse.runtime.rotary import Rotary
+
+_HALVES = (torch.bfloat16, torch.float16)
+
+OP = Op(
+    name="decode_prologue",
+    entry="decode_prologue",
+    reference=reference.decode_prologue,
+    launch=launch.decode_prologue,
+    triton=None,
+)
+
+
+def decode_prologue(
+    x: Tensor,
+    a_proj: tuple[Tensor, Tensor | None, Activation | Quant | str],
+    q_norm: tuple[Tensor, float],
+    q_b_proj: tuple[Tensor, Tensor | None, Activation | Quant | str],
+    kv_norm: tuple[Tensor, float],
+    *,
+    input_norm: tuple[Tensor, float] | None = None,
+    residual: Tensor | None = None,
+    positions: Tensor,
+    cos_sin: Tensor | None,
+    neox: bool = False,
+    cache: Tensor | None = None,
+    slots: Tensor | None = None,
+    layout: CacheLayout | str = CacheLayout.PLAIN,
+    scale: Tensor | float | None = None,
+    ue8m0: bool = True,
+    fast_math: bool = False,
+    ownership: Ownership = EVERY_SLOT,
+    latent_out: Tensor | None = None,
+    rope_out: Tensor | None = None,
+    w_uk: Tensor,
+    decode_query: Tensor,
+    query_scale: Tensor | float | None = None,
+    round_latent: bool = True,
+    normed_out: Tensor | None = None,
+    q_latent_out: Tensor | None = None,
+) -> None:
+    """A small decode batch from `x` [tokens, hidden] to attention, projections included.
+
+    A norm is its weight and epsilon. Without `input_norm`, `x` is normed already; with it, a
+    `residual` is added first, and receives the sum. A projection is its weight [outputs, inputs],
+    the weight's scales, and the format of its input: fp8-group128 with a scale for each 128 x 128
+    weights, fp8-token with one for each output, or none with None. `a_proj` makes the q latent,
+    the kv latent and the RoPE key. `normed_out` and `q_latent_out` receive the first two norms.
+    The rest is as in `rope_store`, except that tokens past `decode_query` get no query.
+    """
+    arguments.tensors(x=x, positions=positions, w_uk=w_uk, decode_query=decode_query)
+    arguments.optional_tensors(
+        residual=residual,
+        cos_sin=cos_sin,
+        cache=cache,
+        slots=slots,
+        latent_out=latent_out,
+        rope_out=rope_out,
+        normed_out=normed_out,
+        q_latent_out=q_latent_out,
+    )
+    arguments.projection("a_proj", a_proj)
+    arguments.projection("q_b_proj", q_b_proj)
+    arguments.norm("q_norm", q_norm)
+    arguments.norm("kv_norm", kv_norm)
+    if input_norm is not None:
+        arguments.norm("input_norm", input_norm)
+    arguments.flags(neox=neox, ue8m0=ue8m0, fast_math=fast_math, round_latent=round_latent)
+    scale = arguments.scale("scale", scale, x.device)
+    query_scale = arguments.scale("query_scale", query_scale, x.device)
+    torch.ops.mlafuse.decode_prologue.default(
+        *(x, residual, *(input_norm or (None, 0.0)), normed_out, *a_proj[:2], str(a_proj[2])),
+        *(*q_norm, q_latent_out, *q_b_proj[:2], str(q_b_proj[2]), *kv_norm),
+        *(positions, cos_sin, neox),
+        *(cache, slots, layout_name(layout), scale, ue8m0),
+        *(fast_math, arguments.ownership(ownership)),
+        *(latent_out, rope_out, round_latent),
+        *(w_uk, decode_query, query_scale),
+    )
+
+
+def _form(name: str, text: str, tokens: int) -> Activation:
+    try:
+        return Activation.parse(text).for_tokens(tokens)
+    except InputError as error:
+        raise InputError(f"{name}'s {error}") from None
+
+
+def _decode_prologue(
+    real: bool,
+    x: Tensor,
+    residual: Tensor | None,
+    input_gain: Tensor | None,
+    input_eps: float,
+    normed_out: Tensor | None,
+    a_weight: Tensor,
+    a_scale: Tensor | None,
+    a_form: str,
+    q_gain: Tensor,
+    q_eps: float,
+    q_latent_out: Tensor | None,
+    q_weight: Tensor,
+    q_scale: Tensor | None,
+    q_form: str,
+    kv_gain: Tensor,
+    kv_eps: float,
+    positions: Tensor,
+    cos_sin: Tensor | None,
+    neox: bool,
+    cache: Tensor | None,
+    slots: Tensor | None,
+    layout: str,
+    scale: Tensor | None,
+    ue8m0: bool,
+    fast_math: bool,
+    ownership: Sequence[int],
+    latent_out: Tensor | None,
+    rope_out: Tensor | None,
+    round_latent: bool,
+    w_uk: Tensor,
+    decode_query: Tensor,
+    query_scale: Tensor | None,
+) -> Tensor:
+    device, dtype = x.device, (x.dtype,)
+    checks.expect("x", x, ("tokens", "hidden"), _HALVES, device)
+    checks.expect("q_norm", q_gain, ("q_latent",), dtype, device)
+    checks.expect("w_uk", w_uk, ("heads", "nope", "latent"), dtype, device, dense=False)
+    tokens, q_width, (heads, nope, width) = x.shape[0], q_gain.shape[0], w_uk.shape
+    checks.expect("kv_norm", kv_gain, (width,), dtype, device)
+    checks.epsilon("kv_norm", kv_eps, noun="an epsilon")
+    if decode_query.dim() != 3 or decode_query.shape[2] < width or not heads:
+        wanted = f"shape [decodes, heads, {width} + rope], with one head or more"
+        raise checks.mismatch("decode_query", wanted, list(decode_query.shape))
+    if input_gain is None and not (residual is None and normed_out is None):
+        raise checks.mismatch("input_norm", "a norm, since residual or normed_out is given", None)
+    if residual is not None:
+        checks.expect("residual", residual, x.shape, dtype, device)
+        checks.writable("residual", residual)
+
+    rope_width = decode_query.shape[2] - width
+    rows, head_width = q_width + width + rope_width, nope + rope_width
+    scratch = empty_scratch(x, rows)
+    latents = scratch[: tokens * rows].view(tokens, rows)
+    q_latent, latent, rope = latents.split_with_sizes((q_width, width, rope_width), 1)
+    forms = _form("a_proj", a_form, tokens), _form("q_b_proj", q_form, tokens)
+    a = Stage(input_gain, input_eps, normed_out, forms[0], a_weight, a_scale)
+    q_b = Stage(q_gain, q_eps, q_latent_out, forms[1], q_weight, q_scale)
+    check_stage(a, x, rows, ("input_norm", "normed_out", "a_proj"))
+    check_stage(q_b, q_latent, heads * head_width, ("q_norm", "q_latent_out", "q_b_proj"))
+    store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
+    rotary = None if cos_sin is None else Rotary(positions, cos_sin, neox)
+    query = x.new_empty(tokens, heads, head_width)  # only the reference writes it
+    decode = Decode(w_uk, decode_query, query_scale)
+    rest = RopeStore(
+        latent=latent,
+        rope=rope,
+        store=store,
+        weight=kv_gain,
+        eps=kv_eps,
+        rotary=rotary,
+        query=query,
+        decode=decode,
+        latent_out=latent_out,
+        rope_out=rope_out,
+        round_latent=round_latent,
+    )
+    check_rope_store(rest)
+    if real and tokens:
+        call = Prologue(x, residual, a, latents, q_b, rest, scratch)
+        backends.run(OP, call, device)
+    return scratch
+
+
+# It returns its scratch memory, so that a replayed launch allocates that anew.
+registry.define(
+    "decode_prologue(Tensor x, Tensor(a!)? residual, Tensor? input_gain, float input_eps,"
+    " Tensor(b!)? normed_out, Tensor a_weight, Tensor? a_scale, str a_form, Tensor q_gain,"
+    " float q_eps, Tensor(c!)? q_latent_out, Tensor q_weight, Tensor? q_scale, str q_form,"
+    " Tensor kv_gain, float kv_eps, Tensor positions, Tensor? cos_sin, bool neox,"
+    " Tensor(d!)? cache, Tensor? slots, str layout, Tensor? scale, bool ue8m0, bool fast_math,"
+    " int[] ownership, Tensor(e!)? latent_out, Tensor(f!)? rope_out, bool round_latent,"
+    " Tensor w_uk, Tensor(g!) decode_query, Tensor? query_scale) -> Tensor",
+    _decode_prologue,
+    OP,
+)

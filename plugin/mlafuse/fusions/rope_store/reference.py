@@ -1,0 +1,54 @@
+"""`rope_store` in plain PyTorch. This file is its specification."""
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import CacheLayout
+from mlafuse.formats.cache import TILE
+from mlafuse.fusions.rope_store.call import RopeStore, Store
+from mlafuse.runtime.reference import quantise, rms_norm, scatter, to_fp8
+from mlafuse.runtime.rotary import rotate
+
+
+def cache_rows(latent: Tensor, rope: Tensor, store: Store) -> Tensor:
+    """Each token's row, as bytes."""
+    if store.layout == CacheLayout.DS_MLA:
+        fields = [*quantise(latent, TILE, store.quantiser), rope.bfloat16()]
+        return torch.cat(
+            [each.contiguous().view(torch.uint8) for each in fields if each.numel()], 1
+        )
+    row = torch.cat([latent, rope], 1)
+    if store.layout == CacheLayout.FP8:
+        values = row.float() if store.scale is None else row.float() / store.scale.view(1)
+        row = to_fp8(values, store.quantiser.dtype)
+    return row.view(torch.uint8)
+
+
+def rope_store(call: RopeStore) -> None:
+    """Decode tokens' query goes to `decode.out`; the others' is rotated in place."""
+    latent, rope = call.latent, rotate(call.rope[:, None], call.rotary)[:, 0]
+    if call.weight is not None:
+        plain = call.store is None or call.store.layout == CacheLayout.PLAIN
+        dtype = latent.dtype if call.round_latent or plain else torch.float32
+        latent = rms_norm(latent, call.weight, call.eps, dtype)
+    if call.store and call.store.slots.numel():
+        store, rows = call.store, cache_rows(latent, rope, call.store)
+        scatter(rows, store.cache.view(torch.uint8), store.slots, store.ownership)
+    if call.latent_out is not None:
+        call.latent_out.copy_(latent)
+    if call.rope_out is not None:
+        call.rope_out.copy_(rope)
+    if call.query is None:
+        return
+    nope_width = call.query.shape[2] - rope.shape[1]
+    rotated = rotate(call.query[..., nope_width:], call.rotary)
+    decodes = len(call.decode.out) if call.decode else 0
+    if call.decode:
+        w_uk, out, scale = call.decode
+        nope = call.query[:decodes, :, :nope_width]
+        absorbed = torch.einsum("thn,hnl->thl", nope.float(), w_uk.float()).to(nope.dtype)
+        rows = torch.cat([absorbed, rotated[:decodes]], -1)
+        if scale is not None:
+            rows = to_fp8(rows.float() * scale.reciprocal().view(1), out.dtype)
+        out.copy_(rows)
+    call.query[decodes:, :, nope_width:] = rotated[decodes:].clone()

@@ -1,0 +1,116 @@
+"""Vets the types of the public ops' arguments, which their other checks take for granted.
+
+These run on every call and are traced by torch.compile, so they stay short and plain.
+"""
+
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mlafuse.errors import unknown
+from mlafuse.formats import CacheLayout, Ownership
+from mlafuse.runtime import library
+from mlafuse.runtime.checks import FLOAT32, mismatch
+
+_NUMBERS = (float, int, torch.SymFloat, torch.SymInt, Real)  # the last is slow to ask
+
+
+def _kind(value: object) -> str:
+    return "None" if value is None else type(value).__name__
+
+
+def tensors(**named: object) -> None:
+    """Vet arguments that must be tensors."""
+    for name, value in named.items():
+        if not isinstance(value, Tensor):
+            raise mismatch(name, "a tensor", _kind(value))
+
+
+def optional_tensors(**named: object) -> None:
+    """Vet arguments that may be None as well."""
+    for name, value in named.items():
+        if value is not None and not isinstance(value, Tensor):
+            raise mismatch(name, "a tensor or None", _kind(value))
+
+
+def flags(**named: object) -> None:
+    """Vet switches. A string such as "false" would otherwise count as on."""
+    for name, value in named.items():
+        if not isinstance(value, int):
+            raise mismatch(name, "True or False", _kind(value))
+
+
+def number(name: str, value: object) -> None:
+    """Vet a number that a kernel takes by value."""
+    if not isinstance(value, _NUMBERS):
+        raise mismatch(name, "a number", _kind(value))
+
+
+def scale(name: str, value: Any, device: torch.device) -> Tensor | None:
+    """A scale as the kernels read it. A tensor's value is not vetted: that would synchronise."""
+    if value is None or isinstance(value, Tensor):
+        return value
+    if not isinstance(value, _NUMBERS):
+        raise mismatch(name, "a tensor, a number or None", _kind(value))
+    wanted: Any = value
+    if not FLOAT32.tiny <= wanted <= FLOAT32.max:
+        raise mismatch(name, "a positive number in float32's normal range", value)
+    return torch.full((1,), wanted, dtype=torch.float32, device=device)
+
+
+def ownership(value: object) -> list[int]:
+    """An Ownership as the ops' schemas take it."""
+    if not isinstance(value, (tuple, list)) or len(value) != 3:
+        raise mismatch("ownership", "an Ownership of reserved, ranks and rank", _kind(value))
+    for each in value:
+        if not isinstance(each, (int, torch.SymInt)):
+            raise mismatch("ownership", "integers", _kind(each))
+    return list(value)
+
+
+def norm(name: str, value: object) -> None:
+    """Vet a norm of `decode_prologue`."""
+    if not isinstance(value, (tuple, list)) or len(value) != 2:
+        raise mismatch(name, "a tuple of a weight and an epsilon", _kind(value))
+    if not isinstance(value[0], Tensor):
+        raise mismatch(name, "a tensor as the weight", _kind(value[0]))
+    if not isinstance(value[1], _NUMBERS):
+        raise mismatch(name, "a number as the epsilon", _kind(value[1]))
+
+
+def projection(name: str, value: object) -> None:
+    """Vet a projection of `decode_prologue`."""
+    if not isinstance(value, (tuple, list)) or len(value) != 3:
+        raise mismatch(name, "a tuple of a weight, its scales and a format", _kind(value))
+    if not isinstance(value[0], Tensor):
+        raise mismatch(name, "a tensor as the weight", _kind(value[0]))
+    if value[1] is not None and not isinstance(value[1], Tensor):
+        raise mismatch(name, "a tensor or None as the scales", _kind(value[1]))
+
+
+_LAYOUTS = tuple(layout.value for layout in CacheLayout)
+EVERY_SLOT = Ownership()
+
+
+@torch.compiler.assume_constant_result
+def _own_fp8_dtype(device: torch.device) -> torch.dtype:
+    return getattr(torch, library.gpu_of(device).fp8_dtype)
+
+
+def fp8_dtype_of(given: torch.dtype | None, device: torch.device) -> torch.dtype:
+    """The FP8 dtype that was asked for, or else the GPU's own."""
+    if given is None:
+        return _own_fp8_dtype(device)
+    if not isinstance(given, torch.dtype):
+        raise mismatch("fp8_dtype", "a torch.dtype or None", type(given).__name__)
+    return given
+
+
+def layout_name(layout: CacheLayout | str) -> str:
+    """A cache layout as the ops' schemas take it."""
+    name = layout.value if isinstance(layout, CacheLayout) else layout
+    if name not in _LAYOUTS:
+        raise unknown("layout", name, _LAYOUTS)
+    return name

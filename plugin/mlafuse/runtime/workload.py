@@ -1,0 +1,167 @@
+"""The layer that is timed, and random inputs for it."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
+from mlafuse.formats.projections import BLOCK
+from mlafuse.runtime.readback import empty_cache
+
+EPS, PAGE = 1e-6, 64
+_POSITIONS = 8192
+_DECODE_TOKENS = 256
+
+
+@dataclass(frozen=True)
+class Workload:
+    """One rank's share of a bfloat16 layer."""
+
+    hidden_size: int
+    shape: MlaShape
+    quant: Quant
+    layout: CacheLayout
+    index_heads: int | None
+    fp8: torch.dtype
+    device: torch.device
+    projects: bool = False  # whether `decode_prologue` takes small batches
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A layer's tensors for one batch. Each is made when first asked for, so ask before timing."""
+
+    work: Workload
+    tokens: int
+
+    @property
+    def decodes(self) -> bool:
+        """Larger batches are taken for prefill, whose query is not absorbed."""
+        return self.tokens <= _DECODE_TOKENS
+
+    def random(self, *size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
+        """Normal values on the GPU."""
+        return torch.randn(size, dtype=torch.bfloat16, device=self.work.device).to(dtype)
+
+    @cached_property
+    def hidden(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The input norm's input, weight and residual."""
+        width = self.work.hidden_size
+        return self.random(self.tokens, width), self.random(width), self.random(self.tokens, width)
+
+    @cached_property
+    def latents(self) -> Tensor:
+        """What the A projection makes: the query's latent, the key's, and the key's RoPE part."""
+        return self.random(self.tokens, sum(self.widths))
+
+    @property
+    def widths(self) -> list[int]:
+        """Of the three parts of `latents`."""
+        shape = self.work.shape
+        return [shape.q_lora_rank or 0, shape.kv_lora_rank, shape.qk_rope_head_dim]
+
+    @cached_property
+    def gains(self) -> tuple[Tensor, Tensor]:
+        """The weights of the q norm and the kv norm."""
+        return self.random(self.widths[0]), self.random(self.widths[1])
+
+    @cached_property
+    def query(self) -> Tensor:
+        """[tokens, heads, nope + rope]"""
+        shape = self.work.shape
+        return self.random(self.tokens, shape.num_heads, shape.qk_nope_head_dim + self.widths[2])
+
+    @cached_property
+    def own_keys(self) -> Tensor:
+        """Each head's part of prefill's keys, as it lies beside the values."""
+        shape, nope = self.work.shape, self.work.shape.qk_nope_head_dim
+        return self.random(self.tokens, shape.num_heads, nope + shape.v_head_dim)[..., :nope]
+
+    @cached_property
+    def w_uk(self) -> Tensor:
+        """[heads, nope, latent]"""
+        shape = self.work.shape
+        return self.random(shape.num_heads, shape.qk_nope_head_dim, shape.kv_lora_rank)
+
+    @cached_property
+    def projections(self) -> tuple[Tensor, Tensor]:
+        """The weights that make `latents` and `query`."""
+        work, outputs = self.work, self.query[0].numel()
+        dtype = torch.bfloat16 if work.quant == Quant.NONE else work.fp8
+        first = self.random(sum(self.widths), work.hidden_size, dtype=dtype)
+        return first, self.random(outputs, self.widths[0] or work.hidden_size, dtype=dtype)
+
+    @cached_property
+    def weight_scales(self) -> list[Tensor | None]:
+        """For `projections`, by block or by row."""
+        if self.work.quant == Quant.NONE:
+            return [None, None]
+        blocks = self.work.quant.group_size
+        shapes = (each.shape for each in self.projections)
+        sizes = [(-(-n // BLOCK), k // BLOCK) if blocks else (n,) for n, k in shapes]
+        return [torch.ones(size, device=self.work.device) for size in sizes]
+
+    @cached_property
+    def rotary(self) -> tuple[Tensor, Tensor]:
+        """Positions, and the float32 table of cosines and sines."""
+        positions = torch.randint(_POSITIONS, (self.tokens,), device=self.work.device)
+        return positions, self.random(_POSITIONS, self.widths[2], dtype=torch.float32)
+
+    @cached_property
+    def slots(self) -> Tensor:
+        """Scattered over the cache, and never 0, which SGLang reserves."""
+        slots = self.cache.shape[0] * PAGE
+        return 1 + torch.randperm(slots - 1, device=self.work.device)[: self.tokens]
+
+    @cached_property
+    def cache(self) -> Tensor:
+        """[pages, PAGE, row], with room for twice the batch."""
+        work, pages = self.work, 2 + 2 * self.tokens // PAGE
+        _, latent, rope = self.widths
+        empty = empty_cache(work.layout, pages, PAGE, latent, rope, torch.bfloat16, work.fp8)
+        return empty.to(work.device)
+
+    @cached_property
+    def live(self) -> tuple[Tensor, Tensor, Tensor]:
+        """One request's table of single slots, the running sum of lengths, and a 16-bit cache."""
+        starts = torch.tensor([0, self.tokens], dtype=torch.int32, device=self.work.device)
+        return self.slots.int()[None], starts, torch.empty_like(self.cache, dtype=torch.bfloat16)
+
+    @cached_property
+    def page_table(self) -> tuple[Tensor, ...]:
+        """`slots` for FlashInfer: one request's pages, their count, and each token's place."""
+        pages = torch.arange(len(self.cache), dtype=torch.int32, device=self.work.device)
+        places = self.slots.int()
+        return pages, pages.new_tensor([0, len(pages)]), torch.zeros_like(places), places
+
+    @cached_property
+    def one(self) -> Tensor:
+        """The scale of the cache and of the query."""
+        return torch.ones(1, device=self.work.device)
+
+    @cached_property
+    def index(self) -> tuple[Tensor, ...]:
+        """The indexer's query, key, head weights, norm weight and bias, RoPE table and cache."""
+        heads, size = self.work.index_heads or 0, (len(self.cache), PAGE, TOKEN_BYTES)
+        return (
+            *(self.random(self.tokens, *each) for each in ((heads, WIDTH), (WIDTH,), (heads,))),
+            *(self.random(WIDTH, dtype=torch.float32) for _ in range(2)),
+            self.random(_POSITIONS, ROPE_WIDTH),
+            torch.zeros(size, dtype=torch.uint8, device=self.work.device),
+        )
+
+    @cached_property
+    def index_parts(self) -> tuple[Tensor, Tensor]:
+        """The values and the scales of the indexer's cache, apart."""
+        scales = torch.zeros(len(self.cache), PAGE, device=self.work.device)
+        return scales.new_zeros(*scales.shape, WIDTH, dtype=self.work.fp8), scales
+
+
+class Contender:
+    """One implementation of the timed steps, which the fusions' `bench.py` files add to it."""
+
+    def __init__(self, work: Workload) -> None:
+        self.work = work

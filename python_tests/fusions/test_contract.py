@@ -1,0 +1,121 @@
+"""What holds for every fusion, and for one that no host's rules have heard of."""
+
+import importlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import mlafuse.plan
+from mlafuse import ops
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.fusions import Fusion, specs
+from mlafuse.fusions.steps import Ours, Steps
+from mlafuse.hardware import CPU, GPUS
+from mlafuse.hosts.sglang.rules import launch as sglang
+from mlafuse.hosts.vllm.rules import launch as vllm
+from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Projection
+from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
+from mlafuse.plan import Decision, Kernels, Launch, decide
+from mlafuse.plan.report import summary
+from mlafuse.plan.spec import Spec, nothing
+from mlafuse.prove import trials
+from mlafuse.settings import Backend, Settings
+
+GEMM, HOPPER = "a GEMM", GPUS["sm90"]
+LAUNCH = Launch("a host", specs(*Fusion), compiled=True, readable_gemms=(GEMM,))
+each_fusion = pytest.mark.parametrize("fusion", list(Fusion))
+
+
+def layer_for(fusion):
+    """A layer of DeepSeek-V3.2 in which this fusion is on."""
+    fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
+    reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
+    shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
+    return Layer(0, 7168, "bfloat16", (reader,), Mla(shape, cache, fp8, Indexer(64, 128, fp8)))
+
+
+def plan_for(fusion, layer=None, gpu=HOPPER, launch=LAUNCH, **settings):
+    return decide([layer or layer_for(fusion)], gpu, launch, Settings(**settings), Kernels())
+
+
+def verdict(fusion, **changes):
+    return plan_for(fusion, **changes).layers[0].fusions[fusion]
+
+
+@each_fusion
+def test_it_is_on_with_a_reason_that_the_log_gives(fusion):
+    line = f"  {fusion}: fused in 1 of 1 layers: {verdict(fusion).reason}"
+    assert verdict(fusion).reason and line in summary(plan_for(fusion)).splitlines()
+
+
+@each_fusion
+def test_whatever_is_unknown_or_in_the_way_turns_it_off(fusion):
+    layer = layer_for(fusion)
+    assert not verdict(fusion, gpu=CPU).enabled
+    assert not verdict(fusion, layer=replace(layer, dtype="float32")).enabled
+    assert verdict(fusion, disable={fusion}) == Decision(False, "turned off by MLAFUSE_DISABLE")
+    assert not any(verdict(fusion, disable={base}).enabled for base in fusion.spec.needs(layer))
+    obstacles = [Obstacle("no"), only(fusion, "no")]
+    for obstacle in obstacles + [by_trait("no", trait) for trait in fusion.spec.traits]:
+        assert verdict(fusion, layer=replace(layer, obstacles=(obstacle,))).reason == "no"
+        assert verdict(fusion, launch=replace(LAUNCH, obstacles=(obstacle,))).reason == "no"
+
+
+@each_fusion
+def test_its_op_is_public_and_is_tried_at_start_up_and_by_check(fusion):
+    op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
+    assert op.name in ops.__all__
+    assert op in {trial.op for trial in trials.of_plan(plan_for(fusion))}
+    assert op in {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE)}
+
+
+@each_fusion
+def test_it_has_a_benchmark_and_a_host(fusion):
+    bench = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.bench")
+    assert issubclass(Steps, bench.Steps) and issubclass(Ours, bench.Ours)
+    assert fusion.spec in vllm.FUSIONS + sglang.FUSIONS
+
+
+def test_the_plan_names_no_fusion_and_no_host():
+    names = re.compile("|".join([*Fusion, "vllm", "sglang"]), re.IGNORECASE)
+    for file in Path(mlafuse.plan.__file__).parent.glob("*.py"):
+        assert not names.findall(file.read_text()), file.name
+
+
+NEWCOMER = Spec(
+    name="newcomer",
+    folder="newcomer",
+    traits=frozenset({Trait.READS_WEIGHTS, Trait.REORDERS_SUMS}),
+    in_mla=False,
+    by_pattern=False,
+    guard=lambda layer, context: Decision(True, "it fits"),
+    needs=nothing,
+)
+
+
+def in_vllm(feature):
+    return vllm.feature_obstacles([feature])
+
+
+def in_sglang(feature):
+    return sglang.launch([feature], aiter=False, aiter_input_norm=False).obstacles
+
+
+@pytest.mark.parametrize(
+    ("obstacles_of", "feature", "enabled"),
+    [
+        (in_vllm, vllm.Feature.LORA, False),
+        (in_vllm, vllm.Feature.BATCH_INVARIANT, False),
+        (in_vllm, vllm.Feature.HISPARSE, True),
+        (in_sglang, sglang.Feature.LORA, False),
+        (in_sglang, sglang.Feature.DETERMINISTIC, False),
+        (in_sglang, sglang.Feature.COMPILE, False),
+        (in_sglang, sglang.Feature.TREE_DRAFTS, True),
+    ],
+)
+def test_a_new_fusion_is_off_where_its_traits_are_not_allowed(obstacles_of, feature, enabled):
+    launch = Launch("a host", (NEWCOMER,), obstacles=obstacles_of(feature))
+    expected = Decision(enabled, "it fits" if enabled else feature.value)
+    assert verdict(NEWCOMER.name, launch=launch) == expected

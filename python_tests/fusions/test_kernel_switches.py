@@ -1,0 +1,239 @@
+"""BATCHES and the trials reach every kernel that csrc's own thresholds can pick."""
+
+import itertools
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import layers
+from devices import using
+from distorting import distorted
+from emulation.census import Census
+from mlafuse import ops
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.formats.batches import BATCHES
+from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.fusions import Fusion, specs
+from mlafuse.fusions.norm_quant import trial as norm_trial
+from mlafuse.fusions.rope_store.launch import absorbs
+from mlafuse.hardware import GPUS
+from mlafuse.model.layer import Cache, Layer, Mla, Projection
+from mlafuse.plan import Decision, Kernels, Launch, decide
+from mlafuse.prove import trials
+from mlafuse.runtime import backends, library, replay
+from mlafuse.runtime.native import Native
+from mlafuse.runtime.op import Target
+from mlafuse.runtime.readback import empty_cache
+from mlafuse.runtime.scratch import Scratch
+from mlafuse.settings import Backend, Settings
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+FORM = Activation.parse("fp8-group128:tma:ue8m0:swap_ab")
+# Every small batch, and both sides of every multiple of 128 up to 1,024 and power of two beyond.
+EDGES = *range(128, 1024, 128), *(1 << bit for bit in range(10, 16))
+SWEEP = *range(1, 70), *(edge + step for edge in EDGES for step in (-1, 0, 1))
+
+
+@pytest.fixture(scope="module")
+def built(tmp_path_factory):
+    return Census(tmp_path_factory.mktemp("census"))
+
+
+@pytest.fixture
+def census(built):
+    """On an H100. Nothing computes, not even the GEMM with W_UK."""
+    replay.forget()
+    built.launched()
+    with (
+        using(built),
+        patch.object(library, "gpu_of", return_value=GPUS["sm90"]),
+        patch("torch.bmm"),
+    ):
+        yield built
+
+
+def blank(*size, dtype=BF16):
+    return torch.empty(size, dtype=dtype)
+
+
+def step(census, widths, weights, tokens, fp8_query=True, by_column=False, weight_dtype=BF16):
+    """The kernels that a layer's hooks launch for such a batch, in prefill and in decode.
+
+    Each comes with the width that it norms, or 0.
+    """
+    heads, index = len(weights["w_uk"]), blank(tokens, dtype=torch.int64)
+    keys = blank(tokens, 512), blank(tokens, 64)
+    store = {"cache": empty_cache(CacheLayout.FP8, 1, 1, 512, 64, BF16, FP8), "slots": index}
+    store |= {"layout": "fp8"}
+    decode = {
+        "w_uk": blank(heads, 512, widths.nope).mT if by_column else weights["w_uk"],
+        "decode_query": blank(tokens, heads, 576, dtype=FP8 if fp8_query else BF16),
+        "query_scale": 1.0 if fp8_query else None,
+    }
+    ops.store_kv(latent=keys[0], rope=keys[1], **store)
+    ops.concat_k(blank(tokens, heads, widths.nope), keys[1])
+    if tokens <= MAX_TOKENS:
+        ops.decode_prologue(
+            blank(tokens, widths.hidden), positions=index, **weights | store | decode
+        )
+        return {(0, each) for each in census.launched()}
+    inputs = blank(tokens, heads, widths.nope + 64), *keys, *weights["kv_norm"]
+    for options in {}, decode:
+        ops.rope_store(*inputs, positions=index, cos_sin=weights["cos_sin"], **store | options)
+    kernels = {(0, each) for each in census.launched()}
+    for width in widths.hidden, widths.q_latent:
+        ops.norm_quant(blank(tokens, width), blank(width, dtype=weight_dtype), 1e-6, FORM)
+        kernels |= {(width, each) for each in census.launched()}
+    return kernels
+
+
+def launched_by(census, trial):
+    """In the passes that a GPU gets."""
+    with patch.object(norm_trial, "dequantise"):
+        for full in trial.passes(GPU):
+            trial.run(Scratch(CPU, getattr(torch, trial.dtype), FP8, full), *trial.shapes)
+    return census.launched()
+
+
+@pytest.mark.parametrize("widths", [layers.DEEPSEEK, layers.GLM_5])
+def test_the_batches_reach_every_kernel_and_none_can_be_spared(census, widths):
+    weights, kernels = layers.layer(widths, 64, (str(FORM),) * 2, CPU), {}
+    for tokens in sorted({*BATCHES, *(each for each in SWEEP if each < 10_000)}):
+        kernels[tokens] = step(census, widths, weights, tokens)
+        kernels[tokens].add((tokens <= MAX_TOKENS, FORM.for_tokens(tokens)))
+
+    def reached(batches):
+        return set().union(*(kernels[each] for each in batches))
+
+    assert sorted(set(BATCHES)) == list(BATCHES)
+    assert reached(BATCHES) == reached(kernels)
+    # Each batch runs something of its own, and no other size runs that for two of them.
+    own = [reached([each]) - reached({*BATCHES} - {each}) for each in BATCHES]
+    assert all(own)
+    for first, second in itertools.combinations(own, 2):
+        assert not [each for each in kernels if first | second <= kernels[each]]
+
+
+def start_up_trials(widths, heads):
+    projection = Projection("a_proj", Quant.FP8_GROUP128, "a GEMM", FORM)
+    shape = MlaShape(heads, widths.q_latent, 512, widths.nope, 64, 128)
+    mla = Mla(shape, Cache(CacheLayout.FP8, "asked for"), projection, None)
+    layer = Layer(0, widths.hidden, "bfloat16", (projection,), mla)
+    plan = decide([layer], GPUS["sm90"], Launch("vllm", specs(*Fusion)), Settings(), Kernels())
+    fusions = plan.layers[0].fusions
+    everything = {name: replace(each, enabled=True) for name, each in fusions.items()}
+    everything[Fusion.INDEXER] = Decision(False, "the layer has none")
+    return trials.of_plan(replace(plan, layers=(replace(plan.layers[0], fusions=everything),)))
+
+
+@pytest.mark.parametrize(
+    ("widths", "heads"), [(layers.DEEPSEEK, 4), (layers.DEEPSEEK, 32), (layers.GLM_FLASH, 20)]
+)
+def test_the_start_up_trials_reach_every_kernel_that_serving_can(census, widths, heads):
+    weights = layers.layer(widths, heads, (str(FORM),) * 2, CPU)
+    calls = itertools.product(SWEEP, (False, True), (False, True), (BF16, torch.float32))
+    served = {kernel for each in calls for _, kernel in step(census, widths, weights, *each)}
+    tried = set().union(*(launched_by(census, each) for each in start_up_trials(widths, heads)))
+    assert served - tried == set()
+
+
+def test_check_runs_every_kernel_in_the_library(census):
+    tried = set().union(
+        *(launched_by(census, each) for each in trials.every_kernel(GPUS["sm90"], Backend.NATIVE))
+    )
+    # Only gfx942's own FP8 reaches these.
+    fnuz = {f"gather_kv_kernel<{dtype}, true>" for dtype in ("Bf16", "Fp16")}
+    assert census.kernels - tried == fnuz
+
+
+def calls_of(name):
+    """The calls that reach the back end in an op's first trial."""
+    trial, calls = trial_of(name), []
+    with distorted(Native, name, calls.append):
+        for full in trial.passes(GPU):
+            trial.run(Scratch(CPU, BF16, FP8, full), *trial.shapes)
+    return calls
+
+
+def trial_of(name):
+    return next(
+        each
+        for each in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)
+        if str(each).startswith(name)
+    )
+
+
+@pytest.mark.parametrize("name", ["rope_store", "indexer"])
+def test_both_tables_meet_both_styles_of_rope(census, name):
+    rotaries = [each.rotary for each in calls_of(name)]
+    assert {each.table.dtype for each in rotaries} == {BF16, torch.float32}
+    assert {each.neox for each in rotaries} == {False, True}
+
+
+def test_each_batch_of_the_projections_meets_each_entry_layout_and_table(census):
+    calls = calls_of("decode_prologue")
+    for tokens in (each for each in BATCHES if each <= MAX_TOKENS):
+        own = [each for each in calls if len(each.x) == tokens]
+        assert {each.a.gain is None for each in own} == {False, True}
+        assert {each.rest.decode.w_uk.stride(2) == 1 for each in own} == {False, True}
+        assert {each.rest.rotary.table.dtype for each in own} == {BF16, torch.float32}
+    assert {each.rest.decode.out.dtype for each in calls} == {BF16, FP8}
+
+
+def test_each_back_end_both_multiplies_by_w_uk_and_leaves_it_to_a_gemm(census):
+    native, triton = (Target(backend, True, print) for backend in (Backend.NATIVE, Backend.TRITON))
+    calls = calls_of("rope_store")
+    decodes = [each.decode for each in calls if each.decode]
+    sizes = [
+        (len(out) * len(w_uk), w_uk.shape[1], scale is not None) for w_uk, out, scale in decodes
+    ]
+    assert {(absorbs(native, *each), each[2]) for each in sizes} == {
+        (True, True),
+        (True, False),
+        (False, False),
+    }
+    assert len({(absorbs(triton, *each), each[2]) for each in sizes}) == 4
+
+
+def test_the_gather_passes_the_rows_that_its_grid_takes_at_once(census):
+    """That switch is on the device. A block has eight teams, and there are 528."""
+    calls = calls_of("gather_kv")
+    sizes = [(int(each.starts[-1]), each.cache[..., 0].numel()) for each in calls]
+    assert len({(live > 8 * 528, live >= slots) for live, slots in sizes}) == 4
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_kernel_that_is_wrong_in_large_batches_alone_is_caught(request, where):
+    trial = trial_of("store_kv")
+
+    def drop_a_token(call):
+        return call._replace(store=call.store._replace(slots=call.store.slots[:767]))
+
+    device, load = CPU if where == "cpu" else GPU, backends.load
+    native = request.getfixturevalue("emulated") if where == "cpu" else load(Backend.NATIVE, GPU)
+    passes = trial.passes(GPU)
+    with (
+        patch.object(
+            backends, "load", lambda name, on: native if name == "native" else load(name, on)
+        ),
+        patch.object(type(trial), "passes", return_value=passes),
+    ):
+        replay.forget()
+        assert trial.miss(Backend.NATIVE, device) is None
+        replay.forget()
+        with distorted(Native, "store_kv", drop_a_token):
+            assert trial.miss(Backend.NATIVE, device).startswith("is off by")
+    replay.forget()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("heads", [16, 128])
+def test_the_start_up_trials_pass_on_hopper(heads):
+    if library.gpu_of(GPU) != GPUS["sm90"]:
+        pytest.skip("these trials include Hopper's fused projections")
+    tried = dict.fromkeys(start_up_trials(layers.DEEPSEEK, heads))
+    misses = {str(trial): trial.miss(Backend.NATIVE, GPU) for trial in tried}
+    assert set(misses.values()) == {None}, misses

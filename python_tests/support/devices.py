@@ -1,0 +1,80 @@
+"""The `device` fixture runs a test on each kernel back end: on the GPU, and on the CPU.
+
+On the CPU, csrc is compiled for waves of 32 and of 64 lanes, and Triton is interpreted.
+"""
+
+import functools
+import subprocess
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+import torch
+
+from mlafuse.runtime import backends, replay
+from mlafuse.runtime.library import Library
+from mlafuse.runtime.native import Native
+from mlafuse.settings import Backend
+
+ROOT = Path(__file__).parents[2]
+ON_GPU = {"gpu": Backend.NATIVE, "gpu-triton": Backend.TRITON}
+
+
+def _emulation(folders, *options):
+    library = folders.mktemp("emulation") / "libmlafuse_cpu.so"
+    flags = (
+        "-O1 -std=c++17 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
+    )
+    include, source = ROOT / "python_tests/support/emulation", ROOT / "csrc/library.cu"
+    command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", source, "-o", library]
+    subprocess.run(command, check=True)
+    return Native(Library(library))
+
+
+@pytest.fixture(scope="session")
+def emulated(tmp_path_factory):
+    return _emulation(tmp_path_factory)
+
+
+@pytest.fixture(scope="session")
+def wave64(tmp_path_factory):
+    """As on AMD's data-centre GPUs: two teams to a wave, and no matrix instruction."""
+    return _emulation(tmp_path_factory, "-DEMULATED_WAVE=64")
+
+
+@pytest.fixture(scope="session")
+def interpreted():
+    pytest.importorskip("triton")
+    from interpreter import Interpreter
+    from mlafuse.runtime.triton import Triton
+
+    return Triton(Interpreter())
+
+
+def using(implementation):
+    return patch.object(backends, "for_op", return_value=implementation)
+
+
+_on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
+_slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+# Narrows `device` to csrc in waves of 32: emulated, and on the GPU.
+native = pytest.mark.parametrize("device", ["emulated", _on_gpu("gpu")], indirect=True)
+
+
+@pytest.fixture(params=["emulated", _slow("wave64"), _slow("interpreted"), *map(_on_gpu, ON_GPU)])
+def device(request):
+    torch.manual_seed(0)
+    replay.forget()  # some tests plant faults beneath it
+    if request.param in ON_GPU:
+        where = torch.device("cuda", 0)
+        context = backends.using(ON_GPU[request.param], where)
+    else:
+        where, context = torch.device("cpu"), using(request.getfixturevalue(request.param))
+    with context:
+        yield where
+
+
+@pytest.fixture
+def by_reference():
+    """A context in which the ops take the reference, on any device."""
+    return lambda: using(backends.REFERENCE)

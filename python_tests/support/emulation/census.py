@@ -1,0 +1,50 @@
+"""csrc compiled for the CPU so that a launch runs nothing, and only names its kernel.
+
+The choice of kernel is the host code's, so it is the one that a GPU would get, at any batch size.
+"""
+
+import ctypes
+import re
+import subprocess
+from pathlib import Path
+
+from mlafuse.runtime.library import Library
+from mlafuse.runtime.native import Native
+
+HERE = Path(__file__).parent
+ENTRY = "emulation_take_launched"
+
+
+def _symbols(path):
+    """Each function's offset, by its C++ name."""
+    listing = subprocess.check_output(["nm", "--defined-only", "--demangle", path], text=True)
+    found = re.findall(r"^(\w+) [tTW] (.*)$", listing, re.MULTILINE)
+    return {name: int(offset, 16) for offset, name in found}
+
+
+class Census(Native):
+    def __init__(self, folder):
+        path, source = folder / "libmlafuse_census.so", HERE.parents[2] / "csrc/library.cu"
+        # Unoptimised, so that no two kernels are merged.
+        flags = "-O0 -std=c++17 -shared -fPIC -fvisibility=hidden -DEMULATED_CENSUS"
+        subprocess.run(
+            ["c++", *flags.split(), f"-I{HERE}", "-xc++", source, "-o", path], check=True
+        )
+        super().__init__(Library(path))
+        self._take = getattr(ctypes.CDLL(str(path)), ENTRY)
+        self._take.restype = ctypes.c_void_p
+        symbols = _symbols(path)
+        base = ctypes.cast(self._take, ctypes.c_void_p).value - symbols[ENTRY]
+        kernel = re.compile(
+            r"void mlafuse::(\w+_kernel\w*<[^()]*(\(mlafuse[^()]*\)[^()]*)*>)\([^()]*\)"
+        )
+        self._names = {
+            base + offset: match[1].replace("mlafuse::", "")
+            for name, offset in symbols.items()
+            if (match := kernel.fullmatch(name))
+        }
+        self.kernels = frozenset(self._names.values())
+
+    def launched(self):
+        """The kernels launched since this was last asked."""
+        return {self._names[address] for address in iter(self._take, None)}
