@@ -13,6 +13,8 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).parent
+# Setuptools takes only relative paths.
+UNITS = sorted(unit.relative_to(ROOT).as_posix() for unit in ROOT.glob("csrc/*/*.cu"))
 COMMON = ["-O3", "-std=c++17", "-shared"]
 # No fused multiply-add unless the source asks for one: results must not depend on the compiler.
 NVCC = ["--fmad=false", "--threads=0", "-Xcompiler=-fPIC,-fvisibility=hidden"]
@@ -125,7 +127,7 @@ class AnyPythonWheel(bdist_wheel):
 
 setup(
     ext_modules=[
-        Extension(f"mlafuse.ops.libmlafuse_{toolkit}", ["csrc/library.cu"])
+        Extension(f"mlafuse.runtime.libmlafuse_{toolkit}", UNITS)
         for toolkit, (compiler, _) in TOOLKITS.items()
         if compiler
     ],

@@ -1,4 +1,4 @@
-// The twins of csrc/hopper.cuh. Shared memory starts as NaNs, and a copy lands only when it is
+// The twins of csrc/sm90/primitives.cuh. Shared memory starts as NaNs, and a copy lands only when it is
 // awaited, so that a missing wait shows.
 #pragma once
 

@@ -125,7 +125,7 @@ inline bool run_blocks(uint32_t first, uint32_t count = 1) {
 }  // namespace emulation
 
 // Takes a kernel off the census's list. Null when there is none left.
-extern "C" __attribute__((visibility("default"))) const void* emulation_take_launched() {
+extern "C" __attribute__((used, visibility("default"))) inline const void* emulation_take_launched() {
   if (emulation::launched.empty()) return nullptr;
   const void* kernel = emulation::launched.back();
   emulation::launched.pop_back();

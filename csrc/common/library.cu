@@ -1,13 +1,5 @@
-// The one translation unit, for nvcc and for HIP's clang.
-#include "concat_k.cuh"
-#include "gather_kv.cuh"
-#include "indexer.cuh"
-#include "norm_quant.cuh"
-#include "rope_store.cuh"
-
-#ifndef __HIP__
-#include "prologue.cuh"
-#endif
+// The entries that describe the library. Each fusion is a translation unit of its own.
+#include "platform.cuh"
 
 // setup.py names what it compiles for, joined by colons.
 #define MLAFUSE_QUOTE(text) #text

@@ -6,7 +6,7 @@
 // suit wide loads: of a chunk's 32 rows a lane holds 8 adjacent ones, 4 columns wide.
 #pragma once
 
-#include "queries.cuh"
+#include "../common/queries.cuh"
 
 namespace mlafuse {
 

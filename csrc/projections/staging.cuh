@@ -1,8 +1,8 @@
 // A row of a projection's input, with residual add, RMSNorm and quantisation, each optional.
 #pragma once
 
-#include "fp8.cuh"
-#include "hopper.cuh"
+#include "../common/fp8.cuh"
+#include "../sm90/primitives.cuh"
 
 namespace mlafuse {
 

@@ -2,8 +2,8 @@
 // of its query and sends them to all, then each multiplies the whole by some columns of W_UK.
 #pragma once
 
-#include "keys.cuh"
-#include "queries.cuh"
+#include "../common/keys.cuh"
+#include "../common/queries.cuh"
 #include "streaming.cuh"
 
 namespace mlafuse {

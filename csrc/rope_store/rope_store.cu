@@ -1,10 +1,9 @@
 // Everything between the projections and attention in one launch. Blocks take one of three
 // independent roles. A call that only stores goes to a kernel of its own.
-#pragma once
 
+#include "../common/entry.cuh"
+#include "../common/keys.cuh"
 #include "absorb.cuh"
-#include "entry.cuh"
-#include "keys.cuh"
 #include "store_kv.cuh"
 
 namespace mlafuse {

@@ -3,7 +3,7 @@
 // would wait for its blocks to be started, so there a team takes a token.
 #pragma once
 
-#include "keys.cuh"
+#include "../common/keys.cuh"
 
 namespace mlafuse {
 

@@ -1,10 +1,9 @@
 // The indexer of sparse attention, between its projections and its scoring, in one launch. Blocks
 // take one of three independent roles: queries, keys, and clearing the selection.
-#pragma once
 
-#include "entry.cuh"
-#include "fp8.cuh"
-#include "rotary.cuh"
+#include "../common/entry.cuh"
+#include "../common/fp8.cuh"
+#include "../common/rotary.cuh"
 
 namespace mlafuse {
 

@@ -37,7 +37,7 @@ struct Queue {
 #if defined(__CUDACC__) && !defined(__HIP__)
 
 // Rare code goes out of line: at decode sizes, instruction fetches are much of a kernel's time.
-#define MLAFUSE_RARE __device__ __noinline__
+#define MLAFUSE_RARE inline __device__ __noinline__
 
 // CUDA 12.6 has neither a relaxed arrival at an mbarrier nor a carve-out for a single launch.
 #define MLAFUSE_FROM_CUDA_12_8 (CUDART_VERSION >= 12080)

@@ -1,10 +1,9 @@
 // Widens the live rows of an FP8 cache into the same slots of a 16-bit one.
 //
 // How many rows are live is read on the device, so the grid is fixed and strides over them.
-#pragma once
 
-#include "entry.cuh"
-#include "vector.cuh"
+#include "../common/entry.cuh"
+#include "../common/vector.cuh"
 
 namespace mlafuse {
 

@@ -1,7 +1,7 @@
 // The sm90 instructions that the fused projections need. python_tests/emulation has their twins.
 #pragma once
 
-#include "platform.cuh"
+#include "../common/platform.cuh"
 
 namespace mlafuse {
 

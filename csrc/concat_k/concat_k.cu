@@ -1,8 +1,7 @@
 // Prefill's keys: each head's own part, then the RoPE part that all heads share.
-#pragma once
 
-#include "entry.cuh"
-#include "vector.cuh"
+#include "../common/entry.cuh"
+#include "../common/vector.cuh"
 
 namespace mlafuse {
 

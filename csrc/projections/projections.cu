@@ -3,12 +3,12 @@
 // The first kernel releases the next only after its own wait. So by the time that a later one
 // starts, all work before the op is complete, and it may read anything but the op's own results.
 // The last kernel releases nothing early: what follows it is the host's.
-#pragma once
+#ifndef __HIP__  // AMD builds have no such entry
 
 #include <algorithm>
 
+#include "../common/entry.cuh"
 #include "a_projection.cuh"
-#include "entry.cuh"
 #include "q_projection.cuh"
 
 namespace mlafuse {
@@ -126,3 +126,4 @@ inline const char* decode_prologue(const Prologue& p, const Queue& queue) {
 }  // namespace mlafuse
 
 MLAFUSE_ENTRY(decode_prologue, mlafuse::Prologue, mlafuse::decode_prologue)
+#endif

@@ -3,12 +3,11 @@
 // A block takes a row, or a cluster of blocks shares it: in a small batch because one
 // multiprocessor's own bandwidth would be the limit, and in a large one because small blocks keep
 // more loads in flight.
-#pragma once
 
 #include <type_traits>
 
-#include "entry.cuh"
-#include "microscaling.cuh"
+#include "../common/entry.cuh"
+#include "../common/microscaling.cuh"
 
 namespace mlafuse {
 
