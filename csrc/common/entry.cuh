@@ -1,17 +1,17 @@
-// The C boundary. ops/native.py packs a Queue and one parameter struct, field for field, after
-// checking every argument. An entry returns null, or a message.
+// The C boundary. Python checks every argument, then packs a Stream and one parameter struct, field
+// for field. The entry mlafuse_NAME calls mlafuse::NAME, and returns null or an error message.
 #pragma once
 
 #include <cstring>
 
 #include "platform.cuh"
 
-#define MLAFUSE_ENTRY(name, Params, run)                                              \
-  MLAFUSE_EXPORT const char* mlafuse_##name(const char* bytes, int size) {            \
-    mlafuse::Queue queue;                                                             \
-    Params params;                                                                    \
-    if (size != int(sizeof queue + sizeof params)) return "built from other sources"; \
-    memcpy(&queue, bytes, sizeof queue);                                              \
-    memcpy(&params, bytes + sizeof queue, sizeof params);                             \
-    return run(params, queue);                                                        \
+#define MLAFUSE_ENTRY(name, Params)                                                    \
+  MLAFUSE_EXPORT const char* mlafuse_##name(const char* bytes, int size) {             \
+    mlafuse::Stream stream;                                                            \
+    mlafuse::Params params;                                                            \
+    if (size != int(sizeof stream + sizeof params)) return "built from other sources"; \
+    memcpy(&stream, bytes, sizeof stream);                                             \
+    memcpy(&params, bytes + sizeof stream, sizeof params);                             \
+    return mlafuse::name(params, stream);                                              \
   }

@@ -20,7 +20,7 @@ MLAFUSE_DEVICE uint32_t software_fp8(float x, float limit, bool fnuz) {
   return fnuz && !code ? 0 : code | (__float_as_uint(x) >> 24 & 0x80);
 }
 
-MLAFUSE_RARE uint32_t software_fp8(float a, float b, float c, float d, float limit, bool fnuz) {
+MLAFUSE_COLD uint32_t software_fp8(float a, float b, float c, float d, float limit, bool fnuz) {
   return software_fp8(a, limit, fnuz) | software_fp8(b, limit, fnuz) << 8 |
          software_fp8(c, limit, fnuz) << 16 | software_fp8(d, limit, fnuz) << 24;
 }
@@ -54,14 +54,14 @@ struct Scale {
 
 MLAFUSE_DEVICE Scale given_scale(float value) { return {value, reciprocal(value)}; }
 
-// One Newton step turns a guess at x / by into the rounded quotient, and keeps the sign of zero.
-MLAFUSE_DEVICE float refine(float guess, float x, Scale by) {
-  return fmaf(-fmaf(guess, by.value, -x), by.inverse, guess);
+// One Newton step turns a guess at x / divisor into the rounded quotient, keeping the sign of zero.
+MLAFUSE_DEVICE float refine(float guess, float x, Scale divisor) {
+  return fmaf(-fmaf(guess, divisor.value, -x), divisor.inverse, guess);
 }
 
-MLAFUSE_DEVICE float quotient(float x, float divisor) {
-  const Scale by = given_scale(divisor);
-  return refine(x * by.inverse, x, by);
+MLAFUSE_DEVICE float quotient(float x, float denominator) {
+  const Scale divisor = given_scale(denominator);
+  return refine(x * divisor.inverse, x, divisor);
 }
 
 struct Quantiser {

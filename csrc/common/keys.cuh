@@ -1,14 +1,15 @@
-// A token's key: latent norm, RoPE and the cache row, by one team.
+// A token's key: latent norm, RoPE and the cache row, by one warp.
 #pragma once
 
 #include "fp8.cuh"
 #include "rotary.cuh"
+#include "shapes.cuh"
 
 namespace mlafuse {
 
 struct Cache {
   enum Layout : int32_t { kPlain, kFp8, kDsMla };  // formats/cache.py
-  static constexpr int kTile = 128;
+  static constexpr int kTile = 128;  // latent values that share a scale in kDsMla
 
   View rows;  // strides in bytes
   Indices slots;
@@ -41,18 +42,19 @@ struct Keys {
   int32_t round_latent;  // whether FP8 is made from the 16-bit norm, or from the float32 one
 };
 
-constexpr int kLatentVectors = 2;  // a lane's share of the widest latent
+constexpr int kLatentVectors = kLatentWidth / (kWarpSize * kVector);  // of one lane
 
-// Two teams may share a key, one with kLatent alone and one with kRope.
-template <class T, bool kLatent = true, bool kRope = true>
+// Two warps may share a key: one writes only the latent, the other only the RoPE part.
+template <class T, bool kWithLatent = true, bool kWithRope = true>
 MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token, int lane) {
   const Cache& cache = p.cache;
-  const auto column = [&](int v) { return (v * kTeam + lane) * kVector; };
-  const bool rotates = kRope && lane * kRotaryUnit < rotary.width;
+  constexpr int kVectors = kWithLatent ? kLatentVectors : 0;
+  const auto column = [&](int v) { return (v * kWarpSize + lane) * kVector; };
+  const bool rotates = kWithRope && lane * kRotaryUnit < rotary.width;
 
   uint4 latent[kLatentVectors]{}, weight[kLatentVectors]{};
 #pragma unroll
-  for (int v = 0; v < kLatent * kLatentVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v) {
     if (column(v) >= p.width) continue;
     latent[v] = load(p.latent.at<uint16_t>(token) + column(v));
     if (p.weight) weight[v] = load(p.weight + column(v));
@@ -64,18 +66,18 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
 
   Floats floats[kLatentVectors];
 #pragma unroll
-  for (int v = 0; v < kLatent * kLatentVectors; ++v) floats[v] = widen<T>(latent[v]);
-  if (kLatent && p.weight) {
+  for (int v = 0; v < kVectors; ++v) floats[v] = widen<T>(latent[v]);
+  if (kWithLatent && p.weight) {
     float squares = 0;
 #pragma unroll
-    for (int v = 0; v < kLatent * kLatentVectors; ++v) squares += sum_of_squares(floats[v]);
-    squares = reduce_lanes<kTeam>(squares, Sum{});
+    for (int v = 0; v < kVectors; ++v) squares += sum_of_squares(floats[v]);
+    squares = reduce_lanes<kWarpSize>(squares, Sum{});
     const float inverse_rms = rsqrtf(fmaf(squares, reciprocal(p.width), p.epsilon));
 #pragma unroll
-    for (int v = 0; v < kLatent * kLatentVectors; ++v) {
-      const Floats gain = widen<T>(weight[v]);
+    for (int v = 0; v < kVectors; ++v) {
+      const Floats weights = widen<T>(weight[v]);
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) floats[v][i] = floats[v][i] * inverse_rms * gain[i];
+      for (int i = 0; i < kVector; ++i) floats[v][i] = floats[v][i] * inverse_rms * weights[i];
       latent[v] = narrow<T>(floats[v]);
       if (p.round_latent) floats[v] = widen<T>(latent[v]);
     }
@@ -84,7 +86,7 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
   uint8_t* row = cache.row(slot);
   Scale scale = given_scale(cache_scale);
 #pragma unroll
-  for (int v = 0; v < kLatent * kLatentVectors; ++v) {
+  for (int v = 0; v < kVectors; ++v) {
     const Floats& values = floats[v];
     if (cache.layout == Cache::kDsMla) {
       const float largest = largest_magnitude(values);

@@ -1,7 +1,4 @@
 // Everything that differs between CUDA and HIP.
-//
-// Kernels work in teams of 32 lanes and never shuffle across a team's edge, so a 64-lane wave is
-// simply two teams and no kernel depends on the wave width.
 #pragma once
 
 #include <cstdint>
@@ -21,23 +18,28 @@
 
 namespace mlafuse {
 
-constexpr int kTeam = 32;
+// On AMD, a "warp" is 32 lanes of a wave, so a 64-lane wave is two warps. No shuffle crosses a
+// warp's edge, and so no kernel depends on the wave width.
+constexpr int kWarpSize = 32;
 
 // Tags for the two 16-bit element types. Values travel as pairs in a uint32_t.
 struct Bf16 {};
 struct Fp16 {};
 
-// Where a kernel runs.
-struct Queue {
-  void* stream;
+// The CUDA or HIP stream that a kernel is launched on, and its device.
+struct Stream {
+  void* handle;
   int32_t device;
-  int32_t from_sm90;  // programmatic dependent launch and clusters exist
+  int32_t from_sm90;  // the device has programmatic dependent launch (PDL) and clusters
 };
+
+template <class Params>
+using Launcher = const char* (*)(const Params&, const Stream&);
 
 #if defined(__CUDACC__) && !defined(__HIP__)
 
-// Rare code goes out of line: at decode sizes, instruction fetches are much of a kernel's time.
-#define MLAFUSE_RARE inline __device__ __noinline__
+// Cold code goes out of line: at decode sizes, instruction fetches are much of a kernel's time.
+#define MLAFUSE_COLD inline __device__ __noinline__
 
 // CUDA 12.6 has neither a relaxed arrival at an mbarrier nor a carve-out for a single launch.
 #define MLAFUSE_FROM_CUDA_12_8 (CUDART_VERSION >= 12080)
@@ -49,35 +51,35 @@ MLAFUSE_DEVICE float shuffle_xor(float value, int mask) {
   return __shfl_xor_sync(0xffffffffu, value, mask);
 }
 
-// As fmaxf, but NaN wins.
+// As fmaxf, but returns NaN if either value is NaN.
 MLAFUSE_DEVICE float max_or_nan(float a, float b) {
   float larger;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(larger) : "f"(a), "f"(b));
   return larger;
 }
 
-// No kernel reads or writes memory before this.
-MLAFUSE_DEVICE void await_previous_kernel() {
+// Waits for the previous kernel, which PDL lets overlap. Call it before touching global memory.
+MLAFUSE_DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
-// Lets the next kernel start up, if it was launched to wait as above. Call it only just before the
-// last stores, as the hosts' own quantisers do: their GEMMs are proven against no earlier signal.
-MLAFUSE_DEVICE void release_next_kernel() {
+// Lets the next kernel start, if it was launched with PDL. Call it only just before the last
+// stores, as the hosts' own quantisers do: their GEMMs are untested with an earlier trigger.
+MLAFUSE_DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// A hint only, so it may precede await_previous_kernel.
-MLAFUSE_DEVICE void prefetch(const void* address) {
+// A hint only, so it may precede pdl_wait.
+MLAFUSE_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// For memory that is read no more, and so may leave the caches first.
-MLAFUSE_DEVICE uint4 load_last(const void* from) {
+// An evict-first load, for memory that is not read again.
+MLAFUSE_DEVICE uint4 load_streaming(const void* from) {
   uint4 bits;
   asm volatile("ld.global.cs.v4.u32 {%0, %1, %2, %3}, [%4];"
                : "=r"(bits.x), "=r"(bits.y), "=r"(bits.z), "=r"(bits.w) : "l"(from) : "memory");
@@ -132,7 +134,7 @@ MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float) {
 }
 #endif
 
-// sum[16 x 8] += a[16 x 16] b[16 x 8], spread over a team as PTX's m16n8k16 lays down.
+// sum[16 x 8] += a[16 x 16] b[16 x 8], in the fragment layout of PTX's m16n8k16.
 #define MLAFUSE_MMA(Tag, type)                                                            \
   MLAFUSE_DEVICE void mma(Tag, float (&sum)[4], uint4 a, uint2 b) {                       \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                            \
@@ -144,74 +146,20 @@ MLAFUSE_MMA(Bf16, "bf16")
 MLAFUSE_MMA(Fp16, "f16")
 #undef MLAFUSE_MMA
 
-// A pair of floats from every team of a cluster, delivered to the shared memory of all its blocks.
-// The stores count themselves in at a barrier, which spares the cluster a memory fence.
-template <int kBlocks>
-struct ClusterMailbox {
-  float2 pairs[kTeam];
-  uint64_t barrier;
-
-  // Every thread calls this, as early as it can.
-  MLAFUSE_DEVICE void open() {
-#if __CUDA_ARCH__ >= 900
-    if (threadIdx.x == 0) {
-      const uint32_t bytes = kBlocks * (blockDim.x / kTeam) * sizeof(float2);
-      asm volatile(
-          "mbarrier.init.shared::cta.b64 [%0], 1;\n"
-#if MLAFUSE_FROM_CUDA_12_8
-          "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
-#else
-          "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;\n"
-#endif
-          "fence.mbarrier_init.release.cluster;" ::"r"(address(&barrier)), "r"(bytes) : "memory");
-    }
-    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
-#endif
-  }
-
-  // Every thread calls this once, with its team's pair. Lane i receives team i's, or zeros.
-  MLAFUSE_DEVICE float2 exchange(float2 pair) {
-    const uint32_t lane = threadIdx.x % kTeam, teams = blockDim.x / kTeam;
-#if __CUDA_ARCH__ >= 900
-    asm volatile("barrier.cluster.wait;" ::: "memory");
-    if (lane < kBlocks) {
-      asm volatile(
-          "{ .reg .b32 slot, barrier;\n"
-          "mapa.shared::cluster.u32 slot, %0, %2;\n"
-          "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
-          " [slot], {%3, %4}, [barrier]; }" ::"r"(
-              address(pairs + blockIdx.x * teams + threadIdx.x / kTeam)),
-          "r"(address(&barrier)), "r"(lane), "f"(pair.x), "f"(pair.y) : "memory");
-    }
-    for (uint32_t done = 0; !done;) {
-      asm volatile(
-          "{ .reg .pred full;\n"
-          "mbarrier.try_wait.parity.shared::cta.b64 full, [%1], 0;\n"
-          "selp.u32 %0, 1, 0, full; }" : "=r"(done) : "r"(address(&barrier)) : "memory");
-    }
-#endif
-    return lane < kBlocks * teams ? pairs[lane] : float2{};
-  }
-
-  static MLAFUSE_DEVICE uint32_t address(void* shared) { return __cvta_generic_to_shared(shared); }
-};
-
 inline const char* message_of(cudaError_t error) {
   return error == cudaSuccess ? nullptr : cudaGetErrorString(error);
 }
 
-// The caller has made queue.device current for torch, whose runtime is not ours.
-inline const char* select_device(const Queue& queue) {
+// The caller has selected the device in torch, but this library links its own CUDA runtime.
+inline const char* select_device(const Stream& stream) {
   int current = -1;
   const cudaError_t error = cudaGetDevice(&current);
-  return message_of(error || current == queue.device ? error : cudaSetDevice(queue.device));
+  return message_of(error || current == stream.device ? error : cudaSetDevice(stream.device));
 }
 
-// Returns null, or the driver's message.
-// With `clustered`, each row of the grid is a cluster.
+// Returns null, or the driver's message. With `clustered`, each row of the grid is a cluster.
 template <class Params>
-const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
+const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Stream& stream,
                    const Params& params, bool clustered = false) {
   cudaLaunchAttribute options[2]{};
   options[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -219,22 +167,22 @@ const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& 
   options[1].id = cudaLaunchAttributeClusterDimension;
   options[1].val.clusterDim = {grid.x, 1, 1};
   const cudaLaunchConfig_t config{grid,    dim3(threads),
-                                  0,       static_cast<cudaStream_t>(queue.stream),
-                                  options, queue.from_sm90 ? 1u + clustered : 0u};
-  if (const char* error = select_device(queue)) return error;
+                                  0,       static_cast<cudaStream_t>(stream.handle),
+                                  options, stream.from_sm90 ? 1u + clustered : 0u};
+  if (const char* error = select_device(stream)) return error;
   return message_of(cudaLaunchKernelEx(&config, kernel, params));
 }
 
 #else
 
-#define MLAFUSE_RARE MLAFUSE_DEVICE  // a call would need scratch memory
+#define MLAFUSE_COLD MLAFUSE_DEVICE  // a call would need scratch memory
 
-MLAFUSE_DEVICE float shuffle_xor(float value, int mask) { return __shfl_xor(value, mask, kTeam); }
+MLAFUSE_DEVICE float shuffle_xor(float x, int mask) { return __shfl_xor(x, mask, kWarpSize); }
 MLAFUSE_DEVICE float max_or_nan(float a, float b) { return a > b || a != a ? a : b; }
-MLAFUSE_DEVICE void await_previous_kernel() {}
-MLAFUSE_DEVICE void release_next_kernel() {}
-MLAFUSE_DEVICE void prefetch(const void*) {}
-MLAFUSE_DEVICE uint4 load_last(const void* from) { return *static_cast<const uint4*>(from); }
+MLAFUSE_DEVICE void pdl_wait() {}
+MLAFUSE_DEVICE void pdl_launch_dependents() {}
+MLAFUSE_DEVICE void prefetch_l2(const void*) {}
+MLAFUSE_DEVICE uint4 load_streaming(const void* from) { return *static_cast<const uint4*>(from); }
 MLAFUSE_DEVICE float reciprocal(float x) { return 1.0f / x; }
 MLAFUSE_DEVICE float fast_reciprocal(float x) { return 1.0f / x; }
 
@@ -270,20 +218,17 @@ MLAFUSE_DEVICE uint32_t hardware_fp8(float low, float high, float limit) {
 
 #if defined(__HIP__)
 constexpr bool kHasClusters = false;
-template <int kBlocks>
-struct ClusterMailbox;
-
 constexpr bool kHasMma = false;
 template <class T>
 __device__ void mma(T, float (&sum)[4], uint4 a, uint2 b);
 
 template <class Params>
-const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue& queue,
+const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Stream& stream,
                    Params params) {
   void* arguments[] = {&params};
   const hipError_t error =
       hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid, dim3(threads), arguments, 0,
-                      static_cast<hipStream_t>(queue.stream));
+                      static_cast<hipStream_t>(stream.handle));
   return error == hipSuccess ? nullptr : hipGetErrorString(error);
 }
 #endif

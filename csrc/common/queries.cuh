@@ -9,31 +9,31 @@ namespace mlafuse {
 
 struct Queries {
   View heads;          // [tokens, count, nope + rope]
-  View up;             // W_UK, [count, nope, latent], when the kernel multiplies by itself
-  View absorbed;       // [decodes, count, latent], when the product is made already
+  View w_uk;           // [count, nope, latent], when the kernel multiplies by itself
+  View absorbed;       // [decodes, count, latent], when a GEMM has already multiplied
   View out;            // [decodes, count, latent + rope]
   const float* scale;  // null when `out` is 16-bit
   Fp8 fp8;
   int32_t count, nope, latent, decodes;
-  int32_t by_column;  // `up` is [count, latent, nope] instead
+  int32_t by_column;  // `w_uk` is [count, latent, nope] instead
 
   MLAFUSE_DEVICE float read_scale() const { return scale ? *scale : 1.0f; }
 
-  MLAFUSE_DEVICE uint2 quantise(const Floats& x, float by) const {
-    return fp8.encode(times(x, reciprocal(by)));
+  MLAFUSE_DEVICE uint2 quantise(const Floats& x, float divisor) const {
+    return fp8.encode(times(x, reciprocal(divisor)));
   }
 
   template <class T>
-  MLAFUSE_DEVICE void write(int64_t token, int head, int column, uint4 bits, float by) const {
+  MLAFUSE_DEVICE void write(int64_t token, int head, int column, uint4 bits, float divisor) const {
     if (scale) {
-      store(out.at<uint8_t>(token, head) + column, quantise(widen<T>(bits), by));
+      store(out.at<uint8_t>(token, head) + column, quantise(widen<T>(bits), divisor));
     } else {
       store(out.at<uint16_t>(token, head) + column, bits);
     }
   }
 };
 
-// A thread's place among tokens x heads x parts. The checks keep that count below 2^32.
+// A thread's place among tokens x heads x parts. Python's checks keep that count below 2^32.
 struct HeadPart {
   uint32_t token, head, part;
 
@@ -46,41 +46,41 @@ template <class T, int kHeads>
 MLAFUSE_DEVICE void rotate_query(const Queries& p, const Rotary& rotary, uint32_t tokens,
                                  uint32_t index) {
   const uint32_t step = (p.count + kHeads - 1) / kHeads;
-  const HeadPart at(index, step, rotary.width / kRotaryUnit);
-  if (at.token >= tokens) return;
-  const int first = rotary.first_column(at.part), second = rotary.second_column(at.part);
+  const HeadPart place(index, step, rotary.width / kRotaryUnit);
+  if (place.token >= tokens) return;
+  const int first = rotary.first_column(place.part), second = rotary.second_column(place.part);
   const float scale = p.read_scale();
   uint4 bits[kHeads][2]{};
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    const int head = at.head + i * step;
+    const int head = place.head + i * step;
     if (i && head >= p.count) break;
-    const uint16_t* from = p.heads.at<uint16_t>(at.token, head) + p.nope;
+    const uint16_t* from = p.heads.at<uint16_t>(place.token, head) + p.nope;
     bits[i][0] = load(from + first), bits[i][1] = load(from + second);
   }
   RotaryUnit rope;
-  rope.read_table(rotary, at.token, at.part);
+  rope.read_table(rotary, place.token, place.part);
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
-    const int head = at.head + i * step;
+    const int head = place.head + i * step;
     if (i && head >= p.count) break;
     rope.first = bits[i][0], rope.second = bits[i][1];
     rope.rotate<T>(rotary);
-    if (at.token >= uint32_t(p.decodes)) {
-      rope.write(rotary, p.heads.at<uint16_t>(at.token, head) + p.nope, at.part);
+    if (place.token >= uint32_t(p.decodes)) {
+      rope.write(rotary, p.heads.at<uint16_t>(place.token, head) + p.nope, place.part);
     } else {
-      p.write<T>(at.token, head, p.latent + first, rope.first, scale);
-      p.write<T>(at.token, head, p.latent + second, rope.second, scale);
+      p.write<T>(place.token, head, p.latent + first, rope.first, scale);
+      p.write<T>(place.token, head, p.latent + second, rope.second, scale);
     }
   }
 }
 
 template <class T>
 MLAFUSE_DEVICE void copy_absorbed(const Queries& p, uint32_t index) {
-  const HeadPart at(index, p.count, p.latent / kVector);
-  if (at.token >= uint32_t(p.decodes)) return;
-  const uint4 bits = load(p.absorbed.at<uint16_t>(at.token, at.head) + at.part * kVector);
-  p.write<T>(at.token, at.head, at.part * kVector, bits, p.read_scale());
+  const HeadPart place(index, p.count, p.latent / kVector);
+  if (place.token >= uint32_t(p.decodes)) return;
+  const uint4 bits = load(p.absorbed.at<uint16_t>(place.token, place.head) + place.part * kVector);
+  p.write<T>(place.token, place.head, place.part * kVector, bits, p.read_scale());
 }
 
 }  // namespace mlafuse

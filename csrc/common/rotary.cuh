@@ -1,4 +1,4 @@
-// RoPE. A lane rotates eight pairs, which in either style lie in two vectors.
+// RoPE. A lane rotates a "unit" of eight pairs, which is two vectors in NeoX or interleaved style.
 #pragma once
 
 #include "vector.cuh"
@@ -12,7 +12,7 @@ struct Rotary {
   View table;  // [rows, width]: cosines, then sines; absent when nothing is rotated
   int32_t rows, width, neox, float_table;
 
-  // Padding rows may hold any position.
+  // Clamps the position, since a padding token may hold any value.
   MLAFUSE_DEVICE int64_t row_start(int64_t token) const {
     const int64_t position = positions[token];
     return (position < 0 ? 0 : position < rows ? position : rows - 1) * table.outer;
@@ -27,7 +27,7 @@ struct Rotary {
 // One lane's share of one head.
 struct RotaryUnit {
   uint4 first{}, second{};
-  Either cosines, sines;
+  RawVector cosines, sines;
 
   MLAFUSE_DEVICE void read(const Rotary& rotary, const uint16_t* head, int64_t token, int unit) {
     first = load(head + rotary.first_column(unit));
@@ -37,9 +37,9 @@ struct RotaryUnit {
 
   MLAFUSE_DEVICE void read_table(const Rotary& rotary, int64_t token, int unit) {
     if (!rotary.table.data) return;
-    const int64_t at = rotary.row_start(token) + unit * kVector;
-    cosines.read(rotary.table.data, at, rotary.float_table);
-    sines.read(rotary.table.data, at + rotary.width / 2, rotary.float_table);
+    const int64_t start = rotary.row_start(token) + unit * kVector;
+    cosines.read(rotary.table.data, start, rotary.float_table);
+    sines.read(rotary.table.data, start + rotary.width / 2, rotary.float_table);
   }
 
   template <class T>

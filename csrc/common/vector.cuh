@@ -22,7 +22,7 @@ struct View {
 struct Indices {
   const void* data;
   int64_t stride;
-  int32_t count, wide;
+  int32_t count, wide;  // `wide` means int64
 
   MLAFUSE_DEVICE int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i * stride]
@@ -66,7 +66,7 @@ MLAFUSE_DEVICE uint4 narrow(const Floats& x) {
 }
 
 // Eight values of T or of float32, as loaded. Widening them later keeps other loads in flight.
-struct Either {
+struct RawVector {
   uint4 first{}, second{};
 
   MLAFUSE_DEVICE void read(const void* base, int64_t index, bool is_float) {
@@ -103,14 +103,6 @@ MLAFUSE_DEVICE float sum_of_squares(const Floats& x) {
   return sum;
 }
 
-// NaN is passed over.
-MLAFUSE_DEVICE float largest_magnitude(const Floats& x) {
-  float largest = 0;
-#pragma unroll
-  for (int i = 0; i < kVector; ++i) largest = fmaxf(largest, fabsf(x[i]));
-  return largest;
-}
-
 struct Sum {
   MLAFUSE_DEVICE float operator()(float a, float b) const { return a + b; }
 };
@@ -119,7 +111,20 @@ struct Max {
   MLAFUSE_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Over each run of kLanes lanes. The whole team must call it.
+struct MaxOrNan {
+  MLAFUSE_DEVICE float operator()(float a, float b) const { return max_or_nan(a, b); }
+};
+
+// Max ignores NaN, and MaxOrNan keeps it.
+template <class Combine = Max>
+MLAFUSE_DEVICE float largest_magnitude(const Floats& x) {
+  float largest = 0;
+#pragma unroll
+  for (int i = 0; i < kVector; ++i) largest = Combine{}(largest, fabsf(x[i]));
+  return largest;
+}
+
+// All-reduces within each aligned run of kLanes lanes. The whole warp must call it.
 template <int kLanes, class Combine>
 MLAFUSE_DEVICE float reduce_lanes(float value, Combine combine) {
 #pragma unroll
@@ -128,5 +133,6 @@ MLAFUSE_DEVICE float reduce_lanes(float value, Combine combine) {
 }
 
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
+constexpr int whole_warps(int threads) { return ceil_div(threads, kWarpSize) * kWarpSize; }
 
 }  // namespace mlafuse

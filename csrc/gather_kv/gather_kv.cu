@@ -3,6 +3,7 @@
 // How many rows are live is read on the device, so the grid is fixed and strides over them.
 
 #include "../common/entry.cuh"
+#include "../common/shapes.cuh"
 #include "../common/vector.cuh"
 
 namespace mlafuse {
@@ -35,8 +36,11 @@ struct GatherKv {
   }
 };
 
-constexpr int kGatherThreads = 256, kGatherBlocks = 528;
-constexpr int kRowVectors = 72;  // in flight at once: 576 values
+constexpr int kGatherThreads = 256;
+constexpr int kGatherBlocks = 4 * 132;  // four for each SM of an H100
+constexpr int kRowVectors = (kLatentWidth + kRopeWidth) / kVector;  // a whole row is in flight
+// A small gather gives each row a warp, for latency. One that outgrows the grid uses fewer lanes.
+constexpr int kLargeGatherLanes = 8;
 
 // Exact. A code's bits, moved to the top of a float's fields, lack only the exponent's bias.
 template <bool kFnuz>
@@ -60,8 +64,8 @@ MLAFUSE_DEVICE Floats decode_fp8(uint2 codes) {
   return x;
 }
 
-// kLanes threads share a row. Requests that share a prefix name its rows again and again, so the
-// `whole` cache may be less.
+// kLanes threads share a row. Requests with a common prefix list its rows repeatedly, so there may
+// be more live tokens than slots. With `whole`, every slot is widened once instead.
 template <class T, bool kFnuz, int kLanes>
 MLAFUSE_DEVICE void widen_rows(const GatherKv& p, int64_t count, bool whole) {
   constexpr int kStep = kLanes * kVector, kVectors = (kRowVectors + kLanes - 1) / kLanes;
@@ -91,39 +95,39 @@ MLAFUSE_DEVICE void widen_rows(const GatherKv& p, int64_t count, bool whole) {
 
 template <class T, bool kFnuz>
 __global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherKv p) {
-  constexpr int kTeams = kGatherThreads / kTeam;
-  // Right for the first request, and so for a batch of one, whose time is all latency.
-  const uint32_t token = blockIdx.x * kTeams + threadIdx.x / kTeam, entry = p.page_of(token);
+  constexpr int kWarps = kGatherThreads / kWarpSize;
+  // Prefetches as if every row were the first request's: a batch of one is bound by latency.
+  const uint32_t token = blockIdx.x * kWarps + threadIdx.x / kWarpSize, entry = p.page_of(token);
   const bool listed = entry < uint32_t(p.table_width);
-  if (listed) prefetch(p.table.at<int32_t>(0, entry));
-  await_previous_kernel();
+  if (listed) prefetch_l2(p.table.at<int32_t>(0, entry));
+  pdl_wait();
   const uint32_t page = listed ? *p.table.at<int32_t>(0, entry) : -1;
   const int64_t capacity = int64_t(p.pages) * p.page_size, live = p.starts[p.starts.count - 1];
-  const int column = threadIdx.x % kTeam * 32;
+  const int column = threadIdx.x % kWarpSize * 32;
   if (token < p.starts[1] && page < uint32_t(p.pages) && column < p.width) {
-    prefetch(p.cache.at<uint8_t>(page, token - entry * p.page_size) + column);
+    prefetch_l2(p.cache.at<uint8_t>(page, token - entry * p.page_size) + column);
   }
   const bool whole = live >= capacity;
   const int64_t count = whole ? capacity : live;
-  if (count <= gridDim.x * kTeams) {
-    release_next_kernel();
-    widen_rows<T, kFnuz, kTeam>(p, count, whole);
+  if (count <= gridDim.x * kWarps) {
+    pdl_launch_dependents();
+    widen_rows<T, kFnuz, kWarpSize>(p, count, whole);
   } else {
-    widen_rows<T, kFnuz, 8>(p, count, whole);
+    widen_rows<T, kFnuz, kLargeGatherLanes>(p, count, whole);
   }
 }
 
-inline const char* gather_kv(const GatherKv& p, const Queue& queue) {
+inline const char* gather_kv(const GatherKv& p, const Stream& stream) {
   const int64_t most = int64_t(p.starts.count - 1) * p.table_width * p.page_size;
   if (most == 0 || p.pages == 0) return nullptr;
   constexpr void (*kKernels[][2])(GatherKv) = {
       {gather_kv_kernel<Bf16, false>, gather_kv_kernel<Bf16, true>},
       {gather_kv_kernel<Fp16, false>, gather_kv_kernel<Fp16, true>}};
-  const int64_t wanted = ceil_div(most, kGatherThreads / kTeam);
+  const int64_t wanted = ceil_div(most, kGatherThreads / kWarpSize);
   const int blocks = wanted < kGatherBlocks ? wanted : kGatherBlocks;
-  return launch(kKernels[p.fp16][p.fnuz], dim3(blocks), kGatherThreads, queue, p);
+  return launch(kKernels[p.fp16][p.fnuz], dim3(blocks), kGatherThreads, stream, p);
 }
 
 }  // namespace mlafuse
 
-MLAFUSE_ENTRY(gather_kv, mlafuse::GatherKv, mlafuse::gather_kv)
+MLAFUSE_ENTRY(gather_kv, GatherKv)

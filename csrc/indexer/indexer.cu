@@ -4,6 +4,7 @@
 #include "../common/entry.cuh"
 #include "../common/fp8.cuh"
 #include "../common/rotary.cuh"
+#include "../common/shapes.cuh"
 
 namespace mlafuse {
 
@@ -30,10 +31,10 @@ constexpr int kIndexerThreads = 128;
 constexpr int kClearedAtOnce = sizeof(uint4) / sizeof(int32_t);
 
 // A lane's quarter of one head: a rotary unit of the first half, and the same columns of the
-// second, which is not rotated. Every lane of a team must take part in all but `read` and `write`.
+// second, which is not rotated. All methods but `read` and `write` need the whole warp.
 template <class T>
 struct IndexHead {
-  static constexpr int kWidth = 128, kLanes = 4, kVectors = 4;  // formats/indexer.py
+  static constexpr int kWidth = kIndexWidth, kLanes = 4, kVectors = kWidth / kLanes / kVector;
 
   const Indexer& p;
   const int lane;
@@ -55,18 +56,18 @@ struct IndexHead {
   }
 
   MLAFUSE_DEVICE void layer_norm() {
-    Either weight[kVectors], bias[kVectors];
+    RawVector weight[kVectors], bias[kVectors];
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       weight[v].read(p.norm_weight, column(v), true);
       bias[v].read(p.norm_bias, column(v), true);
     }
     float sum = 0, squares = 0;
-    each([&](float& value, int, int) { sum += value; });
+    for_each([&](float& value, int, int) { sum += value; });
     const float mean = reduce_lanes<kLanes>(sum, Sum{}) / kWidth;
-    each([&](float& value, int, int) { value -= mean, squares = fmaf(value, value, squares); });
+    for_each([&](float& value, int, int) { value -= mean, squares = fmaf(value, value, squares); });
     const float inverse = rsqrtf(reduce_lanes<kLanes>(squares, Sum{}) / kWidth + p.epsilon);
-    each([&](float& value, int v, int i) {
+    for_each([&](float& value, int v, int i) {
       value = value * inverse * weight[v].floats<T>(true)[i] + bias[v].floats<T>(true)[i];
     });
   }
@@ -74,17 +75,17 @@ struct IndexHead {
   MLAFUSE_DEVICE void rotate() {
     const Floats cos = unit.cosines.floats<T>(p.rotary.float_table);
     const Floats sin = unit.sines.floats<T>(p.rotary.float_table);
-    const auto turn = [&](float& a, float& b, int pair) {
+    const auto rope = [&](float& a, float& b, int pair) {
       const float real = a * cos[pair] - b * sin[pair];
       b = b * cos[pair] + a * sin[pair];
       a = real;
     };
     if (p.rotary.neox) {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) turn(x[0][i], x[1][i], i);
+      for (int i = 0; i < kVector; ++i) rope(x[0][i], x[1][i], i);
     } else {
 #pragma unroll
-      for (int i = 0; i < kVector; ++i) turn(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1], i);
+      for (int i = 0; i < kVector; ++i) rope(x[i / 4][i % 4 * 2], x[i / 4][i % 4 * 2 + 1], i);
     }
   }
 
@@ -92,21 +93,21 @@ struct IndexHead {
   MLAFUSE_DEVICE void hadamard() {
 #pragma unroll
     for (int bit = 1; bit < kVectors * kVector; bit *= 2) {
-      each([&](float& low, int v, int i) {
-        const int at = v * kVector + i;
-        if (at & bit) return;
-        float& high = x[(at | bit) / kVector][(at | bit) % kVector];
+      for_each([&](float& low, int v, int i) {
+        const int index = v * kVector + i;
+        if (index & bit) return;
+        float& high = x[(index | bit) / kVector][(index | bit) % kVector];
         const float sum = low + high;
         high = low - high, low = sum;
       });
     }
 #pragma unroll
     for (int bit = 1; bit < kLanes; bit *= 2) {
-      each([&](float& value, int, int) {
+      for_each([&](float& value, int, int) {
         value = shuffle_xor(value, bit) + (lane & bit ? -value : value);
       });
     }
-    each([](float& value, int, int) { value *= 0.08838834764831845f; });  // 1 / sqrt(kWidth)
+    for_each([](float& value, int, int) { value *= 0.08838834764831845f; });  // 1 / sqrt(kWidth)
   }
 
   MLAFUSE_DEVICE void round() {
@@ -123,17 +124,17 @@ struct IndexHead {
     return quantiser.scale_for(reduce_lanes<kLanes>(largest, Max{}));
   }
 
-  MLAFUSE_DEVICE void write(uint8_t* head, Scale by) const {
+  MLAFUSE_DEVICE void write(uint8_t* head, Scale scale) const {
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) store(head + column(v), p.quantiser.encode(x[v], by));
+    for (int v = 0; v < kVectors; ++v) store(head + column(v), p.quantiser.encode(x[v], scale));
   }
 
  private:
   template <class Visit>
-  MLAFUSE_DEVICE void each(Visit visit) {
+  MLAFUSE_DEVICE void for_each(Visit visit) {
 #pragma unroll
-    for (int at = 0; at < kVectors * kVector; ++at) {
-      visit(x[at / kVector][at % kVector], at / kVector, at % kVector);
+    for (int i = 0; i < kVectors * kVector; ++i) {
+      visit(x[i / kVector][i % kVector], i / kVector, i % kVector);
     }
   }
 };
@@ -143,7 +144,7 @@ template <class T, bool kHadamard>
 MLAFUSE_DEVICE void index_head(const Indexer& p, bool is_key, uint32_t thread) {
   using Head = IndexHead<T>;
   const uint32_t heads = is_key ? 1 : p.heads, wanted = thread / Head::kLanes;
-  // Lanes past the end repeat the first head, for the shuffles' sake, and write nothing.
+  // Lanes past the end repeat the first head, to take part in shuffles, and write nothing.
   const bool inside = wanted < p.tokens * heads;
   const uint32_t token = inside ? wanted / heads : 0, index = inside ? wanted % heads : 0;
 
@@ -186,12 +187,12 @@ MLAFUSE_DEVICE void index_head(const Indexer& p, bool is_key, uint32_t thread) {
 template <class T, bool kHadamard>
 __global__ void __launch_bounds__(kIndexerThreads) indexer_kernel(const IndexerGrid grid) {
   const Indexer& p = grid.params;
-  await_previous_kernel();
+  pdl_wait();
   if (blockIdx.x >= grid.first_clearing_block) {
     int32_t* row = p.selection.at<int32_t>(blockIdx.x - grid.first_clearing_block);
     constexpr int kStep = kIndexerThreads * kClearedAtOnce;
-    for (int at = threadIdx.x * kClearedAtOnce; at < p.selected; at += kStep) {
-      store(row + at, uint4{~0u, ~0u, ~0u, ~0u});
+    for (int i = threadIdx.x * kClearedAtOnce; i < p.selected; i += kStep) {
+      store(row + i, uint4{~0u, ~0u, ~0u, ~0u});
     }
     return;
   }
@@ -200,22 +201,18 @@ __global__ void __launch_bounds__(kIndexerThreads) indexer_kernel(const IndexerG
   index_head<T, kHadamard>(p, is_key, block * kIndexerThreads + threadIdx.x);
 }
 
-template <class T>
-const char* launch_indexer(const Indexer& p, const Queue& queue) {
-  constexpr int kHeads = kIndexerThreads / IndexHead<T>::kLanes;
+inline const char* indexer(const Indexer& p, const Stream& stream) {
+  if (p.tokens == 0) return nullptr;
+  constexpr int kHeads = kIndexerThreads / IndexHead<Bf16>::kLanes;
   IndexerGrid grid{p, uint32_t(p.pages.data ? ceil_div(p.tokens, kHeads) : 0), 0};
   grid.first_clearing_block =
       grid.first_query_block + ceil_div(int64_t(p.tokens) * p.heads, kHeads);
   const dim3 blocks(grid.first_clearing_block + (p.selection.data ? p.tokens : 0));
-  const auto kernel = p.hadamard ? indexer_kernel<T, true> : indexer_kernel<T, false>;
-  return launch(kernel, blocks, kIndexerThreads, queue, grid);
-}
-
-inline const char* indexer(const Indexer& p, const Queue& queue) {
-  if (p.tokens == 0) return nullptr;
-  return (p.fp16 ? launch_indexer<Fp16> : launch_indexer<Bf16>)(p, queue);
+  const auto fp16 = p.hadamard ? indexer_kernel<Fp16, true> : indexer_kernel<Fp16, false>;
+  const auto bf16 = p.hadamard ? indexer_kernel<Bf16, true> : indexer_kernel<Bf16, false>;
+  return launch(p.fp16 ? fp16 : bf16, blocks, kIndexerThreads, stream, grid);
 }
 
 }  // namespace mlafuse
 
-MLAFUSE_ENTRY(indexer, mlafuse::Indexer, mlafuse::indexer)
+MLAFUSE_ENTRY(indexer, Indexer)

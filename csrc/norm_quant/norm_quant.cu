@@ -1,13 +1,10 @@
 // Residual add, RMSNorm and quantisation in one pass: a row stays in registers.
-//
-// A block takes a row, or a cluster of blocks shares it: in a small batch because one
-// multiprocessor's own bandwidth would be the limit, and in a large one because small blocks keep
-// more loads in flight.
 
 #include <type_traits>
 
 #include "../common/entry.cuh"
 #include "../common/microscaling.cuh"
+#include "../sm90/primitives.cuh"
 
 namespace mlafuse {
 
@@ -27,28 +24,33 @@ struct NormQuant {
 };
 
 constexpr int kNormThreads = 512;
-constexpr int kClusterBlocks = 4;
-constexpr int kClusterTokens = 64;
+// A block takes a row, or a cluster shares it: up to kClusterTokens because one SM's bandwidth
+// would be the limit, and beyond kWaveTokens because small blocks keep more loads in flight.
+constexpr int kClusterBlocks = 4, kClusterTokens = 64;
 constexpr int kWaveTokens = 384;  // whose blocks all run at once on an H100
+constexpr int kClusterVectors = kWarpSize * kWarpSize;  // a lane receives each warp's partial sums
+constexpr int kMaxGridRows = (1 << 16) - 1;             // CUDA's limit on gridDim.y
+// A narrow row gets a thread for each vector in smaller batches than this, else half as many.
+constexpr int kNarrowVectors = kNormThreads / 2, kNarrowTokens = 2048;
 
-// ClusterMailbox for a block on its own.
-struct BlockMailbox {
-  float2 pairs[kNormThreads / kTeam];
+// ClusterExchange for a block on its own.
+struct BlockExchange {
+  float2 pairs[kNormThreads / kWarpSize];
 
-  MLAFUSE_DEVICE void open() {}
+  MLAFUSE_DEVICE void init() {}
 
   MLAFUSE_DEVICE float2 exchange(float2 pair) {
-    const uint32_t lane = threadIdx.x % kTeam;
-    if (lane == 0) pairs[threadIdx.x / kTeam] = pair;
+    const uint32_t lane = threadIdx.x % kWarpSize;
+    if (lane == 0) pairs[threadIdx.x / kWarpSize] = pair;
     __syncthreads();
-    return lane < blockDim.x / kTeam ? pairs[lane] : float2{};
+    return lane < blockDim.x / kWarpSize ? pairs[lane] : float2{};
   }
 };
 
-// What shares a scale. Each has kernels of its own.
+// The values that share a scale: a row, an FP8 group or a microscaling block.
 enum class Span { kRow, kGroup, kBlock };
 
-// A scale of one byte. The last of a row also zeroes the rest of its word, if words are padded.
+// Stores a one-byte scale. In the padded layouts, a row's last also zeroes the rest of its word.
 MLAFUSE_DEVICE void store_scale_code(const NormQuant& p, int64_t token, int index, bool last,
                                      uint32_t code) {
   if (p.layout == NormQuant::kStrided) {
@@ -92,39 +94,39 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   const uint32_t thread = kBlocks == 1 ? threadIdx.x : blockIdx.x * blockDim.x + threadIdx.x;
   const auto column = [&](int v) -> int { return (v * blockDim.x + thread) * kVector; };
   if (kSpan == Span::kBlock && token >= p.tokens) {  // a row that pads the swizzled scales
-    await_previous_kernel();
+    pdl_wait();
     for (int word = thread; word < p.scales.outer / 4; word += kBlocks * blockDim.x) {
       store(swizzled_word(p.scales, token, word), 0u);
     }
     return;
   }
-  __shared__ std::conditional_t<kBlocks == 1, BlockMailbox, ClusterMailbox<kBlocks>> mailbox;
-  mailbox.open();
+  __shared__ std::conditional_t<kBlocks == 1, BlockExchange, ClusterExchange<kBlocks>> partials;
+  partials.init();
 
   if (token == 0) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
       const char* weight = static_cast<const char*>(p.weight);
-      if (column(v) < p.width) prefetch(weight + column(v) * (kFloatWeight ? 4 : 2));
+      if (column(v) < p.width) prefetch_l2(weight + column(v) * (kFloatWeight ? 4 : 2));
     }
   }
-  // In a larger batch both hints cost bandwidth.
+  // The hints are this prefetch and the evict-first load. In a larger batch both cost bandwidth.
   const bool hints = kBlocks == 1 && kVectors > 1 && p.tokens <= kWaveTokens;
   if (hints && p.residual.data && thread % 4 == 0) {
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
-      if (column(v) < p.width) prefetch(p.residual.at<uint16_t>(token) + column(v));
+      if (column(v) < p.width) prefetch_l2(p.residual.at<uint16_t>(token) + column(v));
     }
   }
-  await_previous_kernel();
+  pdl_wait();
 
   uint4 bits[kVectors]{}, residual[kVectors]{};
-  Either weight[kVectors];
+  RawVector weight[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if (column(v) >= p.width) continue;
     const uint16_t* from = p.x.at<uint16_t>(token) + column(v);
-    bits[v] = hints ? load_last(from) : load(from);
+    bits[v] = hints ? load_streaming(from) : load(from);
     if (p.residual.data) residual[v] = load(p.residual.at<uint16_t>(token) + column(v));
     weight[v].read(p.weight, column(v), kFloatWeight);
   }
@@ -132,7 +134,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   const float static_scale = is_static ? *p.scales.at<float>(0) : 1.0f;
   const float global_scale = kSpan == Span::kBlock && p.global_scale ? *p.global_scale : 1.0f;
 
-  // The norm is (x * weight) * inverse_rms. Rounding keeps order, so the largest magnitude can be
+  // The norm is (x * weight) * inverse_rms. Rounding is monotonic, so the largest magnitude can be
   // found before the second factor is known, and one barrier serves both reductions.
   Floats x[kVectors];
   float squares = 0, largest[kVectors];
@@ -147,12 +149,12 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
     const Floats factor = weight[v].template floats<T>(kFloatWeight);
 #pragma unroll
     for (int i = 0; i < kVector; ++i) x[v][i] *= factor[i];
-    largest[v] = kSpan == Span::kBlock ? largest_magnitude_or_nan(x[v]) : largest_magnitude(x[v]);
+    largest[v] = largest_magnitude<std::conditional_t<kSpan == Span::kBlock, MaxOrNan, Max>>(x[v]);
   }
 
   constexpr int kScales = kGroups ? kVectors : 1;  // that a thread uses
   const int group_shift = p.scaling == NormQuant::kGroup128 ? 7 : 6;
-  squares = reduce_lanes<kTeam>(squares, Sum{});
+  squares = reduce_lanes<kWarpSize>(squares, Sum{});
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
     if constexpr (kSpan == Span::kBlock) {
@@ -166,14 +168,14 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
       largest[0] = fmaxf(largest[0], largest[v]);
     }
   }
-  if constexpr (!kGroups) largest[0] = reduce_lanes<kTeam>(largest[0], Max{});
+  if constexpr (!kGroups) largest[0] = reduce_lanes<kWarpSize>(largest[0], Max{});
   const float inverse_width = reciprocal(p.width);
-  const float2 partial = mailbox.exchange({squares, largest[0]});
-  squares = reduce_lanes<kTeam>(partial.x, Sum{});
-  if constexpr (!kGroups) largest[0] = reduce_lanes<kTeam>(partial.y, Max{});
+  const float2 partial = partials.exchange({squares, largest[0]});
+  squares = reduce_lanes<kWarpSize>(partial.x, Sum{});
+  if constexpr (!kGroups) largest[0] = reduce_lanes<kWarpSize>(partial.y, Max{});
   const float inverse_rms = rsqrtf(fmaf(squares, inverse_width, p.epsilon));
 
-  // The host's quantiser would see rounded values.
+  // The scales come from values rounded to T, which is what the host's quantiser would see.
   Scale scales[kScales];
 #pragma unroll
   for (int v = 0; v < kScales; ++v) {
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
   }
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) bits[v] = narrow<T>(times(x[v], inverse_rms));
-  release_next_kernel();
+  pdl_launch_dependents();
 
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
@@ -217,46 +219,42 @@ __global__ void __launch_bounds__(kNormThreads) norm_quant_kernel(const NormQuan
 }
 
 template <class T, bool kFloatWeight, Span kSpan>
-const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
+const char* launch_norm_quant(const NormQuant& p, const Stream& stream) {
   const int vectors = p.width / kVector;
   const int padding = p.layout == NormQuant::kSwizzled ? -p.tokens & (kSwizzleRows - 1) : 0;
   const int rows = p.tokens + padding;
-  const auto run = [&](auto kernel, int each) {
-    return launch(kernel, dim3(rows), ceil_div(vectors, each * kTeam) * kTeam, queue, p);
+  const auto run = [&](auto kernel, int per_thread) {
+    return launch(kernel, dim3(rows), whole_warps(ceil_div(vectors, per_thread)), stream, p);
   };
-  if (vectors <= kNormThreads / 2 && p.tokens < 2048) {
+  if (vectors <= kNarrowVectors && p.tokens < kNarrowTokens) {
     return run(norm_quant_kernel<T, kFloatWeight, kSpan, 1>, 1);
   }
   if constexpr (kHasClusters) {
-    const bool large = p.tokens > kWaveTokens && rows < 1 << 16 && vectors > kNormThreads;
-    if (queue.from_sm90 && (p.tokens <= kClusterTokens || large) && vectors <= kTeam * kTeam) {
-      const int threads = ceil_div(vectors, kClusterBlocks * kTeam) * kTeam;
+    const bool large = p.tokens > kWaveTokens && rows <= kMaxGridRows && vectors > kNormThreads;
+    if (stream.from_sm90 && (p.tokens <= kClusterTokens || large) && vectors <= kClusterVectors) {
+      const int threads = whole_warps(ceil_div(vectors, kClusterBlocks));
       return launch(norm_quant_kernel<T, kFloatWeight, kSpan, 1, kClusterBlocks>,
-                    dim3(kClusterBlocks, rows), threads, queue, p, true);
+                    dim3(kClusterBlocks, rows), threads, stream, p, true);
     }
   }
   if (vectors <= 2 * kNormThreads) return run(norm_quant_kernel<T, kFloatWeight, kSpan, 2>, 2);
   return run(norm_quant_kernel<T, kFloatWeight, kSpan, 4>, 4);
 }
 
-template <class T, Span kSpan>
-const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
-  return p.float_weight ? launch_norm_quant<T, true, kSpan>(p, queue)
-                        : launch_norm_quant<T, false, kSpan>(p, queue);
+template <class T, bool kFloatWeight>
+Launcher<NormQuant> launcher_for(NormQuant::Scaling scaling) {
+  if (scaling >= NormQuant::kMxfp8) return launch_norm_quant<T, kFloatWeight, Span::kBlock>;
+  if (scaling >= NormQuant::kGroup64) return launch_norm_quant<T, kFloatWeight, Span::kGroup>;
+  return launch_norm_quant<T, kFloatWeight, Span::kRow>;
 }
 
-template <class T>
-const char* launch_norm_quant(const NormQuant& p, const Queue& queue) {
-  if (p.scaling >= NormQuant::kMxfp8) return launch_norm_quant<T, Span::kBlock>(p, queue);
-  if (p.scaling >= NormQuant::kGroup64) return launch_norm_quant<T, Span::kGroup>(p, queue);
-  return launch_norm_quant<T, Span::kRow>(p, queue);
-}
-
-inline const char* norm_quant(const NormQuant& p, const Queue& queue) {
+inline const char* norm_quant(const NormQuant& p, const Stream& stream) {
   if (p.tokens == 0) return nullptr;
-  return p.fp16 ? launch_norm_quant<Fp16>(p, queue) : launch_norm_quant<Bf16>(p, queue);
+  const auto fp16 = p.float_weight ? launcher_for<Fp16, true> : launcher_for<Fp16, false>;
+  const auto bf16 = p.float_weight ? launcher_for<Bf16, true> : launcher_for<Bf16, false>;
+  return (p.fp16 ? fp16 : bf16)(p.scaling)(p, stream);
 }
 
 }  // namespace mlafuse
 
-MLAFUSE_ENTRY(norm_quant, mlafuse::NormQuant, mlafuse::norm_quant)
+MLAFUSE_ENTRY(norm_quant, NormQuant)

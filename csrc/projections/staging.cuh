@@ -1,17 +1,17 @@
-// A row of a projection's input, with residual add, RMSNorm and quantisation, each optional.
+// Staging prepares a projection's input: residual add, RMSNorm and quantisation, each optional.
 #pragma once
 
 #include "../common/fp8.cuh"
+#include "../common/shapes.cuh"
 #include "../sm90/primitives.cuh"
 
 namespace mlafuse {
 
-constexpr int kMaxTokens = 16;
-constexpr int kGroup = 128;  // values that share a scale, and rows of weights that do
+constexpr int kGroup = 128;  // values that share a scale; a block of FP8 weights is kGroup square
 
 struct Input {
-  View x, residual, normed;  // `normed` receives a 16-bit copy
-  const uint16_t* gain;      // null skips the norm
+  View x, residual, normed;     // `normed` receives a 16-bit copy
+  const uint16_t* norm_weight;  // null skips the norm
   Quantiser quantiser;
   float epsilon;
   int32_t per_token;  // a row has one scale, and so has each row of the weights
@@ -40,44 +40,44 @@ template <bool kFp8, int kWidth, int kRows, int kLanes, bool kFirst>
 struct Stager {
   static constexpr int kGroups = kWidth / kGroup, kThreads = kRows * kGroups * kLanes;
   static constexpr int kVectors = kGroup / kLanes / kVector;
-  static_assert(kThreads % kTeam == 0);
+  static_assert(kThreads % kWarpSize == 0);
 
-  using Mail = float2[kRows][kGroups];  // each group's sum of squares and largest magnitude
+  using GroupStats = float2[kRows][kGroups];  // each group's sum of squares and largest magnitude
 
   const Input& in;
   const int row = kRows == 1 ? 0 : threadIdx.x / (kGroups * kLanes);
   const int group = threadIdx.x / kLanes - row * kGroups, part = threadIdx.x % kLanes;
-  uint4 gain[kVectors]{}, normed[kVectors];
+  uint4 weight[kVectors]{}, normed[kVectors];
   float largest;
 
   MLAFUSE_DEVICE Stager(const Input& in) : in(in) {}
 
-  MLAFUSE_DEVICE void prefetch_gain() const {
-    if (norms()) prefetch(in.gain + threadIdx.x * kVectors * kVector);
+  MLAFUSE_DEVICE void prefetch_weight() const {
+    if (norms()) prefetch_l2(in.norm_weight + threadIdx.x * kVectors * kVector);
   }
 
-  MLAFUSE_DEVICE void read_gain() {
+  MLAFUSE_DEVICE void read_weight() {
     if (!norms()) return;
 #pragma unroll
-    for (int v = 0; v < kVectors; ++v) gain[v] = load(in.gain + column(v));
+    for (int v = 0; v < kVectors; ++v) weight[v] = load(in.norm_weight + column(v));
   }
 
-  // The first kAll threads call this or `skip`. With `updates` the residual receives the sum.
+  // May contain a barrier, so each of the block's first kAll threads calls either this or `skip`.
   template <int kAll>
-  MLAFUSE_DEVICE void norm(int token, Mail& mail, bool updates) {
+  MLAFUSE_DEVICE void norm(int token, GroupStats& stats, bool store_sum) {
     Floats x[kVectors];
-    read(x, token, updates);
+    read(x, token, store_sum);
     float squares = 0, factor = 1;
     if (norms()) {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         squares += sum_of_squares(x[v]);
-        const Floats by = widen<Bf16>(gain[v]);
+        const Floats weights = widen<Bf16>(weight[v]);
 #pragma unroll
-        for (int i = 0; i < kVector; ++i) x[v][i] *= by[i];
+        for (int i = 0; i < kVector; ++i) x[v][i] *= weights[i];
       }
     }
-    // Rounding keeps order, so the largest magnitude can be found before the last factor is known.
+    // Rounding is monotonic, so the largest magnitude can be found before the last factor is known.
     largest = 0;
     if constexpr (kFp8) {
 #pragma unroll
@@ -86,9 +86,9 @@ struct Stager {
     }
     squares = reduce_lanes<kLanes>(squares, Sum{});
     if (gathers()) {
-      if (part == 0) mail[row][group] = {squares, largest};
-      sync_first<kAll>();
-      const float2 all = gather(mail[row]);
+      if (part == 0) stats[row][group] = {squares, largest};
+      sync_first_threads<kAll>();
+      const float2 all = gather(stats[row]);
       if (norms()) factor = rsqrtf(fmaf(all.x, 1.0f / kWidth, in.epsilon));
       if (in.per_token) largest = all.y;
     }
@@ -99,7 +99,7 @@ struct Stager {
 
   template <int kAll>
   MLAFUSE_DEVICE void skip() const {
-    if (gathers()) sync_first<kAll>();
+    if (gathers()) sync_first_threads<kAll>();
   }
 
   // Calls `put(offset in the row, 16 bytes)` with the thread's values, and returns their scale.
@@ -116,7 +116,7 @@ struct Stager {
           put(column(v), uint4{low.x, low.y, high.x, high.y});
         }
       };
-      // One branch here, in place of one a vector.
+      // Branching here lets the compiler drop the same branch from every vector.
       if (__builtin_expect(quantiser.arithmetic == Quantiser::kDivide, false)) {
         encode();
       } else {
@@ -144,7 +144,7 @@ struct Stager {
   }
 
  private:
-  MLAFUSE_DEVICE bool norms() const { return !kFirst || in.gain; }
+  MLAFUSE_DEVICE bool norms() const { return !kFirst || in.norm_weight; }
   MLAFUSE_DEVICE bool gathers() const { return norms() || in.per_token; }
 
   // Vectors come in pairs, which make 16 bytes of FP8.
@@ -152,7 +152,7 @@ struct Stager {
     return group * kGroup + ((v / 2 * kLanes + part) * 2 + v % 2) * kVector;
   }
 
-  MLAFUSE_DEVICE void read(Floats (&x)[kVectors], int token, bool updates) const {
+  MLAFUSE_DEVICE void read(Floats (&x)[kVectors], int token, bool store_sum) const {
     const bool adds = kFirst && in.residual.data;
     uint4 bits[kVectors], residual[kVectors]{};
 #pragma unroll
@@ -166,7 +166,7 @@ struct Stager {
 #pragma unroll
       for (int v = 0; v < kVectors; ++v) {
         x[v] = plus(x[v], widen<Bf16>(residual[v]));
-        if (updates) store(in.residual.at<uint16_t>(token) + column(v), narrow<Bf16>(x[v]));
+        if (store_sum) store(in.residual.at<uint16_t>(token) + column(v), narrow<Bf16>(x[v]));
       }
     }
   }
@@ -176,8 +176,8 @@ struct Stager {
 #pragma unroll
     for (int i = 0; i < kGroups; i += kLanes) {
       if (i + kLanes > kGroups && i + part >= kGroups) break;
-      const float2 each = groups[i + part];
-      all = {all.x + each.x, fmaxf(all.y, each.y)};
+      const float2 stats = groups[i + part];
+      all = {all.x + stats.x, fmaxf(all.y, stats.y)};
     }
     return {reduce_lanes<kLanes>(all.x, Sum{}), kFp8 ? reduce_lanes<kLanes>(all.y, Max{}) : 0};
   }

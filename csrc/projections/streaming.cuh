@@ -1,5 +1,6 @@
-// A few rows of weights times a few tokens. One thread streams the weights through a ring of slots
-// in shared memory. The other teams split each slot by columns, and add their sums in fixed order.
+// A GEMM of a few rows of weights with a few tokens. A producer thread streams the weights by TMA
+// through a ring of shared-memory buffers. Consumer warps split each buffer by columns, and add up
+// their partial sums in a fixed order.
 #pragma once
 
 #include <type_traits>
@@ -9,7 +10,7 @@
 namespace mlafuse {
 
 constexpr int kTileRows = 16, kTileTokens = 8;  // of one tensor-core instruction
-constexpr int kChunkBytes = 128;                // of each row, that a team multiplies in a step
+constexpr int kChunkBytes = 128;                // of each row, that a warp multiplies in a step
 constexpr int kScaleBytes = kMaxTokens * 4;     // of a group
 constexpr int kRowPadding = 64;                 // puts neighbouring rows in different banks
 
@@ -19,101 +20,101 @@ struct Weights {
   View scales;  // [rows / kGroup, groups], or [rows]; absent for 16-bit weights
 };
 
-// The copy engine blocks whoever asks too much of it, so the thread that fills does nothing else.
+// Issuing a TMA load stalls while too many are in flight, so the producer thread does nothing else.
 struct Ring {
-  static constexpr int kMaxSlots = 8;
+  static constexpr int kMaxBuffers = 8;
 
-  Signal filled[kMaxSlots], emptied[kMaxSlots];
+  Mbarrier full[kMaxBuffers], empty[kMaxBuffers];
 
   struct Cursor {
-    int slots, refills;  // from this step on
-    int slot = 0, lap = 0;
+    int buffers, refills;  // `refills` counts the buffers that are yet to be filled again
+    int index = 0, lap = 0;
 
-    MLAFUSE_DEVICE Cursor(int slots, int steps) : slots(slots), refills(steps - slots) {}
+    MLAFUSE_DEVICE Cursor(int buffers, int steps) : buffers(buffers), refills(steps - buffers) {}
 
     MLAFUSE_DEVICE void advance() {
       --refills;
-      if (++slot == slots) slot = 0, ++lap;
+      if (++index == buffers) index = 0, ++lap;
     }
   };
 
-  MLAFUSE_DEVICE void await(const Cursor& at) { filled[at.slot].await(at.lap & 1); }
+  MLAFUSE_DEVICE void wait(const Cursor& cursor) { full[cursor.index].wait(cursor.lap & 1); }
 
-  // By the kTeams that read and the one that fills, since a team opens only one signal at a time.
-  // A barrier must follow.
-  template <int kTeams>
-  MLAFUSE_DEVICE void open(int team) {
-    if (!is_elected()) return;
+  // Called by the kWarps consumers and the producer, which share the work because a warp
+  // initialises only one mbarrier at a time. A block barrier must follow.
+  template <int kWarps>
+  MLAFUSE_DEVICE void init(int warp) {
+    if (!elect_one()) return;
 #pragma unroll 1
-    for (int i = team; i < kMaxSlots; i += kTeams + 1) {
-      filled[i].open(1);
-      emptied[i].open(kTeams * kTeam);
+    for (int i = warp; i < kMaxBuffers; i += kWarps + 1) {
+      full[i].init(1);
+      empty[i].init(kWarps * kWarpSize);
     }
   }
 };
 
-// kTeams teams multiply kRows rows of kWidth weights by up to kTiles x kTileTokens tokens.
-template <bool kFp8, int kWidth, int kRows, int kTeams, int kTiles>
-struct Product {
+// kWarps warps multiply kRows rows of kWidth weights by up to kTiles x kTileTokens tokens.
+template <bool kFp8, int kWidth, int kRows, int kWarps, int kTiles>
+struct StreamingGemm {
   static constexpr int kRowBytes = kWidth * (kFp8 ? 1 : 2), kGroups = kWidth / kGroup;
-  static constexpr int kStepBytes = kTeams * kChunkBytes, kSteps = kRowBytes / kStepBytes;
-  static constexpr int kPitch = kStepBytes + kRowPadding, kSlotBytes = kRows * kPitch;
+  static constexpr int kStepBytes = kWarps * kChunkBytes, kSteps = kRowBytes / kStepBytes;
+  static constexpr int kPitch = kStepBytes + kRowPadding, kBufferBytes = kRows * kPitch;
   static constexpr int kStagedPitch = kRowBytes + kRowPadding;
-  static constexpr int kSumsPitch = kTeams * kRows + 4;  // floats a token, padded likewise
+  static constexpr int kSumsPitch = kWarps * kRows + 4;  // floats a token, padded likewise
   static constexpr int kRowTiles = kRows / kTileRows;
   static_assert(kSteps * kStepBytes == kRowBytes && kGroup % kRows == 0);
 
-  // Waits until the slot is free and fetches its weights. `more` bytes are the caller's to fetch.
-  static MLAFUSE_DEVICE void fill(Ring& ring, const Ring::Cursor& at, uint8_t* slot,
-                                  const Weights& w, int first_row, int step, int more = 0) {
-    if (at.lap) ring.emptied[at.slot].await(~at.lap & 1);
-    Signal& filled = ring.filled[at.slot];
-    filled.arrive_expecting(kRows * kStepBytes + more);
+  // Waits until the buffer is free and loads its weights. The caller loads `extra_bytes` more.
+  static MLAFUSE_DEVICE void fill(Ring& ring, const Ring::Cursor& cursor, uint8_t* to,
+                                  const Weights& w, int first_row, int step, int extra_bytes = 0) {
+    if (cursor.lap) ring.empty[cursor.index].wait(~cursor.lap & 1);
+    Mbarrier& full = ring.full[cursor.index];
+    full.arrive_expect_tx(kRows * kStepBytes + extra_bytes);
     const uint8_t* from = w.data + first_row * w.pitch + step * kStepBytes;
 #pragma unroll 4
-    for (int i = 0; i < kRows; ++i) filled.fetch(slot + i * kPitch, from + i * w.pitch, kStepBytes);
+    for (int i = 0; i < kRows; ++i) full.tma_load(to + i * kPitch, from + i * w.pitch, kStepBytes);
   }
 
-  // A lane's share of the tokens' chunk. A sum does not care about the order of its terms, so it is
-  // two runs of 16 bytes, as is its share of a row of weights.
+  // A lane's share of the tokens' chunk: two runs of 16 bytes. That is not the mma's order of
+  // columns, but the weights are read in the same order, so the dot products are the same.
   struct Operand {
     uint4 bits[kTiles][2];
     float2 scales[kTiles];
   };
 
-  const int team, tokens;
-  const int quad = threadIdx.x % kTeam / 4, part = threadIdx.x % 4;
+  const int warp, tokens;
+  const int quad = threadIdx.x % kWarpSize / 4, part = threadIdx.x % 4;
   float sums[kRowTiles][kTiles][4]{};
 
-  MLAFUSE_DEVICE Product(int team, int tokens) : team(team), tokens(tokens) {}
+  MLAFUSE_DEVICE StreamingGemm(int warp, int tokens) : warp(warp), tokens(tokens) {}
 
   // Missing tokens get the last one's values and any scale. Their sums are dropped.
   MLAFUSE_DEVICE Operand read(const Staged& from, int step) const {
-    const int chunk = step * kTeams + team;
+    const int chunk = step * kWarps + warp;
     Operand x;
 #pragma unroll
     for (int t = 0; t < kTiles; ++t) {
       const int token = min(t * kTileTokens + quad, tokens - 1);
-      const uint8_t* at = from.values + (token * from.pitch + part * 16) + chunk * kChunkBytes;
-      x.bits[t][0] = load(at);
-      x.bits[t][1] = load(at + kChunkBytes / 2);
+      const uint8_t* own = from.values + (token * from.pitch + part * 16) + chunk * kChunkBytes;
+      x.bits[t][0] = load(own);
+      x.bits[t][1] = load(own + kChunkBytes / 2);
       if (kFp8) x.scales[t] = reinterpret_cast<float2*>(from.scales[chunk] + t * kTileTokens)[part];
     }
     return x;
   }
 
-  // Lane i gets the scale of this team's block of weights in step i.
+  // Lane i gets the scale of this warp's block of weights in step i.
   MLAFUSE_DEVICE float block_scales(const Weights& w, bool per_token, int first_row) const {
-    const int step = min(int(threadIdx.x % kTeam), kSteps - 1);
+    const int step = min(int(threadIdx.x % kWarpSize), kSteps - 1);
     if (!kFp8 || per_token) return 1;
-    return *w.scales.at<float>(first_row / kGroup, step * kTeams + team);
+    return *w.scales.at<float>(first_row / kGroup, step * kWarps + warp);
   }
 
-  // Consumes a slot that has been filled.
-  MLAFUSE_DEVICE void add(Ring& ring, const Ring::Cursor& at, const uint8_t* slot, const Operand& x,
-                          float block_scales, int step) {
-    const uint8_t* from = slot + (quad * kPitch + team * kChunkBytes + part * 16);
-    const float scale = kFp8 && kSteps > 1 ? from_lane(block_scales, step) : block_scales;
+  // Consumes a buffer that has been filled.
+  MLAFUSE_DEVICE void add(Ring& ring, const Ring::Cursor& cursor, const uint8_t* buffer,
+                          const Operand& x, float block_scales, int step) {
+    const uint8_t* from = buffer + (quad * kPitch + warp * kChunkBytes + part * 16);
+    const float scale = kFp8 && kSteps > 1 ? shuffle(block_scales, step) : block_scales;
     float products[kRowTiles][kTiles][4]{};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
@@ -123,12 +124,12 @@ struct Product {
         multiply(kFp8 ? products[r] : sums[r], load(upper), load(upper + 8 * kPitch), x, i);
       }
     }
-    if (at.refills > 0) {
-      finish_reading();
-      ring.emptied[at.slot].arrive();
+    if (cursor.refills > 0) {
+      fence_proxy_async();
+      ring.empty[cursor.index].arrive();
     }
     if constexpr (kFp8) {
-      each_sum([&](int r, int t, int i) {
+      for_each_sum([&](int r, int t, int i) {
         const float both = (i % 2 ? x.scales[t].y : x.scales[t].x) * scale;
         sums[r][t][i] = fmaf(products[r][t][i], both, sums[r][t][i]);
       });
@@ -136,7 +137,7 @@ struct Product {
   }
 
   // A thread's part in the result: two neighbouring rows of every kStride-th token.
-  static constexpr int kPairs = kRows / 2, kStride = kTeams * kTeam / kPairs;
+  static constexpr int kPairs = kRows / 2, kStride = kWarps * kWarpSize / kPairs;
 
   static MLAFUSE_DEVICE int pair_row() { return threadIdx.x % kPairs * 2; }
 
@@ -146,34 +147,34 @@ struct Product {
     return {*w.scales.at<float>(row), *w.scales.at<float>(row + 1)};
   }
 
-  // Adds up the teams' sums, and calls `take(token, pair)` with the thread's part of the result.
+  // Adds up the warps' sums, and calls `take(token, pair)` with the thread's part of the result.
   template <class Take>
   MLAFUSE_DEVICE void finish(float* shared, float2 row_scales, Take take) {
-    each_sum([&](int r, int t, int i) {
+    for_each_sum([&](int r, int t, int i) {
       const int token = t * kTileTokens + 2 * part + i % 2, row = r * kTileRows + i / 2 * 8 + quad;
-      if (token < tokens) shared[token * kSumsPitch + team * kRows + row] = sums[r][t][i];
+      if (token < tokens) shared[token * kSumsPitch + warp * kRows + row] = sums[r][t][i];
     });
-    sync_first<kTeams * kTeam>();
+    sync_first_threads<kWarps * kWarpSize>();
 #pragma unroll
     for (int first = 0; first < kTiles * kTileTokens; first += kStride) {
       const int token = first + threadIdx.x / kPairs;
       if (token >= tokens) break;
-      const float2* each = reinterpret_cast<float2*>(shared + token * kSumsPitch + pair_row());
-      float2 sum = each[0];
+      const float2* terms = reinterpret_cast<float2*>(shared + token * kSumsPitch + pair_row());
+      float2 sum = terms[0];
 #pragma unroll
-      for (int i = 1; i < kTeams; ++i) sum.x += each[i * kPairs].x, sum.y += each[i * kPairs].y;
+      for (int i = 1; i < kWarps; ++i) sum.x += terms[i * kPairs].x, sum.y += terms[i * kPairs].y;
       take(token, pack(Bf16{}, sum.x * row_scales.x, sum.y * row_scales.y));
     }
   }
 
  private:
   template <class Visit>
-  static MLAFUSE_DEVICE void each_sum(Visit visit) {
+  static MLAFUSE_DEVICE void for_each_sum(Visit visit) {
 #pragma unroll
     for (int i = 0; i < kRowTiles * kTiles * 4; ++i) visit(i / 4 / kTiles, i / 4 % kTiles, i % 4);
   }
 
-  // On sm90 only `wgmma` multiplies FP8, and wants 64 rows. As float16 the products are the same.
+  // On sm90 only `wgmma` multiplies FP8, and it needs 64 rows. Float16 gives the same products.
   static MLAFUSE_DEVICE void multiply(float (&to)[kTiles][4], uint4 upper, uint4 lower,
                                       const Operand& x, int half) {
     const auto word = [](uint4 v, int i) {
@@ -194,8 +195,8 @@ struct Product {
   }
 };
 
-// Hands out a block's shared memory, on the host to count it and in the kernel to use it.
-struct Arena {
+// Lays out a block's shared memory. The launcher uses the total, and the kernel the offsets.
+struct SharedLayout {
   int bytes = 0;
 
   __host__ __device__ int take(int size) {

@@ -1,47 +1,47 @@
 // The product of decode queries and W_UK, on the tensor cores.
 //
-// A block takes a run of one head's tokens, which pass through shared memory. Each of its teams
-// keeps 32 columns of the weights in registers, on the instruction's wide side. A sum does not care
-// about the order of its terms, nor a product about that of its columns, so both are permuted to
-// suit wide loads: of a chunk's 32 rows a lane holds 8 adjacent ones, 4 columns wide.
+// A block takes a run of one head's tokens, which pass through shared memory. Each warp keeps 32
+// columns of W_UK in registers, as the mma's A operand. Rows and columns are permuted to suit wide
+// loads, which changes no dot product: of a chunk's 32 rows a lane holds 8 adjacent ones, 4 columns
+// wide.
 #pragma once
 
 #include "../common/queries.cuh"
 
 namespace mlafuse {
 
-constexpr int kAbsorbThreads = 128;  // and a block's columns
+constexpr int kAbsorbThreads = 128;  // also the columns of W_UK in a block
 constexpr int kAbsorbChunk = 32;     // rows of the weights
 constexpr int kAbsorbRound = 32;     // tokens in shared memory
 
-// For up to kChunks chunks. A team multiplies kTiles x 8 tokens side by side.
+// For up to kChunks chunks. A warp multiplies kTiles x 8 tokens side by side.
 template <class T, bool kByColumn, int kChunks, int kTiles>
 struct Absorb {
   const Queries& p;
-  const int quad = threadIdx.x % kTeam / 4, part = threadIdx.x % 4;
+  const int quad = threadIdx.x % kWarpSize / 4, part = threadIdx.x % 4;
   int first, end, head, column;
 
   MLAFUSE_DEVICE Absorb(const Queries& p, int run) : p(p) {
-    const HeadPart at(blockIdx.x, p.count, (p.latent + kAbsorbThreads - 1) / kAbsorbThreads);
-    first = at.token * run;
+    const HeadPart place(blockIdx.x, p.count, (p.latent + kAbsorbThreads - 1) / kAbsorbThreads);
+    first = place.token * run;
     end = first + run < p.decodes ? first + run : p.decodes;
-    head = at.head;
-    column = at.part * kAbsorbThreads + threadIdx.x - part;
+    head = place.head;
+    column = place.part * kAbsorbThreads + threadIdx.x - part;
   }
 
   MLAFUSE_DEVICE void run() const {
     __shared__ Round round;
     const float scale = p.read_scale();
-    Chunks coming;
-    read_queries(coming, first);
+    Chunks next;
+    read_queries(next, first);
     Chunks loaded[4]{}, weights[2][2];
     if (column < p.latent) read_weights(loaded);
-    stage(round, coming);
+    stage(round, next);
     arrange(weights, loaded);
 #pragma unroll 1
     for (int token = first;; token += kAbsorbRound) {
       const bool last = token + kAbsorbRound >= end;
-      if (!last) read_queries(coming, token + kAbsorbRound);
+      if (!last) read_queries(next, token + kAbsorbRound);
 #pragma unroll 1
       for (int base = 0; base < kAbsorbRound && token + base < end; base += kTiles * 8) {
         float sums[kTiles][2][4]{};
@@ -52,7 +52,7 @@ struct Absorb {
       }
       if (last) return;
       __syncthreads();
-      stage(round, coming);
+      stage(round, next);
     }
   }
 
@@ -64,8 +64,8 @@ struct Absorb {
   MLAFUSE_DEVICE void read_queries(Chunks& to, int from) const {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const uint32_t at = i * kAbsorbThreads + threadIdx.x;
-      const int token = from + at / kVectors, offset = at % kVectors * kVector;
+      const uint32_t index = i * kAbsorbThreads + threadIdx.x;
+      const int token = from + index / kVectors, offset = index % kVectors * kVector;
       const bool inside = token < end && offset < p.nope;
       to[i] = inside ? load(p.heads.at<uint16_t>(token, head) + offset) : uint4{};
     }
@@ -74,8 +74,8 @@ struct Absorb {
   static MLAFUSE_DEVICE void stage(Round& round, const Chunks& queries) {
 #pragma unroll
     for (int i = 0; i < kChunks; ++i) {
-      const uint32_t at = i * kAbsorbThreads + threadIdx.x;
-      round[at / kVectors][at % kVectors] = queries[i];
+      const uint32_t index = i * kAbsorbThreads + threadIdx.x;
+      round[index / kVectors][index % kVectors] = queries[i];
     }
     __syncthreads();
   }
@@ -83,26 +83,26 @@ struct Absorb {
   // A vector holds the eight rows of one column, or else the four columns of two rows.
   MLAFUSE_DEVICE void read_weights(Chunks (&to)[4]) const {
     const int row = part * kVector;
-    const uint16_t* up = kByColumn ? p.up.at<uint16_t>(head, column) + row
-                                   : p.up.at<uint16_t>(head, row) + column;
+    const uint16_t* w_uk = kByColumn ? p.w_uk.at<uint16_t>(head, column) + row
+                                   : p.w_uk.at<uint16_t>(head, row) + column;
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {
       if (c * kAbsorbChunk >= p.nope) continue;
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
         if constexpr (kByColumn) {
-          to[i][c] = load(up + i * p.up.inner + c * kAbsorbChunk);
+          to[i][c] = load(w_uk + i * p.w_uk.inner + c * kAbsorbChunk);
         } else {
-          const uint16_t* from = up + (c * kAbsorbChunk + 2 * i) * p.up.inner;
+          const uint16_t* from = w_uk + (c * kAbsorbChunk + 2 * i) * p.w_uk.inner;
           const uint2 a = *reinterpret_cast<const uint2*>(from);
-          const uint2 b = *reinterpret_cast<const uint2*>(from + p.up.inner);
+          const uint2 b = *reinterpret_cast<const uint2*>(from + p.w_uk.inner);
           to[i][c] = uint4{a.x, a.y, b.x, b.y};
         }
       }
     }
   }
 
-  // Into the instruction's operands: by half of the rows, then by pair of columns.
+  // Rearranges the loads into mma fragments: by half of the rows, then by pair of columns.
   static MLAFUSE_DEVICE void arrange(Chunks (&to)[2][2], const Chunks (&from)[4]) {
 #pragma unroll
     for (int c = 0; c < kChunks; ++c) {

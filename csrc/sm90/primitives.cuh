@@ -1,28 +1,27 @@
-// The sm90 instructions that the fused projections need. python_tests/emulation has their twins.
+// Hopper's TMA, mbarriers, clusters and ldmatrix. python_tests/emulation has their CPU versions.
 #pragma once
 
 #include "../common/platform.cuh"
 
 namespace mlafuse {
 
-struct Launch {
+struct LaunchShape {
   int blocks, threads, shared_bytes, cluster = 1;
 };
 
 constexpr int kMaxSharedBytes = 227 << 10;
 
-}  // namespace mlafuse
+#if defined(__HIP__)
+template <int kBlocks>
+struct ClusterExchange;  // named, but never used
+#elif defined(__CUDACC__)
 
-#ifdef __CUDACC__
-
-// Kernels have a body for sm90 alone: elsewhere they have not been measured.
+// The projections have a body for sm90 alone: elsewhere they have not been measured.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ == 900
 #define MLAFUSE_FOR_SM90 true
 #else
 #define MLAFUSE_FOR_SM90 false
 #endif
-
-namespace mlafuse {
 
 MLAFUSE_DEVICE uint8_t* shared_memory() {
   extern __shared__ __align__(128) uint8_t bytes[];
@@ -31,54 +30,54 @@ MLAFUSE_DEVICE uint8_t* shared_memory() {
 
 MLAFUSE_DEVICE uint32_t shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
-// The thread's team, in a form that the compiler knows to be the same in all its lanes.
-MLAFUSE_DEVICE int team_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kTeam, 0); }
+// The thread's warp, in a form that the compiler knows to be the same in all its lanes.
+MLAFUSE_DEVICE int warp_index() { return __shfl_sync(0xffffffffu, threadIdx.x / kWarpSize, 0); }
 
 template <class Value>
-MLAFUSE_DEVICE Value from_lane(Value value, int lane) {
+MLAFUSE_DEVICE Value shuffle(Value value, int lane) {
   return __shfl_sync(0xffffffffu, value, lane);
 }
 
-MLAFUSE_DEVICE void sync_team() { __syncwarp(); }
+MLAFUSE_DEVICE void sync_warp() { __syncwarp(); }
 
-// True in one lane of a whole team. The compiler knows that, and issues copies without a loop.
-MLAFUSE_DEVICE bool is_elected() {
+// True in one lane of a converged warp. The compiler then issues TMA loads without a lane loop.
+MLAFUSE_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred one;\nelect.sync _|one, 0xffffffff;\nselp.u32 %0, 1, 0, one; }"
                : "=r"(elected));
   return elected;
 }
 
-// A barrier for the block's first kThreads threads. All teams that share memory must come to every
-// one: compute-sanitizer's racecheck orders accesses by how many barriers their teams have passed.
+// A named barrier for the block's first kThreads threads. All warps that share memory must reach
+// every one: compute-sanitizer's racecheck orders accesses by the barriers that a warp has passed.
 template <int kThreads>
-MLAFUSE_DEVICE void sync_first() {
+MLAFUSE_DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
 
-// The one exception, for all of a block's threads just before they end.
+// A barrier for the whole block, producer warp included, just before it exits.
 template <int kThreads>
-MLAFUSE_DEVICE void leave_together() {
-  sync_team();
+MLAFUSE_DEVICE void sync_before_exit() {
+  sync_warp();
   asm volatile("bar.sync 3, %0;" ::"n"(kThreads) : "memory");
 }
 
-// Completes this thread's reads of shared memory. Without it an arrival can overtake them, and the
-// copy engine overwrite what they were to read.
-MLAFUSE_DEVICE void finish_reading() {
+// Completes this thread's reads of shared memory. Without it an mbarrier arrival can overtake them,
+// and a TMA load can then overwrite the data before it is read.
+MLAFUSE_DEVICE void fence_proxy_async() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Orders nothing but the opening of signals.
+// A relaxed cluster barrier: it orders mbarrier initialisation, and no other memory access.
 MLAFUSE_DEVICE void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 }
 
-// Passes from phase to phase whenever its arrivals, and all the bytes they announced, have come.
-struct Signal {
+// A phase completes when all arrivals, and all the bytes that they expect, have come.
+struct Mbarrier {
   uint64_t state;
 
-  MLAFUSE_DEVICE void open(uint32_t arrivals) {
+  MLAFUSE_DEVICE void init(uint32_t arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;\nfence.mbarrier_init.release.cluster;"
                  ::"r"(shared_address(this)), "r"(arrivals) : "memory");
   }
@@ -87,33 +86,33 @@ struct Signal {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
   }
 
-  MLAFUSE_DEVICE void arrive_expecting(uint32_t bytes) {
+  MLAFUSE_DEVICE void arrive_expect_tx(uint32_t bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;"
                  ::"r"(shared_address(this)), "r"(bytes) : "memory");
   }
 
-  // Until the phase of this parity is over.
-  MLAFUSE_DEVICE void await(uint32_t parity) {
+  // Waits until the phase of this parity has completed.
+  MLAFUSE_DEVICE void wait(uint32_t parity) {
     asm volatile(
         "{ .reg .pred over;\n"
         "again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;\n"
         "@!over bra again; }" ::"r"(shared_address(this)), "r"(parity) : "memory");
   }
 
-  // Has the copy engine bring global memory here, and count it in.
-  MLAFUSE_DEVICE void fetch(void* to, const void* from, uint32_t bytes) {
+  // A TMA bulk copy from global to shared memory, whose bytes complete on this mbarrier.
+  MLAFUSE_DEVICE void tma_load(void* to, const void* from, uint32_t bytes) {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
         ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)) : "memory");
   }
 
-  // Stores at `to` in the cluster's block `rank`, and counts that in there.
-  MLAFUSE_DEVICE void send(void* to, uint32_t word, uint32_t rank) {
+  // Stores at `to` in the cluster's block `rank`. The bytes complete on that block's mbarrier.
+  MLAFUSE_DEVICE void store_remote(void* to, uint32_t word, uint32_t rank) {
     asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %2, [%1];"
                  ::"r"(remote(to, rank)), "r"(remote(this, rank)), "r"(word) : "memory");
   }
 
-  MLAFUSE_DEVICE void send(void* to, uint4 words, uint32_t rank) {
+  MLAFUSE_DEVICE void store_remote(void* to, uint4 words, uint32_t rank) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
         " [%0], {%2, %3, %4, %5}, [%1];" ::"r"(remote(to, rank)), "r"(remote(this, rank)),
@@ -128,22 +127,73 @@ struct Signal {
   }
 };
 
-// As `prefetch`, into the multiprocessor's own cache.
-MLAFUSE_DEVICE void prefetch_near(const void* from) {
+// Writes a pair of floats from every warp of a cluster to the shared memory of all its blocks.
+// The stores (st.async) complete on an mbarrier, which spares the cluster a memory fence.
+template <int kBlocks>
+struct ClusterExchange {
+  float2 pairs[kWarpSize];
+  uint64_t barrier;
+
+  // Every thread calls this, as early as it can.
+  MLAFUSE_DEVICE void init() {
+#if __CUDA_ARCH__ >= 900
+    if (threadIdx.x == 0) {
+      const uint32_t bytes = kBlocks * (blockDim.x / kWarpSize) * sizeof(float2);
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+#if MLAFUSE_FROM_CUDA_12_8
+          "mbarrier.arrive.expect_tx.relaxed.cta.shared::cta.b64 _, [%0], %1;\n"
+#else
+          "mbarrier.arrive.expect_tx.release.cta.shared::cta.b64 _, [%0], %1;\n"
+#endif
+          "fence.mbarrier_init.release.cluster;"
+          ::"r"(shared_address(&barrier)), "r"(bytes) : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+#endif
+  }
+
+  // Every thread calls this once, with its warp's pair. Lane i receives warp i's, or zeros.
+  MLAFUSE_DEVICE float2 exchange(float2 pair) {
+    const uint32_t lane = threadIdx.x % kWarpSize, warps = blockDim.x / kWarpSize;
+#if __CUDA_ARCH__ >= 900
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (lane < kBlocks) {
+      asm volatile(
+          "{ .reg .b32 slot, barrier;\n"
+          "mapa.shared::cluster.u32 slot, %0, %2;\n"
+          "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+          "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32"
+          " [slot], {%3, %4}, [barrier]; }"
+          ::"r"(shared_address(pairs + blockIdx.x * warps + threadIdx.x / kWarpSize)),
+          "r"(shared_address(&barrier)), "r"(lane), "f"(pair.x), "f"(pair.y) : "memory");
+    }
+    for (uint32_t done = 0; !done;) {
+      asm volatile(
+          "{ .reg .pred full;\n"
+          "mbarrier.try_wait.parity.shared::cta.b64 full, [%1], 0;\n"
+          "selp.u32 %0, 1, 0, full; }" : "=r"(done) : "r"(shared_address(&barrier)) : "memory");
+    }
+#endif
+    return lane < kBlocks * warps ? pairs[lane] : float2{};
+  }
+};
+
+MLAFUSE_DEVICE void prefetch_l1(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));
 }
 
-// Starts a copy from global to shared memory. The same thread must await it.
-MLAFUSE_DEVICE void start_copy(uint4* to, const void* from) {
+// Starts a copy from global to shared memory. The same thread must wait for it.
+MLAFUSE_DEVICE void cp_async(uint4* to, const void* from) {
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;"
                ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-MLAFUSE_DEVICE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+MLAFUSE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Four 8 x 8 matrices of 16-bit values, as `mma` takes them. Each lane points to one row.
 template <bool kTransposed>
-MLAFUSE_DEVICE uint4 load_matrices(const void* row) {
+MLAFUSE_DEVICE uint4 ldmatrix(const void* row) {
   uint4 m;
   if constexpr (kTransposed) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
@@ -157,12 +207,12 @@ MLAFUSE_DEVICE uint4 load_matrices(const void* row) {
   return m;
 }
 
-// As `launch`. Kernels share a multiprocessor only if they split its memory alike, so all of these
-// ask for the most shared memory.
+// As `launch`, with dynamic shared memory. Two kernels can share an SM only if their carve-outs of
+// shared memory are the same, so all of these ask for the largest.
 template <class Params>
-const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue& queue,
-                           const Params& params) {
-  if (const char* error = select_device(queue)) return error;
+const char* launch_max_shared(void (*kernel)(Params), LaunchShape shape, const Stream& stream,
+                              const Params& params) {
+  if (const char* error = select_device(stream)) return error;
   cudaLaunchAttribute options[3]{};
   uint32_t count = 0;
   options[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -179,19 +229,17 @@ const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue& qu
     options[count].id = cudaLaunchAttributeClusterDimension;
     options[count++].val.clusterDim = {uint32_t(shape.cluster), 1, 1};
   }
-  const cudaLaunchConfig_t config{dim3(shape.blocks),
-                                  dim3(shape.threads),
-                                  size_t(shape.shared_bytes),
-                                  static_cast<cudaStream_t>(queue.stream),
-                                  options,
+  const cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads),
+                                  size_t(shape.shared_bytes), cudaStream_t(stream.handle), options,
                                   count};
   const cudaError_t error =
       cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kMaxSharedBytes);
   return message_of(error ? error : cudaLaunchKernelEx(&config, kernel, params));
 }
+#endif
 
 }  // namespace mlafuse
 
-#else
+#if !defined(__CUDACC__) && !defined(__HIP__)
 #include "host_hopper.h"
 #endif

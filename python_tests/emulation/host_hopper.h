@@ -1,5 +1,5 @@
-// The twins of csrc/sm90/primitives.cuh. Shared memory starts as NaNs, and a copy lands only when it is
-// awaited, so that a missing wait shows.
+// CPU versions of csrc/sm90/primitives.cuh. Shared memory starts as NaNs, and a copy lands only
+// when it is waited for, so that a missing wait shows.
 #pragma once
 
 #include <algorithm>
@@ -22,12 +22,12 @@ struct Copy {
 };
 
 inline std::vector<uint8_t> shared[kMaxBlocks];
-inline Barrier firsts[kMaxBlocks], cluster;
+inline Barrier named_barriers[kMaxBlocks], cluster;
 inline std::vector<Copy> started[kMaxThreads];
-inline std::vector<std::vector<Copy>> fetched;  // for each signal that has been opened
+inline std::vector<std::vector<Copy>> fetched;  // for each mbarrier that has been initialised
 
 inline void land(std::vector<Copy>& copies) {
-  for (const Copy& each : copies) memcpy(each.to, each.from, each.bytes);
+  for (const Copy& copy : copies) memcpy(copy.to, copy.from, copy.bytes);
   copies.clear();
 }
 
@@ -36,39 +36,39 @@ inline void land(std::vector<Copy>& copies) {
 namespace mlafuse {
 
 inline uint8_t* shared_memory() { return emulation::shared[emulation::rank()].data(); }
-inline int team_index() { return threadIdx.x / kTeam; }
+inline int warp_index() { return threadIdx.x / kWarpSize; }
 template <class Value>
-Value from_lane(Value value, int lane) { return emulation::share(value)[lane]; }
-inline bool is_elected() { return threadIdx.x % kTeam == 0; }
-inline void finish_reading() {}
-inline void sync_team() { emulation::share(0); }
+Value shuffle(Value value, int lane) { return emulation::share(value)[lane]; }
+inline bool elect_one() { return threadIdx.x % kWarpSize == 0; }
+inline void fence_proxy_async() {}
+inline void sync_warp() { emulation::share(0); }
 inline void sync_cluster() { emulation::cluster.wait(); }
 
 template <int kThreads>
-void sync_first() {
-  emulation::Barrier& barrier = emulation::firsts[emulation::rank()];
+void sync_first_threads() {
+  emulation::Barrier& barrier = emulation::named_barriers[emulation::rank()];
   barrier.participants = kThreads;
   barrier.wait();
 }
 
 template <int kThreads>
-void leave_together() {
+void sync_before_exit() {
   __syncthreads();
 }
 
-struct Signal {
+struct Mbarrier {
   int64_t bytes : 22;
   uint64_t arrivals : 10, missing : 10, phase : 1, index : 21;
 
-  void open(uint32_t count) {
+  void init(uint32_t count) {
     *this = {0, count, count, 0, emulation::fetched.size()};
     emulation::fetched.emplace_back();
   }
 
-  void arrive() { arrive_expecting(0); }
-  void arrive_expecting(uint32_t more) { --missing, count_in(-int(more)); }
+  void arrive() { arrive_expect_tx(0); }
+  void arrive_expect_tx(uint32_t extra_bytes) { --missing, complete_tx(-int(extra_bytes)); }
 
-  void await(uint32_t parity) {
+  void wait(uint32_t parity) {
     while (phase == parity) {
       swapcontext(&emulation::threads[emulation::thread], &emulation::scheduler);
     }
@@ -76,38 +76,45 @@ struct Signal {
     ++emulation::progress;
   }
 
-  void fetch(void* to, const void* from, uint32_t size) {
+  void tma_load(void* to, const void* from, uint32_t size) {
     emulation::fetched[index].push_back({to, from, size});
-    count_in(size);
+    complete_tx(size);
   }
 
   template <class Word>
-  void send(void* to, Word word, uint32_t rank) {
+  void store_remote(void* to, Word word, uint32_t rank) {
     const auto there = [&](void* here) {
       return emulation::shared[rank].data() + (static_cast<uint8_t*>(here) - shared_memory());
     };
     memcpy(there(to), &word, sizeof word);
-    reinterpret_cast<Signal*>(there(this))->count_in(sizeof word);
+    reinterpret_cast<Mbarrier*>(there(this))->complete_tx(sizeof word);
   }
 
-  void count_in(int size) {
+  void complete_tx(int size) {
     bytes -= size;
     if (!bytes && !missing) phase ^= 1, missing = arrivals;
     ++emulation::progress;
   }
 };
 
-inline void prefetch_near(const void*) {}
-inline void await_copies() { emulation::land(emulation::started[emulation::thread]); }
+// Lets a census name the kernels that need a cluster. They cannot run here.
+template <int kBlocks>
+struct ClusterExchange {
+  void init() { std::abort(); }
+  float2 exchange(float2) { std::abort(); }
+};
 
-inline void start_copy(uint4* to, const void* from) {
+inline void prefetch_l1(const void*) {}
+inline void cp_async_wait_all() { emulation::land(emulation::started[emulation::thread]); }
+
+inline void cp_async(uint4* to, const void* from) {
   emulation::started[emulation::thread].push_back({to, from, sizeof *to});
 }
 
 template <bool kTransposed>
-uint4 load_matrices(const void* row) {
+uint4 ldmatrix(const void* row) {
   const uint4* rows = emulation::share(*static_cast<const uint4*>(row));
-  const int quad = threadIdx.x % kTeam / 4, first = threadIdx.x % 4 * 2;
+  const int quad = threadIdx.x % kWarpSize / 4, first = threadIdx.x % 4 * 2;
   const auto pair = [&](int matrix) {
     const auto at = [&](int i, int j) -> uint32_t {
       return reinterpret_cast<const uint16_t*>(rows + 8 * matrix + i)[j];
@@ -133,19 +140,19 @@ inline uint2 widen_fp8(uint32_t codes) {
 }
 
 template <class Params>
-const char* launch_sharing(void (*kernel)(Params), Launch shape, const Queue&,
-                           const Params& params) {
+const char* launch_max_shared(void (*kernel)(Params), LaunchShape shape, const Stream&,
+                              const Params& params) {
   using namespace emulation;
   if (shape.shared_bytes > kMaxSharedBytes) return "too much shared memory";
-  if (kCensus) return enlist(kernel);
+  if (kCensus) return record_launch(kernel);
   body = [&] { kernel(params); };
   blockDim = dim3(shape.threads), gridDim = dim3(shape.blocks);
   for (int first = 0; first < shape.blocks; first += shape.cluster) {
     for (int i = 0; i < shape.cluster; ++i) shared[i].assign(shape.shared_bytes, 0xff);
-    memset(firsts, 0, sizeof firsts);
+    memset(named_barriers, 0, sizeof named_barriers);
     cluster = {uint32_t(shape.cluster * shape.threads), 0, 0};
     fetched.clear();
-    if (!run_blocks(first, shape.cluster)) return "a barrier or signal was never reached";
+    if (!run_blocks(first, shape.cluster)) return "a barrier or mbarrier was never reached";
   }
   return nullptr;
 }

@@ -90,7 +90,7 @@ constexpr bool kCensus = false;
 inline std::vector<const void*> launched;
 
 template <class Kernel>
-const char* enlist(Kernel* kernel) {
+const char* record_launch(Kernel* kernel) {
   launched.push_back(reinterpret_cast<const void*>(kernel));
   return nullptr;
 }
@@ -125,7 +125,8 @@ inline bool run_blocks(uint32_t first, uint32_t count = 1) {
 }  // namespace emulation
 
 // Takes a kernel off the census's list. Null when there is none left.
-extern "C" __attribute__((used, visibility("default"))) inline const void* emulation_take_launched() {
+extern "C" __attribute__((used, visibility("default")))
+inline const void* emulation_take_launched() {
   if (emulation::launched.empty()) return nullptr;
   const void* kernel = emulation::launched.back();
   emulation::launched.pop_back();
@@ -150,13 +151,6 @@ namespace mlafuse {
 constexpr bool kHasMma = emulation::kWave == 32;
 constexpr bool kHasClusters = emulation::kCensus;
 
-// Lets a census name the kernels that need a cluster. They cannot run here.
-template <int kBlocks>
-struct ClusterMailbox {
-  void open() { std::abort(); }
-  float2 exchange(float2) { std::abort(); }
-};
-
 // m16n8k16, by the fragment layout in the PTX manual.
 template <class T>
 void mma(T type, float (&sum)[4], uint4 a, uint2 b) {
@@ -175,10 +169,10 @@ void mma(T type, float (&sum)[4], uint4 a, uint2 b) {
   }
 }
 
-template <class Params, class Queue>
-const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Queue&,
+template <class Params, class Stream>
+const char* launch(void (*kernel)(Params), dim3 grid, int threads, const Stream&,
                    const Params& params, bool /* clustered */ = false) {
-  if (emulation::kCensus) return emulation::enlist(kernel);
+  if (emulation::kCensus) return emulation::record_launch(kernel);
   emulation::body = [&] { kernel(params); };
   blockDim = dim3(threads), gridDim = grid;
   for (blockIdx.y = 0; blockIdx.y < grid.y; ++blockIdx.y) {
