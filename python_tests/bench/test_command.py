@@ -12,7 +12,7 @@ from configs import llama, model, write
 from mlafuse.bench import report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
-from mlafuse.fusions.projections import op
+from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
 from mlafuse.runtime.readback import read_cache, relative_error
 from mlafuse.runtime.workload import Inputs, Workload
@@ -109,7 +109,7 @@ def test_the_indexer_in_pytorch_gives_our_scores():
 def test_a_small_batch_takes_the_fused_projections(quant):
     sizes = 256, SHAPE, quant, CacheLayout.FP8, None, torch.float8_e4m3fn, torch.device("cpu")
     given = Inputs(work := Workload(*sizes, projects=True), 3)
-    with patch.object(op, "decode_prologue", wraps=op.decode_prologue) as fused:
+    with patch.object(projections, "decode_prologue", wraps=projections.decode_prologue) as fused:
         query = Ours(work).prologue(given)["decode_query"].float()
     assert fused.call_count == 1 and query.isfinite().all() and query.any()
     assert given.cache.flatten(0, 1)[given.slots].float().any(1).all()

@@ -103,6 +103,6 @@ def test_without_a_compiler_it_installs_and_says_so(venv, source, dist, way):
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="there is no nvcc")
 def test_with_a_compiler_a_failed_build_is_an_error(venv, source, tmp_path):
     broken = shutil.copytree(source, tmp_path / "broken")
-    (broken / "csrc/library.cu").write_text("#error planted\n")
+    (broken / "csrc/common/library.cu").write_text("#error planted\n")
     output = run(venv[0] / "pip", "install", broken, check=False, TORCH_CUDA_ARCH_LIST="9.0")
     assert "planted" in output and not list(venv[1].glob("mlafuse*"))

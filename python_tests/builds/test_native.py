@@ -68,9 +68,9 @@ def test_the_hip_library_links_and_names_what_it_holds(rocm, hip_library):
 
 @pytest.mark.parametrize("architecture", AMD)
 def test_hip_kernels_use_no_scratch_and_move_16_bytes(rocm, hip_library, architecture):
-    (code,) = hip_library.parent.glob(f"*amdhsa*{architecture}")
-    notes = run(rocm / "llvm/bin/llvm-readelf", "--notes", code)
-    listing = run(rocm / "llvm/bin/llvm-objdump", "-d", code)
+    codes = sorted(hip_library.parent.glob(f"*amdhsa*{architecture}"))  # one for each unit
+    notes = run(rocm / "llvm/bin/llvm-readelf", "--notes", *codes)
+    listing = run(rocm / "llvm/bin/llvm-objdump", "-d", *codes)
     kernels = re.findall(r"\.name: +(\w+_kernel\w*)", notes)
     wave, conversion = AMD[architecture]
     for op in "norm_quant", "rope_store", "indexer", "concat_k", "gather_kv":

@@ -25,8 +25,8 @@ def _emulation(folders, *options):
     flags = (
         "-O1 -std=c++17 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
     )
-    include, source = ROOT / "python_tests/support/emulation", ROOT / "csrc/library.cu"
-    command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", source, "-o", library]
+    include, units = Path(__file__).parent / "emulation", sorted(ROOT.glob("csrc/*/*.cu"))
+    command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", *units, "-o", library]
     subprocess.run(command, check=True)
     return Native(Library(library))
 

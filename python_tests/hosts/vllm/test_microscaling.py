@@ -8,6 +8,7 @@ import pytest
 
 from configs import model, modelopt, quark, write
 from mlafuse.fusions import Fusion
+from mlafuse.fusions.norm_quant.reference import to_fp4
 from posing import building, engine_config, pose_as_cuda, pose_as_rocm, run_in_subprocess
 
 pytestmark = pytest.mark.vllm
@@ -63,7 +64,7 @@ def _bytes_against_vllms():
         compare(f"nvfp4 scales, {factor}", rows, want[1])
     every = every_value(torch.bfloat16).float()
     rounded = nvfp4_emulation_utils.cast_to_fp4(every.clone())
-    compare("every value", fp4_values(ops.reference.to_fp4(every[None]))[0], rounded)
+    compare("every value", fp4_values(to_fp4(every[None]))[0], rounded)
     values, scales, normed = ours("mxfp4")
     tl.tensor.floor = lambda x: tl.floor(x)  # the interpreter lacks the method
     want = mxfp4_utils.downcast_to_mxfp(normed, -1)  # a Triton kernel, interpreted

@@ -24,11 +24,11 @@ def _symbols(path):
 
 class Census(Native):
     def __init__(self, folder):
-        path, source = folder / "libmlafuse_census.so", HERE.parents[2] / "csrc/library.cu"
+        path, units = folder / "libmlafuse_census.so", sorted(HERE.parents[2].glob("csrc/*/*.cu"))
         # Unoptimised, so that no two kernels are merged.
         flags = "-O0 -std=c++17 -shared -fPIC -fvisibility=hidden -DEMULATED_CENSUS"
         subprocess.run(
-            ["c++", *flags.split(), f"-I{HERE}", "-xc++", source, "-o", path], check=True
+            ["c++", *flags.split(), f"-I{HERE}", "-xc++", *units, "-o", path], check=True
         )
         super().__init__(Library(path))
         self._take = getattr(ctypes.CDLL(str(path)), ENTRY)

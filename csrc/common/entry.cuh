@@ -1,0 +1,17 @@
+// The C boundary. Python checks every argument, then packs a Stream and one parameter struct, field
+// for field. The entry mlafuse_NAME calls mlafuse::NAME, and returns null or an error message.
+#pragma once
+
+#include <cstring>
+
+#include "platform.cuh"
+
+#define MLAFUSE_ENTRY(name, Params)                                                    \
+  MLAFUSE_EXPORT const char* mlafuse_##name(const char* bytes, int size) {             \
+    mlafuse::Stream stream;                                                            \
+    mlafuse::Params params;                                                            \
+    if (size != int(sizeof stream + sizeof params)) return "built from other sources"; \
+    memcpy(&stream, bytes, sizeof stream);                                             \
+    memcpy(&params, bytes + sizeof stream, sizeof params);                             \
+    return mlafuse::name(params, stream);                                              \
+  }
