@@ -78,5 +78,5 @@ def test_links(page):
 def test_every_setting_and_fusion_is_documented():
     settings = PAGES[ROOT / "docs/settings.md"]
     assert all(f"`MLAFUSE_{name.upper()}`" in settings for name in vars(Settings()))
-    hosts = PAGES[ROOT / "docs/vllm.md"] + PAGES[ROOT / "docs/sglang.md"]
-    assert all(f"`{fusion}`" in hosts for fusion in Fusion)
+    models = PAGES[ROOT / "docs/models.md"]
+    assert all(f"`{fusion}`" in models for fusion in Fusion)

@@ -1,4 +1,4 @@
-// A small decode batch's whole prologue, projections included. docs/projections.md has the design.
+// A small decode batch's whole prologue, projections included. docs/architecture.md has its design.
 //
 // The first kernel calls pdl_launch_dependents only after its own pdl_wait. So when a later kernel
 // starts, all work before the op is complete, and it may read anything but the op's own results.

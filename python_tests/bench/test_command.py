@@ -81,7 +81,7 @@ def test_the_peer_in_pytorch_does_the_work_that_we_do(layout, tokens):
     for steps in (Ours(work), Compiled(work)):
         torch.manual_seed(0)
         given = Inputs(work, tokens)
-        assert given.latents.any() and given.gains and given.rotary and given.slots.all()
+        assert given.latents.any() and given.norm_weights and given.rotary and given.slots.all()
         with torch.compiler.set_stance("force_eager"):
             steps.rope_store(given)
             caches.append(torch.cat(read_cache(given.cache, layout, 512), 1))

@@ -177,7 +177,7 @@ def test_each_batch_of_the_projections_meets_each_entry_layout_and_table(census)
     calls = calls_of("decode_prologue")
     for tokens in (each for each in BATCHES if each <= MAX_TOKENS):
         own = [each for each in calls if len(each.x) == tokens]
-        assert {each.a.gain is None for each in own} == {False, True}
+        assert {each.a.norm_weight is None for each in own} == {False, True}
         assert {each.rest.decode.w_uk.stride(2) == 1 for each in own} == {False, True}
         assert {each.rest.rotary.table.dtype for each in own} == {BF16, torch.float32}
     assert {each.rest.decode.out.dtype for each in calls} == {BF16, FP8}
@@ -199,7 +199,7 @@ def test_each_back_end_both_multiplies_by_w_uk_and_leaves_it_to_a_gemm(census):
 
 
 def test_the_gather_passes_the_rows_that_its_grid_takes_at_once(census):
-    """That switch is on the device. A block has eight teams, and there are 528."""
+    """That switch is on the device. A block has eight warps, and there are 528."""
     calls = calls_of("gather_kv")
     sizes = [(int(each.starts[-1]), each.cache[..., 0].numel()) for each in calls]
     assert len({(live > 8 * 528, live >= slots) for live, slots in sizes}) == 4

@@ -108,7 +108,7 @@ def test_batches(device, by_reference, tokens, decodes):
 @pytest.mark.parametrize(
     ("shape", "tokens", "layout"),
     [
-        ((130, 32, 64, 16), 75, "fp8"),  # a block takes three rounds, and one team has columns
+        ((130, 32, 64, 16), 75, "fp8"),  # a block takes three rounds, and one warp has columns
         ((65, 160, 32, 16), 9, "16-bit"),
         ((130, 32, 160, 16), 41, "16-bit"),
     ],

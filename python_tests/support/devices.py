@@ -38,7 +38,7 @@ def emulated(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def wave64(tmp_path_factory):
-    """As on AMD's data-centre GPUs: two teams to a wave, and no matrix instruction."""
+    """As on AMD's data-centre GPUs: two warps to a wave, and no matrix instruction."""
     return _emulation(tmp_path_factory, "-DEMULATED_WAVE=64")
 
 

@@ -50,8 +50,8 @@ def _keys_and_query(
     weights: tuple[Tensor, Tensor | None],
     *tensors: Tensor,
 ) -> tuple[Tensor, ...]:
-    (query, latent, rope), (gain, w_uk) = tensors, weights
-    latent = reference.rms_norm(latent, gain, EPS, latent.dtype)
+    (query, latent, rope), (norm_weight, w_uk) = tensors, weights
+    latent = reference.rms_norm(latent, norm_weight, EPS, latent.dtype)
     rope = rotate(rope[:, None], rotary)[:, 0]
     _store(work.layout, *target, latent, rope)
     nope, turning = query.tensor_split([work.shape.qk_nope_head_dim], -1)
@@ -71,14 +71,16 @@ def _gather(cache: Tensor, slots: Tensor, out: Tensor) -> None:
 
 
 def _indexer(fp8: torch.dtype, rotary: Rotary, slots: Tensor, *tensors: Tensor) -> object:
-    query, key, weights, gain, bias, values, scales = tensors
+    query, key, weights, norm_weight, bias, values, scales = tensors
 
     def prepared(heads: Tensor) -> tuple[Tensor, Tensor]:
         turning, rest = heads.float().tensor_split([ROPE_WIDTH], -1)
         rotated = torch.cat([rotate(turning, rotary), rest], -1)
         return _quantised(rotated.flatten(1), WIDTH, fp8)
 
-    key, key_scales = prepared(torch.layer_norm(key.float(), (WIDTH,), gain, bias, EPS)[:, None])
+    key, key_scales = prepared(
+        torch.layer_norm(key.float(), (WIDTH,), norm_weight, bias, EPS)[:, None]
+    )
     values[slots // PAGE, slots % PAGE] = key
     scales[slots // PAGE, slots % PAGE] = key_scales[:, 0]
     query, query_scales = prepared(query)
@@ -113,7 +115,7 @@ class Compiled(Steps):
         self._store(self.work.layout, given.cache.flatten(0, 1), given.slots, latent, rope)
 
     def keys_and_query(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> object:
-        weights = given.gains[1], given.w_uk if given.decodes else None
+        weights = given.norm_weights[1], given.w_uk if given.decodes else None
         rotary, target = Rotary(*given.rotary, False), (given.cache.flatten(0, 1), given.slots)
         return self._keys_and_query(self.work, rotary, target, weights, query, latent, rope)
 

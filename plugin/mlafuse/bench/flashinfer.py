@@ -37,7 +37,13 @@ class FlashInfer(Steps):
         absorbed = torch.bmm(nope.transpose(0, 1), given.w_uk).transpose(0, 1)
         positions, table = given.rotary
         return flashinfer.rope.rope_quantize_fp8_append_paged_kv_cache(
-            *(turning, rope, absorbed, self.norm(latent, given.gains[1]), None, table, positions),
+            turning,
+            rope,
+            absorbed,
+            self.norm(latent, given.norm_weights[1]),
+            None,
+            table,
+            positions,
             given.cache.split(given.widths[1:], -1),
             *given.page_table,
             is_neox=False,

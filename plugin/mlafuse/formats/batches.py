@@ -12,5 +12,5 @@ BATCHES: tuple[int, ...] = (
     13,  # From 9 to 16 they multiply two.
     23,  # From 17 the separate ops serve. Under 32, swap_ab has its other quantiser.
     67,  # From 65 to 384, a wide norm takes one block a row. Otherwise it takes a cluster.
-    2048,  # From 768 a store takes a team a token. From 2,048 a narrow norm halves its threads.
+    2048,  # From 768 a store takes a warp a token. From 2,048 a narrow norm halves its threads.
 )

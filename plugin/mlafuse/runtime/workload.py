@@ -64,7 +64,7 @@ class Inputs:
         return [shape.q_lora_rank or 0, shape.kv_lora_rank, shape.qk_rope_head_dim]
 
     @cached_property
-    def gains(self) -> tuple[Tensor, Tensor]:
+    def norm_weights(self) -> tuple[Tensor, Tensor]:
         """The weights of the q norm and the kv norm."""
         return self.random(self.widths[0]), self.random(self.widths[1])
 

@@ -9,9 +9,9 @@ from mlafuse.hardware import Gpu
 from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant
 from mlafuse.runtime.triton.memory import (
     View,
-    await_previous_kernel,
     divide,
     offset_of,
+    pdl_wait,
     row,
     vectors,
 )
@@ -35,7 +35,7 @@ def concat_k_kernel(
     shared = rope.data - nope.data + offset_of(rope, tl.int16, token) - 2 * NOPE
     offset = tl.where(column < NOPE, offset_of(nope, tl.int16, token, head), shared)
     source = vectors(nope.data, offset + 2 * column, tl.int16)
-    await_previous_kernel(SM)
+    pdl_wait(SM)
     values = tl.load(source + lane, head < heads)
     tl.store(row(out, tl.int16, token) + index * 8 + lane, values, head < heads)
 

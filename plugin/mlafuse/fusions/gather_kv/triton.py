@@ -13,10 +13,10 @@ from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant, element
 from mlafuse.runtime.triton.memory import (
     Indices,
     View,
-    await_previous_kernel,
     divide,
     entry,
     lookup,
+    pdl_wait,
     row,
 )
 from mlafuse.runtime.triton.quantise import from_fp8
@@ -66,7 +66,7 @@ def gather_kv_kernel(
     T: tl.constexpr, FNUZ: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
 ) -> None:
     # fmt: on
-    await_previous_kernel(SM)
+    pdl_wait(SM)
     capacity, live = pages.to(tl.int64) * page_size, lookup(starts, starts.length - 1)
     count, first = tl.minimum(live, capacity), tl.program_id(0).to(tl.int64) * _ROWS
     while first < count:

@@ -22,9 +22,14 @@ class Ours(Steps):
     """mlafuse."""
 
     def indexer(self, given: Inputs) -> object:
-        query, key, weights, gain, bias, table, cache = given.index
+        query, key, weights, norm_weight, bias, table, cache = given.index
         return op.indexer(
-            *(query, key, weights, gain, bias, EPS),
+            query,
+            key,
+            weights,
+            norm_weight=norm_weight,
+            norm_bias=bias,
+            eps=EPS,
             softmax_scale=WIDTH**-0.5,
             positions=given.rotary[0],
             cos_sin=table,

@@ -1,4 +1,4 @@
-"""The indexer of sparse attention in one launch, as in csrc/indexer.cuh.
+"""The indexer of sparse attention in one launch, as in csrc/indexer.
 
 Programs take keys or queries, or clear the selection. Heads are held as four matrices: the two of
 their RoPE part, and the same columns of the rest.
@@ -17,15 +17,15 @@ from mlafuse.runtime.triton.memory import (
     Indices,
     View,
     aligned,
-    await_previous_kernel,
     divide,
     lookup,
     offset_of,
+    pdl_wait,
     pointer,
     row,
     vectors,
 )
-from mlafuse.runtime.triton.quantise import Quantiser, bits_of, float_of, rounded, widen
+from mlafuse.runtime.triton.quantise import QuantiserParams, bits_of, float_of, rounded, widen
 from mlafuse.runtime.triton.rotary import Rotary, angles, halves, rotate
 
 _WIDTH, _ROPE = tl.constexpr(WIDTH), tl.constexpr(ROPE_WIDTH)
@@ -42,8 +42,8 @@ def _mean(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _affine(x: tl.tensor, weight: tl.tensor, bias: tl.tensor, column: tl.tensor) -> tl.tensor:
     column = tl.broadcast_to(column, x.shape)
-    gain = tl.load(vectors(weight, 0, tl.float32) + column)
-    return x * gain + tl.load(vectors(bias, 0, tl.float32) + column)
+    norm_weight = tl.load(vectors(weight, 0, tl.float32) + column)
+    return x * norm_weight + tl.load(vectors(bias, 0, tl.float32) + column)
 
 
 @triton.jit
@@ -63,7 +63,7 @@ def _hadamard(x: tl.tensor, T: tl.constexpr, SM: tl.constexpr) -> tl.tensor:
 def indexer_kernel(
     query: View, key: View, weights: View, query_out: View, weights_out: View, pages: View,
     selection: View, norm_weight: tl.int64, norm_bias: tl.int64, slots: Indices,
-    positions: Indices, table: View, rotary: Rotary, q: Quantiser,
+    positions: Indices, table: View, rotary: Rotary, q: QuantiserParams,
     epsilon: tl.float32, softmax_scale: tl.float32, head_scale: tl.float32,
     tokens: tl.int32, heads: tl.int32, selected: tl.int32, capacity: tl.int32, block_size: tl.int32,
     float_weights: tl.int32, hadamard: tl.int32, fp16: tl.int32,
@@ -73,7 +73,7 @@ def indexer_kernel(
     program = tl.program_id(0)
     queries = program - tl.where(pages.data != 0, tl.cdiv(tokens, _HEADS), 0)
     cleared = queries - tl.cdiv(tokens * heads, _HEADS)
-    await_previous_kernel(SM)
+    pdl_wait(SM)
     if cleared >= 0:
         for start in range(0, selected, _CLEARED):
             at = start + tl.arange(0, _CLEARED)
@@ -117,7 +117,7 @@ def indexer_kernel(
         b, d = _hadamard(b + d, T, SM), _hadamard(b - d, T, SM)
     largest = tl.maximum(tl.maximum(tl.abs(a), tl.abs(b)), tl.maximum(tl.abs(c), tl.abs(d)))
     if HADAMARD:  # then the keys' scales are never powers of two
-        q = Quantiser(q[0], q[1], q[2], q[3], q[4], tl.where(is_key, 0, q.power_of_two))
+        q = QuantiserParams(q[0], q[1], q[2], q[3], q[4], tl.where(is_key, 0, q.power_of_two))
     scale, inverse = quantise.scale_for(q, tl.max(largest, 1, keep_dims=True), SM)
 
     if is_key:

@@ -34,7 +34,7 @@ class Steps(Contender):
 
     def q_norm(self, given: Inputs) -> object:
         """Norm and quantiser of the query's latent."""
-        return self.norm_quant(given.latents[:, : given.widths[0]], given.gains[0])
+        return self.norm_quant(given.latents[:, : given.widths[0]], given.norm_weights[0])
 
 
 class Ours(Steps):

@@ -19,16 +19,16 @@ from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant, element
 from mlafuse.runtime.triton.memory import (
     View,
     aligned,
-    await_previous_kernel,
     entry,
     offset_of,
+    pdl_launch_dependents,
+    pdl_wait,
     pointer,
     read_scale,
-    release_next_kernel,
     row,
     vectors,
 )
-from mlafuse.runtime.triton.quantise import Quantiser, bits_of, narrow, reciprocal, widen
+from mlafuse.runtime.triton.quantise import QuantiserParams, bits_of, narrow, reciprocal, widen
 
 _PACKED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.PACKED])
 _SWIZZLED = tl.constexpr(SCALE_LAYOUTS[ScaleLayout.SWIZZLED])
@@ -75,7 +75,7 @@ def _store_codes(
 @triton.jit
 def norm_quant_kernel(
     x: View, residual: View, total: View, normed: View, quantised: View, scales: View,
-    weight: tl.int64, global_scale: tl.int64, q: Quantiser, epsilon: tl.float32,
+    weight: tl.int64, global_scale: tl.int64, q: QuantiserParams, epsilon: tl.float32,
     tokens: tl.int32, width: tl.int32, scaling: tl.int32, layout: tl.int32,
     float_weight: tl.int32, fp16: tl.int32,
     T: tl.constexpr, QUANT: tl.constexpr, FNUZ: tl.constexpr, WIDTH: tl.constexpr,
@@ -91,7 +91,7 @@ def norm_quant_kernel(
     # A scale is stored from the first of its group's lanes. Addressed as a column, it would take
     # a trip through shared memory to some other thread.
     lane = tl.arange(0, STEP // 8)[None, :]
-    await_previous_kernel(SM)
+    pdl_wait(SM)
     if MICROSCALED:  # noqa: SIM102  (only the inner test is left for run time)
         if token >= tokens:  # a row that pads the swizzled scales
             _store_codes(scales, layout, token, group, lane, group * 0, WIDTH // SPAN)
@@ -107,9 +107,9 @@ def norm_quant_kernel(
         addends += (tl.load(row(residual, T, token) + column, inside & (residual.data != 0), 0.0),)
     given = read_scale(scales.data if QUANT == "fp8-static" else global_scale)
     if float_weight:
-        gains = _read(vectors(weight, 0, tl.float32), columns, masks, SM)
+        norm_weights = _read(vectors(weight, 0, tl.float32), columns, masks, SM)
     else:
-        gains = _read(vectors(weight, 0, T), columns, masks, SM)
+        norm_weights = _read(vectors(weight, 0, T), columns, masks, SM)
 
     # The norm is (x * weight) * inverse_rms. Rounding keeps order, so the largest magnitude can be
     # found before the second factor is known, and one barrier serves both reductions.
@@ -118,7 +118,7 @@ def norm_quant_kernel(
     for part in tl.static_range(PARTS):
         added = tl.fma(widen(addends[part], SM), sign, widen(values[part], SM))
         tl.store(row(total, T, token) + columns[part], added.to(T), masks[part] & (total.data != 0))
-        weighted += (added * gains[part],)
+        weighted += (added * norm_weights[part],)
         squares = added * added if part == 0 else tl.fma(added, added, squares)
         # As an integer, NaN is the largest magnitude. A maximum of floats passes over it.
         magnitude = bits_of(weighted[part]) & 0x7FFFFFFF if MICROSCALED else tl.abs(weighted[part])
@@ -133,7 +133,7 @@ def norm_quant_kernel(
     inverse_rms = tl.rsqrt(tl.fma(squares, 1 / WIDTH, epsilon))
     largest = (largest * inverse_rms).to(T).to(tl.float32)
 
-    q = Quantiser(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
+    q = QuantiserParams(q[0], q[1], q[2], q[3], tl.full((), ARITHMETIC, tl.int32), q[5])
     if QUANT == "nvfp4":
         code, inverse = quantise.nvfp4_scale(largest, given, SM)
     elif MICROSCALED:
@@ -142,7 +142,7 @@ def norm_quant_kernel(
         inverse = reciprocal(given, SM)
     else:
         scale, inverse = quantise.scale_for(q, largest, SM)
-    release_next_kernel(SM)
+    pdl_launch_dependents(SM)
 
     for part in tl.static_range(PARTS):
         column, inside = columns[part], masks[part]
@@ -181,9 +181,9 @@ def _choose(p: Any, gpu: Gpu) -> Choice:
     parts = min(_PARTS, span // 8)
     fnuz = bool(p.q.fnuz) and quant != Quant.NONE
     fixed = element(p.fp16), quant.value, fnuz, p.width, groups, span, parts
-    teams = min(max(block // (_PARTS * 256), 1), 32)
+    warps = min(max(block // (_PARTS * 256), 1), 32)
     others = _SWAP_AB if quant.group_size and p.q.arithmetic in _SWAP_AB else ()
-    variant, *siblings = (Variant((*fixed, each), teams) for each in (p.q.arithmetic, *others))
+    variant, *siblings = (Variant((*fixed, each), warps) for each in (p.q.arithmetic, *others))
     rows = p.tokens + (-p.tokens % SWIZZLE_ROWS if p.layout == _SWIZZLED.value else 0)
     return Choice(rows, variant, tuple(siblings))
 

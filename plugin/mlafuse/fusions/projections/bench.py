@@ -28,7 +28,7 @@ class Steps(rope_store_bench.Steps):
         source = self.norm_quant(*given.hidden)
         q_latent, latent, rope = project(source, given.projections[0]).split(given.widths, 1)
         if self.work.shape.q_lora_rank:
-            source = self.norm_quant(q_latent, given.gains[0])
+            source = self.norm_quant(q_latent, given.norm_weights[0])
         query = project(source, given.projections[1]).view(given.query.shape)
         return self.keys_and_query(given, query, latent, rope)
 
@@ -39,11 +39,11 @@ class Ours(Steps, rope_store_bench.Ours):
     def prologue(self, given: Inputs) -> object:
         if not self.work.projects or given.tokens > MAX_TOKENS:
             return super().prologue(given)
-        (x, gain, residual), options = given.hidden, self._options(given)
+        (x, norm_weight, residual), options = given.hidden, self._options(given)
         pairs = zip(given.projections, given.weight_scales, strict=True)
         a, q_b = ((weight, scales, self.work.quant) for weight, scales in pairs)
-        q_norm, kv_norm = ((each, EPS) for each in given.gains)
+        q_norm, kv_norm = ((each, EPS) for each in given.norm_weights)
         op.decode_prologue(
-            x, a, q_norm, q_b, kv_norm, input_norm=(gain, EPS), residual=residual, **options
+            x, a, q_norm, q_b, kv_norm, input_norm=(norm_weight, EPS), residual=residual, **options
         )
         return options

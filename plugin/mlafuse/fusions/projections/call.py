@@ -14,9 +14,9 @@ from mlafuse.runtime.quantiser import FP8_DTYPES, Quantiser, for_activation
 
 
 class Stage(NamedTuple):
-    """An optional RMSNorm by `gain`, copied to `normed`; quantisation as `form`; a projection."""
+    """An optional RMSNorm, copied to `normed`; then quantisation as `form`; then a projection."""
 
-    gain: Tensor | None
+    norm_weight: Tensor | None
     eps: float
     normed: Tensor | None
     form: Activation
@@ -55,8 +55,8 @@ def check_stage(stage: Stage, x: Tensor, rows: int, names: tuple[str, str, str])
     """Vet a stage that makes `rows` values of each row of `x`. `names`: norm, copy, projection."""
     (norm, copy, name), quant = names, stage.form.quant
     width, dtype, device = x.shape[1], (x.dtype,), x.device
-    if stage.gain is not None:
-        expect(norm, stage.gain, (width,), dtype, device)
+    if stage.norm_weight is not None:
+        expect(norm, stage.norm_weight, (width,), dtype, device)
         checks.epsilon(norm, stage.eps, noun="an epsilon")
     if stage.normed is not None:
         expect(copy, stage.normed, x.shape, dtype, device)

@@ -19,7 +19,7 @@ _TAIL = struct.Struct("P3i0P")
 def _input(stage: Stage, name: str, rows: bytes) -> bytes:
     return _INPUT.pack(
         rows + pack.view(f"the copy of {name}", stage.normed),
-        pack.aligned_address(name, stage.gain),
+        pack.aligned_address(name, stage.norm_weight),
         pack.quantiser(stage.quantiser),
         stage.eps,
         stage.form.quant == Quant.FP8_TOKEN,

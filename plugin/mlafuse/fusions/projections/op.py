@@ -105,19 +105,19 @@ def _decode_prologue(
     real: bool,
     x: Tensor,
     residual: Tensor | None,
-    input_gain: Tensor | None,
+    input_norm_weight: Tensor | None,
     input_eps: float,
     normed_out: Tensor | None,
     a_weight: Tensor,
     a_scale: Tensor | None,
     a_form: str,
-    q_gain: Tensor,
+    q_norm_weight: Tensor,
     q_eps: float,
     q_latent_out: Tensor | None,
     q_weight: Tensor,
     q_scale: Tensor | None,
     q_form: str,
-    kv_gain: Tensor,
+    kv_norm_weight: Tensor,
     kv_eps: float,
     positions: Tensor,
     cos_sin: Tensor | None,
@@ -138,15 +138,15 @@ def _decode_prologue(
 ) -> Tensor:
     device, dtype = x.device, (x.dtype,)
     checks.expect("x", x, ("tokens", "hidden"), _HALVES, device)
-    checks.expect("q_norm", q_gain, ("q_latent",), dtype, device)
+    checks.expect("q_norm", q_norm_weight, ("q_latent",), dtype, device)
     checks.expect("w_uk", w_uk, ("heads", "nope", "latent"), dtype, device, dense=False)
-    tokens, q_width, (heads, nope, width) = x.shape[0], q_gain.shape[0], w_uk.shape
-    checks.expect("kv_norm", kv_gain, (width,), dtype, device)
+    tokens, q_width, (heads, nope, width) = x.shape[0], q_norm_weight.shape[0], w_uk.shape
+    checks.expect("kv_norm", kv_norm_weight, (width,), dtype, device)
     checks.epsilon("kv_norm", kv_eps, noun="an epsilon")
     if decode_query.dim() != 3 or decode_query.shape[2] < width or not heads:
         wanted = f"shape [decodes, heads, {width} + rope], with one head or more"
         raise checks.mismatch("decode_query", wanted, list(decode_query.shape))
-    if input_gain is None and not (residual is None and normed_out is None):
+    if input_norm_weight is None and not (residual is None and normed_out is None):
         raise checks.mismatch("input_norm", "a norm, since residual or normed_out is given", None)
     if residual is not None:
         checks.expect("residual", residual, x.shape, dtype, device)
@@ -158,8 +158,8 @@ def _decode_prologue(
     latents = scratch[: tokens * rows].view(tokens, rows)
     q_latent, latent, rope = latents.split_with_sizes((q_width, width, rope_width), 1)
     forms = _form("a_proj", a_form, tokens), _form("q_b_proj", q_form, tokens)
-    a = Stage(input_gain, input_eps, normed_out, forms[0], a_weight, a_scale)
-    q_b = Stage(q_gain, q_eps, q_latent_out, forms[1], q_weight, q_scale)
+    a = Stage(input_norm_weight, input_eps, normed_out, forms[0], a_weight, a_scale)
+    q_b = Stage(q_norm_weight, q_eps, q_latent_out, forms[1], q_weight, q_scale)
     check_stage(a, x, rows, ("input_norm", "normed_out", "a_proj"))
     check_stage(q_b, q_latent, heads * head_width, ("q_norm", "q_latent_out", "q_b_proj"))
     store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
@@ -170,7 +170,7 @@ def _decode_prologue(
         latent=latent,
         rope=rope,
         store=store,
-        weight=kv_gain,
+        weight=kv_norm_weight,
         eps=kv_eps,
         rotary=rotary,
         query=query,
@@ -188,10 +188,10 @@ def _decode_prologue(
 
 # It returns its scratch memory, so that a replayed launch allocates that anew.
 registry.define(
-    "decode_prologue(Tensor x, Tensor(a!)? residual, Tensor? input_gain, float input_eps,"
-    " Tensor(b!)? normed_out, Tensor a_weight, Tensor? a_scale, str a_form, Tensor q_gain,"
+    "decode_prologue(Tensor x, Tensor(a!)? residual, Tensor? input_norm_weight, float input_eps,"
+    " Tensor(b!)? normed_out, Tensor a_weight, Tensor? a_scale, str a_form, Tensor q_norm_weight,"
     " float q_eps, Tensor(c!)? q_latent_out, Tensor q_weight, Tensor? q_scale, str q_form,"
-    " Tensor kv_gain, float kv_eps, Tensor positions, Tensor? cos_sin, bool neox,"
+    " Tensor kv_norm_weight, float kv_eps, Tensor positions, Tensor? cos_sin, bool neox,"
     " Tensor(d!)? cache, Tensor? slots, str layout, Tensor? scale, bool ue8m0, bool fast_math,"
     " int[] ownership, Tensor(e!)? latent_out, Tensor(f!)? rope_out, bool round_latent,"
     " Tensor w_uk, Tensor(g!) decode_query, Tensor? query_scale) -> Tensor",

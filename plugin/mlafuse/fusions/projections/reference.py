@@ -9,8 +9,8 @@ from mlafuse.runtime import reference
 
 
 def _normed(x: Tensor, stage: Stage, like: Tensor) -> Tensor:
-    if stage.gain is not None:
-        x = reference.rms_norm(x, stage.gain, stage.eps, like.dtype)
+    if stage.norm_weight is not None:
+        x = reference.rms_norm(x, stage.norm_weight, stage.eps, like.dtype)
     if stage.normed is not None:
         stage.normed.copy_(x)
     return x

@@ -34,7 +34,7 @@ class Steps(norm_quant_bench.Steps):
     def keys_and_query(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> object:
         """Everything between the projections and attention."""
         nope, rotated = query.tensor_split([self.work.shape.qk_nope_head_dim], -1)
-        latent = self.norm(latent, given.gains[1])
+        latent = self.norm(latent, given.norm_weights[1])
         self.rotate_and_store(given, rotated, latent, rope)
         if not given.decodes:
             return latent
@@ -56,7 +56,7 @@ class Ours(Steps, norm_quant_bench.Ours):
 
     def keys_and_query(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> object:
         options = self._options(given)
-        op.rope_store(query, latent, rope, given.gains[1], EPS, **options)
+        op.rope_store(query, latent, rope, given.norm_weights[1], EPS, **options)
         return options
 
     def _options(self, given: Inputs) -> dict[str, Any]:

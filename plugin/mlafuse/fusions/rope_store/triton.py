@@ -1,4 +1,4 @@
-"""Everything between the projections and attention in one launch, as in csrc/rope_store.cuh.
+"""Everything between the projections and attention in one launch, as in csrc/rope_store.
 
 Programs take one of four independent roles: the absorbed query, latents, the keys' RoPE part and
 the queries' RoPE part.
@@ -20,15 +20,15 @@ from mlafuse.runtime.triton.memory import (
     Indices,
     View,
     aligned,
-    await_previous_kernel,
     divide,
     lookup,
     offset_of,
+    pdl_wait,
     read_scale,
     row,
     vectors,
 )
-from mlafuse.runtime.triton.quantise import Quantiser, reciprocal
+from mlafuse.runtime.triton.quantise import QuantiserParams, reciprocal
 from mlafuse.runtime.triton.rotary import Rotary, angles, halves, rotate
 
 _PLAIN = tl.constexpr(LAYOUTS.index(CacheLayout.PLAIN))
@@ -80,7 +80,7 @@ def _cache_row(rows: View, cache: Cache, slot: tl.tensor) -> tl.tensor:
 @triton.jit
 def _write_latents(
     program: tl.tensor, tokens: tl.tensor, latent: View, latent_out: View, weight: tl.tensor,
-    rows: View, slots: Indices, cache_scale: tl.tensor, q: Quantiser, cache: Cache,
+    rows: View, slots: Indices, cache_scale: tl.tensor, q: QuantiserParams, cache: Cache,
     epsilon: tl.tensor, round_latent: tl.tensor,
     T: tl.constexpr, WIDTH: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr,
 ) -> None:
@@ -88,12 +88,13 @@ def _write_latents(
     # A latent is read in parts, each of which one warp holds, so that no sum crosses warps.
     PARTS: tl.constexpr = (WIDTH + _PART - 1) // _PART
     index, lane = program * _LATENTS + tl.arange(0, _LATENTS), tl.arange(0, _PART)[None, :]
-    token, parts, gains = index[:, None], (), ()
+    token, parts, norm_weights = index[:, None], (), ()
     for part in tl.static_range(PARTS):
         column = lane + part * _PART
         inside = (token < tokens) & (column < WIDTH)
         parts += (tl.load(row(latent, T, token) + column, inside, 0.0),)
-        gains += (tl.load(vectors(weight, token * 0, T) + column, inside & (weight != 0), 0.0),)
+        loaded = tl.load(vectors(weight, token * 0, T) + column, inside & (weight != 0), 0.0)
+        norm_weights += (loaded,)
     slot, scale = lookup(slots, index)[:, None], read_scale(cache_scale)
     squares = tl.zeros((_LATENTS, _PART), tl.float32)
     for part in tl.static_range(PARTS):
@@ -105,7 +106,7 @@ def _write_latents(
         column, narrow = lane + part * _PART, parts[part]
         inside, values = (token < tokens) & (column < WIDTH), narrow.to(tl.float32)
         if weight != 0:
-            values = values * inverse_rms * gains[part].to(tl.float32)
+            values = values * inverse_rms * norm_weights[part].to(tl.float32)
             narrow = values.to(T)
             if round_latent:
                 values = narrow.to(tl.float32)
@@ -145,7 +146,7 @@ def _read_rotated(
 @triton.jit
 def _write_key_ropes(
     index: tl.tensor, pair: tl.tensor, tokens: tl.tensor, rope: View, rope_out: View,
-    rows: View, slots: Indices, cache_scale: tl.tensor, q: Quantiser, cache: Cache,
+    rows: View, slots: Indices, cache_scale: tl.tensor, q: QuantiserParams, cache: Cache,
     positions: Indices, table: View, rotary: Rotary,
     T: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, FNUZ: tl.constexpr, SM: tl.constexpr,
 ) -> None:
@@ -241,7 +242,7 @@ def _absorb(
 @triton.jit
 def rope_store_kernel(
     latent: View, rope: View, latent_out: View, rope_out: View, weight: tl.int64,
-    rows: View, slots: Indices, cache_scale: tl.int64, q: Quantiser, cache: Cache,
+    rows: View, slots: Indices, cache_scale: tl.int64, q: QuantiserParams, cache: Cache,
     epsilon: tl.float32, width: tl.int32, round_latent: tl.int32,
     query: View, up: View, product: View, out: View, queries: Queries,
     positions: Indices, table: View, rotary: Rotary, tokens: tl.int32, fp16: tl.int32,
@@ -256,7 +257,7 @@ def rope_store_kernel(
     keys = latents - tl.cdiv(tokens, _LATENTS)
     heads = keys - tl.cdiv(tokens, HEADS)
     index, pair = tl.arange(0, HEADS), tl.arange(0, HALF)[None, :]
-    await_previous_kernel(SM)
+    pdl_wait(SM)
     if latents < 0:
         _absorb(
             program, query, up, product, out, queries, T, WIDTH, NOPE, BY_COLUMN, QUERY_FNUZ, SM

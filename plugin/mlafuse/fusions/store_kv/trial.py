@@ -20,7 +20,7 @@ from mlafuse.runtime.trial import DEEPSEEK, DTYPES, Trial
 def try_store_kv(scratch: Scratch, shape: MlaShape, layout: CacheLayout) -> list[Tensor]:
     """A store in which some slots are reserved, or another rank's."""
     width, rope = shape.kv_lora_rank, shape.qk_rope_head_dim
-    # The large batch leaves its last block short of a team.
+    # The large batch leaves its last block short of a warp.
     tokens = BATCHES[-1] - 1 if scratch.full else 7
     cache = empty_cache(layout, tokens + 1, 1, width, rope, scratch.dtype, scratch.fp8)
     cache, keys = cache.to(scratch.device), scratch.random(tokens, width + rope)

@@ -2,7 +2,7 @@
 
 A scope is "cuda" or "rocm", "sparse", the name of an attention back end, or the name of a class or
 GEMM that the model is made of. Names that SGLang lacks must stay absent, as an override there would
-be passed by. After a change here, record each release again: see docs/extending.md.
+be passed by. After a change, record each release again: see docs/architecture.md.
 """
 
 from collections.abc import Iterator

@@ -47,8 +47,8 @@ class Separate(Steps):
         return keys
 
     def indexer(self, given: Inputs) -> object:
-        query, key, weights, gain, bias, table, cache = given.index
-        key = torch.layer_norm(key.float(), (WIDTH,), gain, bias, EPS).to(key.dtype)
+        query, key, weights, norm_weight, bias, table, cache = given.index
+        key = torch.layer_norm(key.float(), (WIDTH,), norm_weight, bias, EPS).to(key.dtype)
         kernels.rotary_embedding(given.rotary[0], query, key[:, None], WIDTH, table, True)
         kernels.indexer_k_quant_and_cache(key, cache, given.slots, WIDTH, "ue8m0")
         values, scales = per_token_group_quant_fp8(query.flatten(1), WIDTH, use_ue8m0=True)

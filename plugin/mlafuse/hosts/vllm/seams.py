@@ -2,7 +2,7 @@
 
 A scope is the name of a class that the model is made of. "hooked" before it says that norms hand
 their readers something other than a tensor. Names that vLLM lacks must stay absent, as an override
-there would be passed by. After a change here, record each release again: see docs/extending.md.
+there would be passed by. After a change, record each release again: see docs/architecture.md.
 """
 
 from collections.abc import Iterator

@@ -29,7 +29,7 @@ class Variant(NamedTuple):
     """One compilation of a kernel. `constants` are its constexprs in order, but for the last."""
 
     constants: tuple[Any, ...]
-    teams: int  # of 32 threads, whatever the width of a wave
+    warps: int  # of 32 threads, whatever the width of a wave
 
 
 class Choice(NamedTuple):
@@ -113,7 +113,7 @@ class Launcher:
         assert gpu.wave_width
         # No fused multiply-add unless the source asks for one, as in setup.py.
         options = {"enable_fp_fusion": False, "num_stages": 1}
-        options["num_warps"] = max(32 * variant.teams // gpu.wave_width, 1)
+        options["num_warps"] = max(32 * variant.warps // gpu.wave_width, 1)
         if gpu.capability:
             target = GPUTarget("cuda", gpu.capability, gpu.wave_width)
             options["launch_pdl"] = gpu.capability >= 90

@@ -1,4 +1,4 @@
-"""Strided tensors and the order of kernels, as in csrc/vector.cuh and csrc/platform.cuh."""
+"""Strided tensors and the order of kernels, as in csrc/common."""
 
 from typing import NamedTuple
 
@@ -85,14 +85,14 @@ def divide(index: tl.tensor, by: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def await_previous_kernel(SM: tl.constexpr) -> None:
+def pdl_wait(SM: tl.constexpr) -> None:
     """No kernel reads or writes memory before this."""
     if SM >= 90:
         gdc_wait()
 
 
 @triton.jit
-def release_next_kernel(SM: tl.constexpr) -> None:
-    """Call it only just before the last stores: see csrc/platform.cuh."""
+def pdl_launch_dependents(SM: tl.constexpr) -> None:
+    """Call it only just before the last stores: see csrc/common/platform.cuh."""
     if SM >= 90:
         gdc_launch_dependents()

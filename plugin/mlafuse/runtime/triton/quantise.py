@@ -1,4 +1,4 @@
-"""FP8 and FP4 encoding and the scale rules, as in csrc/fp8.cuh and csrc/microscaling.cuh."""
+"""FP8 and FP4 encoding and the scale rules, as in csrc/common."""
 
 from typing import NamedTuple
 
@@ -14,8 +14,8 @@ _FAST_RECIPROCAL = tl.constexpr(Arithmetic.FAST_RECIPROCAL.value)
 _FAST_MULTIPLIER = tl.constexpr(Arithmetic.FAST_MULTIPLIER.value)
 
 
-class Quantiser(NamedTuple):
-    """As ops/quantiser.py has it."""
+class QuantiserParams(NamedTuple):
+    """The fields of a Quantiser, as a kernel receives them."""
 
     limit: tl.float32
     fnuz: tl.int32
@@ -127,13 +127,13 @@ def from_fp8(codes: tl.tensor, FNUZ: tl.constexpr, SM: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _floored(q: Quantiser, scale: tl.tensor) -> tl.tensor:
+def _floored(q: QuantiserParams, scale: tl.tensor) -> tl.tensor:
     bits = bits_of(tl.maximum(scale, q.scale_floor))
     return float_of(tl.where(q.power_of_two != 0, (bits + 0x7FFFFF) & 0x7F800000, bits))
 
 
 @triton.jit
-def scale_for(q: Quantiser, magnitude: tl.tensor, SM: tl.constexpr) -> tl.tensor:
+def scale_for(q: QuantiserParams, magnitude: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """The scale for a largest magnitude, and what values are multiplied by."""
     magnitude = tl.minimum(tl.maximum(magnitude, q.magnitude_floor), _LARGEST)
     inverse_limit = reciprocal(q.limit, SM)
@@ -153,7 +153,7 @@ def scale_for(q: Quantiser, magnitude: tl.tensor, SM: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def encode(
-    q: Quantiser,
+    q: QuantiserParams,
     x: tl.tensor,
     scale: tl.tensor,
     inverse: tl.tensor,

@@ -1,4 +1,4 @@
-"""RoPE, as in csrc/rotary.cuh.
+"""RoPE, as in csrc/common/rotary.cuh.
 
 A head is read as two matrices of half its width. In either style, the same eight columns of both
 hold eight whole pairs, so no value leaves its thread.

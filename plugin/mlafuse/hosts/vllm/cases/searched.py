@@ -36,7 +36,7 @@ class Site:
 
     name: str
     linear: Any
-    gain: Any  # a norm module of that width, which lends its weight
+    lender: Any  # a norm module of that width, which lends its weight
     norm: AllowedNorm
 
 
@@ -45,9 +45,9 @@ def sites(described: describe.Description, plan: Plan, config: Any) -> Iterator[
     if not plan.launch.compiled:
         return
     hidden_size, q_lora_rank = config.model_config.get_hidden_size(), compilation.q_rank(config)
-    gains = {len(it.weight): it for it in described.modules.values() if _is_norm(it)}
+    lenders = {len(it.weight): it for it in described.modules.values() if _is_norm(it)}
     for name, linear in described.modules.items():
-        if not (form := _form(name, linear, plan)) or linear.input_size not in gains:
+        if not (form := _form(name, linear, plan)) or linear.input_size not in lenders:
             continue
         width = linear.input_size
         if norm_refusal(name, width, form.quant.span):
@@ -57,12 +57,12 @@ def sites(described: describe.Description, plan: Plan, config: Any) -> Iterator[
             Fusion.INPUT_NORM_QUANT: width != q_lora_rank or width == hidden_size,
         }
         for fusion in (each for each in fits if fits[each] and each in plan.by_pattern):
-            yield Site(name, linear, gains[width], AllowedNorm(fusion, width, str(form)))
+            yield Site(name, linear, lenders[width], AllowedNorm(fusion, width, str(form)))
     for decoder, each in zip(described.layers, plan.layers, strict=True):
         if each.fusions[Fusion.INPUT_NORM].enabled and _is_norm(decoder.input_layernorm):
-            (reader, *_), gain = describe.input_linears(decoder).values(), decoder.input_layernorm
-            plain = AllowedNorm(Fusion.INPUT_NORM, len(gain.weight), str(Activation(Quant.NONE)))
-            yield Site(reader.prefix, reader, gain, plain)
+            (reader, *_), lender = describe.input_linears(decoder).values(), decoder.input_layernorm
+            plain = AllowedNorm(Fusion.INPUT_NORM, len(lender.weight), str(Activation(Quant.NONE)))
+            yield Site(reader.prefix, reader, lender, plain)
 
 
 def cases(
@@ -111,8 +111,8 @@ def _run(site: Site, batch: Batch) -> Results:
     x, residual = activations(batch.tokens, site.norm.width, batch.like(), seed=0), None
     if site.norm.fusion != Fusion.Q_NORM_QUANT:
         residual = activations(batch.tokens, site.norm.width, x, seed=1)
-    with batch.running([site.gain, site.linear]) as scratch:
-        weight, form = site.gain.weight.data, Activation.parse(site.norm.form)
+    with batch.running([site.lender, site.linear]) as scratch:
+        weight, form = site.lender.weight.data, Activation.parse(site.norm.form)
         if site.norm in compilation.allowed_norms(batch.config):
             quantises = form.quant != Quant.NONE
             emit = norms.emitter(form, [site.linear], [], scratch) if quantises else norms.plain

@@ -16,7 +16,7 @@ from torch import fx
 from mlafuse.formats import Activation, Quant
 from mlafuse.hosts.vllm.passes import norm_quant
 from mlafuse.hosts.vllm.passes.graphs import aten, before_reshapes
-from mlafuse.hosts.vllm.passes.norm_quant import Norm, Quantiser
+from mlafuse.hosts.vllm.passes.norm_quant import Norm, QuantNode
 
 _GEMMS = (aten.mm.default, aten.addmm.default)
 
@@ -32,7 +32,7 @@ def fuse(graph: fx.Graph, norms: Iterable[Norm], host_gemms: Collection[Any]) ->
         and all(user.target in gemms for user in norm.normed.users)
     ]
     plain = Activation(Quant.NONE), torch.float8_e4m3fn, None, lambda *_: None
-    return norm_quant.fuse(graph, fitting, [Quantiser(norm.normed, *plain) for norm in fitting])
+    return norm_quant.fuse(graph, fitting, [QuantNode(norm.normed, *plain) for norm in fitting])
 
 
 def _is_ready(node: fx.Node) -> bool:

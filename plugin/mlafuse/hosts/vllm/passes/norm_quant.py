@@ -42,7 +42,7 @@ class Norm(NamedTuple):
     total: fx.Node | None
 
 
-class Quantiser(NamedTuple):
+class QuantNode(NamedTuple):
     """A quantiser of `x`. `rewire` hands its readers other nodes for the values and scales."""
 
     x: fx.Node
@@ -56,9 +56,9 @@ class Quantiser(NamedTuple):
         return self.form, self.dtype, self.static_scale
 
 
-def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[Quantiser]) -> int:
+def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[QuantNode]) -> int:
     """Rewrite the graph, and return the number of norms fused."""
-    readers: dict[fx.Node, list[Quantiser]] = defaultdict(list)
+    readers: dict[fx.Node, list[QuantNode]] = defaultdict(list)
     for quantiser in quantisers:
         readers[before_reshapes(quantiser.x)].append(quantiser)
     fitting = [
@@ -104,7 +104,7 @@ def is_rows(tensor: torch.Tensor) -> bool:
     return last == 1 and all(isinstance(step, int) and not step % VECTOR for step in steps)
 
 
-def _fits(norm: Norm, quantiser: Quantiser) -> bool:
+def _fits(norm: Norm, quantiser: QuantNode) -> bool:
     x, weight, scale = value(norm.x), value(norm.weight), quantiser.static_scale
     width, addend = x.shape[-1], x if norm.residual is None else value(norm.residual)
     return (
@@ -127,7 +127,7 @@ def _is_scalar(tensor: torch.Tensor) -> bool:
     return tensor.dtype == torch.float32 and all(size == 1 for size in tensor.shape)
 
 
-def _rewrite(graph: fx.Graph, norm: Norm, quantisers: list[Quantiser]) -> fx.Node:
+def _rewrite(graph: fx.Graph, norm: Norm, quantisers: list[QuantNode]) -> fx.Node:
     lead, rows = quantisers[0], (-1, value(norm.x).shape[-1])
     x, residual = norm.x, norm.residual
     # Inductor would reuse a spent addend's memory for the sum, and so must we. Either will do.

@@ -23,7 +23,7 @@ from mlafuse.hosts.vllm.passes.graphs import (
     substitute,
     value,
 )
-from mlafuse.hosts.vllm.passes.norm_quant import Quantiser
+from mlafuse.hosts.vllm.passes.norm_quant import QuantNode
 from mlafuse.plan.facts import Pattern
 from mlafuse.runtime.quantiser import FP8_DTYPES
 
@@ -49,7 +49,7 @@ def available() -> frozenset[Pattern]:
     return frozenset(found - {Pattern.MXFP8} if current_platform.is_rocm() else found)
 
 
-def find(graph: fx.Graph) -> Iterator[Quantiser]:
+def find(graph: fx.Graph) -> Iterator[QuantNode]:
     """Every quantiser whose bytes `norm_quant` can make."""
     for node in graph.nodes:
         found = None
@@ -84,17 +84,17 @@ def _replacing(
     values: fx.Node,
     scales: fx.Node | None = None,
     static_scale: fx.Node | None = None,
-) -> Quantiser:
+) -> QuantNode:
     def rewire(new_values: fx.Node, new_scales: fx.Node) -> None:
         substitute(values, new_values)
         substitute(scales, new_scales)
 
     source = static_scale and before_reshapes(static_scale)
     dtype = torch.float8_e4m3fn if form.quant.is_fp4 else value(values).dtype
-    return Quantiser(x, form, dtype, source, rewire)
+    return QuantNode(x, form, dtype, source, rewire)
 
 
-def _custom_op(node: fx.Node) -> Quantiser | None:
+def _custom_op(node: fx.Node) -> QuantNode | None:
     pattern, values = _PATTERNS.get(_name(node.args[0]) or ""), output(node, 1)
     if pattern == Pattern.NVFP4:
         return _nvfp4(node)
@@ -121,7 +121,7 @@ def _custom_op(node: fx.Node) -> Quantiser | None:
     return _replacing(x, form, values, output(node, 2))
 
 
-def _nvfp4(node: fx.Node) -> Quantiser | None:
+def _nvfp4(node: fx.Node) -> QuantNode | None:
     given: dict[str, Any] = dict(node.kwargs)
     x, values, words = given["input"], output(node, 1), output(node, 2)
     if not (values and words and given["is_sf_swizzled_layout"]) or len(words.users) != 1:
@@ -135,7 +135,7 @@ def _nvfp4(node: fx.Node) -> Quantiser | None:
     return _replacing(x, form, values, scales, given["input_scale"])
 
 
-def _mxfp8(node: fx.Node) -> Quantiser | None:
+def _mxfp8(node: fx.Node) -> QuantNode | None:
     given, values = _arguments(node), output(node, 0)
     if values is None or value(given["x"]).dim() != 2 or given["alignment"] not in (0, 32):
         return None
@@ -143,7 +143,7 @@ def _mxfp8(node: fx.Node) -> Quantiser | None:
     return _replacing(given["x"], Activation(Quant.MXFP8, layout), values, output(node, 1))
 
 
-def _inside_aiter_gemm(node: fx.Node) -> Quantiser | None:
+def _inside_aiter_gemm(node: fx.Node) -> QuantNode | None:
     """The op skips its quantiser if it is given scales. Its assembly GEMM has another quantiser."""
     given = _arguments(node)
     own_way = given["rocm_use_aiter_fp4_asm_gemm"] or given["hadamard_rotate"]
@@ -155,10 +155,10 @@ def _inside_aiter_gemm(node: fx.Node) -> Quantiser | None:
         with node.graph.inserting_before(node):
             node.replace_all_uses_with(call(node.graph, node.target, *arguments.values()))
 
-    return Quantiser(given["x"], Activation(Quant.MXFP4), torch.float8_e4m3fn, None, rewire)
+    return QuantNode(given["x"], Activation(Quant.MXFP4), torch.float8_e4m3fn, None, rewire)
 
 
-def _inside_gemm(node: fx.Node) -> Quantiser | None:
+def _inside_gemm(node: fx.Node) -> QuantNode | None:
     arguments: tuple[Any, ...] = node.args
     x, weight, weight_scales, group_size, ue8m0 = arguments
 
@@ -169,10 +169,10 @@ def _inside_gemm(node: fx.Node) -> Quantiser | None:
         node.replace_all_uses_with(product)
 
     form = swap_ab_form(ue8m0)
-    return Quantiser(x, form, torch.float8_e4m3fn, None, rewire) if group_size == 128 else None
+    return QuantNode(x, form, torch.float8_e4m3fn, None, rewire) if group_size == 128 else None
 
 
-def _inline(node: fx.Node) -> Quantiser | None:
+def _inline(node: fx.Node) -> QuantNode | None:
     """`node` is a cast to FP8."""
     limit = FP8_DTYPES[value(node).dtype]
 
