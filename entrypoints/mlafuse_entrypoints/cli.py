@@ -1,6 +1,7 @@
 """The `mlafuse` command."""
 
 import argparse
+import contextlib
 import os
 import sys
 from collections.abc import Sequence
@@ -16,6 +17,11 @@ def _check(_: argparse.Namespace) -> int:
     from mlafuse.check import command
 
     return command.run()
+
+
+def _discard_output() -> None:
+    """Python would otherwise fail again as it flushes at exit."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -35,7 +41,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     timing.set_defaults(run=bench.run)
     arguments = parser.parse_args(argv)
     try:
-        return int(arguments.run(arguments))
+        status = int(arguments.run(arguments))
+        sys.stdout.flush()
+        return status
+    except KeyboardInterrupt:
+        print("mlafuse: interrupted", file=sys.stderr)
+        return 130
     except InputError as error:
         print(f"mlafuse: {printable(str(error))}", file=sys.stderr)
         return 2
@@ -45,8 +56,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("mlafuse: this needs torch. Install a host, or mlafuse[alone].", file=sys.stderr)
         return 2
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        _discard_output()
         return 1
+    except OSError as error:  # such as a full disk
+        print(f"mlafuse: {printable(str(error))}", file=sys.stderr)
+        with contextlib.suppress(OSError):
+            sys.stdout.flush()
+        _discard_output()
+        return 2
 
 
 if __name__ == "__main__":

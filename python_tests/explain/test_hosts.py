@@ -58,7 +58,7 @@ FP8 = {"kv_cache_dtype": "fp8"}
         (SPARSE, "sm120", {}, "FLASHINFER_MLA_SPARSE_SM120", "fp8_ds_mla", 656),
         (SPARSE, "MI300X", FP8, "ROCM_AITER_MLA_SPARSE", "fp8", 576),
         (model(), "B200", SGLANG | FP8, "trtllm_mla", "fp8", 576),
-        (model(), "H100", SGLANG | {"kv_cache_dtype": "fp8_e5m2"}, "fa3", "fp8_e5m2", None),
+        (model(), "H100", SGLANG | {"kv_cache_dtype": "fp8_e5m2"}, "triton", "fp8_e5m2", None),
         (SPARSE, "H100", SGLANG, "dsa", "16-bit", 1152),
         (SPARSE, "H100", SGLANG | FP8, "dsa", "fp8_ds_mla", 656),
         (SPARSE, "B200", SGLANG, "dsa", "fp8", 576),

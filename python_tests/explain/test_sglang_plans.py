@@ -36,7 +36,7 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
         (model(fp8()), "H100", FP8 | TREE, ALL - {"concat_k", "gather_kv"}),
         (model(fp8()), "H100", FP8 | FLASHMLA | HARMLESS, ALL),
         (model(fp8()), "H100", FP8 | FLASHINFER | HARMLESS, ALL - {"gather_kv"}),
-        (model(fp8()), "H100", {"kv_cache_dtype": "fp8_e5m2"}, NORMS),
+        (model(fp8()), "H100", {"kv_cache_dtype": "fp8_e5m2"}, NORMS | {"concat_k"}),
         (model(fp8(), llama_4_scaling={"beta": 0.1}), "H100", FP8 | FLASHMLA, ALL),
         (wrapped(fp8()), "H100", FP8 | FLASHMLA, ALL),
         (SCALED, "H100", {"attention_backend": "triton"}, ALL - {"gather_kv", "decode_query"}),

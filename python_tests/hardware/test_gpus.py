@@ -13,6 +13,26 @@ def test_case_and_punctuation_do_not_matter(name, architecture):
     assert by_name(name).architecture == architecture
 
 
+@pytest.mark.parametrize(
+    ("name", "architecture"),
+    [
+        ("NVIDIA H100 80GB HBM3", "sm90"),
+        ("NVIDIA A100-SXM4-80GB", "sm80"),
+        ("NVIDIA A10G", "sm86"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "sm120"),
+        ("AMD Instinct MI300X OAM", "gfx942"),
+    ],
+)
+def test_a_name_may_be_as_the_driver_reports_it(name, architecture):
+    assert by_name(name).architecture == architecture
+
+
+@pytest.mark.parametrize("name", ["H100 or B200", "NVIDIA H1000", "NVIDIA", ""])
+def test_a_name_of_two_gpus_or_none_is_refused(name):
+    with pytest.raises(InputError, match="--gpu"):
+        by_name(name)
+
+
 def test_no_name_stands_for_two_gpus():
     for gpu in GPUS.values():
         assert {by_name(name) for name in (gpu.architecture, *gpu.products)} == {gpu}

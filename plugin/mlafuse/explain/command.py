@@ -25,8 +25,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         flag, default, help = flag_of(each.name), each.default, each.metadata["help"]
         if default is False:
             group.add_argument(flag, action="store_true", help=help)
-        elif isinstance(default, int):
-            group.add_argument(flag, type=int, default=default, metavar="N", help=help)
+        elif isinstance(default, int | float):
+            group.add_argument(flag, type=type(default), default=default, metavar="N", help=help)
         elif each.name.endswith("_config"):
             group.add_argument(flag, default=default, metavar="JSON", help=help)
         else:

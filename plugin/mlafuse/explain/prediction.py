@@ -1,6 +1,7 @@
 """Describe each layer as a host's adapter would, and let the guards decide."""
 
 import json
+import math
 import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import fields, replace
@@ -51,14 +52,16 @@ def explain(
     layers = [_layer(host, model, each, attention) for each in modules]
     moe = _moe(host, (each.experts for each in modules if each.experts), settings)
     plan = decide(layers, gpu, host.launch(), settings, kernels, moe)
-    environment, words = host.command(files.model)
+    environment, words = host.command(files.model or "")
+    if not files.model:
+        host.notes.append("there is no launch command: a host reads only a file named config.json")
     assignments = (f"{key}={value}" for key, value in (_variables(settings) | environment).items())
     return Explanation(
         architecture=model.architecture,
         method=method.name if method else None,
         attention_backend=attention.backend if attention else None,
         plan=plan,
-        command=" ".join([*assignments, shlex.join(words)]),
+        command=" ".join([*assignments, shlex.join(words)]) if files.model else "",
         notes=tuple(dict.fromkeys(_notes(host, plan, settings))),
     )
 
@@ -70,8 +73,8 @@ def _check(options: Options, gpu: Gpu) -> None:
         raise InputError(f"--aiter: AITER needs an AMD GPU, not {gpu.architecture}")
     for each in fields(options):
         flag, value = flag_of(each.name), getattr(options, each.name)
-        if type(each.default) is int and value < each.default:
-            raise InputError(f"{flag}: expected at least {each.default}, got {value}")
+        if type(each.default) in (int, float) and not each.default <= value < math.inf:
+            raise InputError(f"{flag}: expected at least {each.default:g}, got {value}")
         if (owner := each.metadata["host"]) not in (None, options.host) and value != each.default:
             raise InputError(
                 f"{flag} is {HOSTS[owner].TITLE}'s; {HOSTS[options.host].TITLE} has no such flag"

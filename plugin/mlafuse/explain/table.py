@@ -27,7 +27,7 @@ def render(explanation: Explanation) -> str:
         ["FX patterns", *_verdicts(plan.patterns)],
         [*_cache(plan, explanation.attention_backend), *_moe(plan)],
         [f"Note: {note}" for note in explanation.notes],
-        ["Launch", f"  {explanation.command}"],
+        ["Launch", f"  {explanation.command}"] if explanation.command else [],
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
 

@@ -1,5 +1,7 @@
 """The table of known GPUs."""
 
+import itertools
+import re
 from dataclasses import dataclass
 
 from mlafuse.errors import unknown
@@ -64,6 +66,7 @@ GPUS = {
         Gpu("gfx1201", ("RX 9070 XT", "R9700"), 32, E4M3FN, True),
     )
 }
+_MAX_WORDS = 16  # of a product's name
 # Only the reference ops run here.
 CPU = Gpu("cpu")
 
@@ -74,13 +77,15 @@ def by_architecture(architecture: str) -> Gpu:
 
 
 def by_name(name: str) -> Gpu:
-    """The entry for a product or architecture that a person typed."""
-    names = {each: gpu for gpu in GPUS.values() for each in (gpu.architecture, *gpu.products)}
-    for each, gpu in names.items():
-        if _letters(each) == _letters(name):
-            return gpu
-    raise unknown("--gpu", name, names)
+    """The entry for a product or architecture, alone or as in "NVIDIA H100 80GB HBM3"."""
+    names = {known: gpu for gpu in GPUS.values() for known in (gpu.architecture, *gpu.products)}
+    words = _words(name)[:_MAX_WORDS]
+    runs = {"".join(words[i:j]) for i, j in itertools.combinations(range(len(words) + 1), 2)}
+    found = {gpu for known, gpu in names.items() if "".join(_words(known)) in runs}
+    if len(found) != 1:
+        raise unknown("--gpu", name, names)
+    return found.pop()
 
 
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+", name.lower())

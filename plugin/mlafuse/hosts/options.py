@@ -29,7 +29,7 @@ class Options:
     enable_dbo: bool = _flag(False, "overlap two micro-batches")
     enable_lora: bool = _flag(False, "serve LoRA adapters")
     batch_invariant: bool = _flag(False, "batch-invariant (deterministic) mode")
-    cpu_offload_gb: int = _flag(0, "GiB of weights kept on the CPU")
+    cpu_offload_gb: float = _flag(0.0, "GiB of weights kept on the CPU")
     speculative_config: str = _flag("", "vLLM's speculative decoding settings, as JSON", "vllm")
     kv_transfer_config: str = _flag("", "vLLM's KV connector settings, as JSON", "vllm")
     pipeline_parallel_size: int = _flag(1, "pipeline stages")

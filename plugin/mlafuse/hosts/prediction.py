@@ -121,5 +121,6 @@ def arguments(options: Options, flags: Mapping[str, str | None]) -> list[str]:
     for each in fields(options):
         value, flag = getattr(options, each.name), flags.get(each.name, flag_of(each.name))
         if flag and value != each.default:
-            words += flag.split() if value is True else [flag, str(value)]
+            text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+            words += flag.split() if value is True else [flag, text]
     return words

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import os
 from collections import Counter, defaultdict
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -55,7 +56,7 @@ class Explanation:
 
 def save(explanation: Explanation, name: str, stage: int, log: logging.Logger) -> None:
     """Write what `explain --json` prints. Pipeline stages after the first add their number."""
-    path = Path(f"{name}.{stage}" if stage else name)
+    path = Path(os.path.expanduser(f"{name}.{stage}" if stage else name))
     try:
         path.write_text(json.dumps(explanation.as_json(), indent=2) + "\n")
     except OSError as error:  # No reason to lose a server that has loaded its model.

@@ -1,6 +1,5 @@
 """Find and parse a checkpoint's config files. Nothing else in a checkpoint is opened."""
 
-import contextlib
 import json
 import os
 import re
@@ -22,7 +21,7 @@ MAX_DEPTH = 100
 class Files:
     """A checkpoint's configs, and the folder or hub id that a host would be given."""
 
-    model: str
+    model: str | None  # None for a config under another name, which no host would read
     config: Field
     modelopt: Field | None = None
 
@@ -31,17 +30,18 @@ def read_files(model: str) -> Files:
     """Read the configs of a folder, a config file or a hub id."""
     if not model:
         raise InputError("MODEL is empty; give a folder, a config.json or a hub id")
+    served: str | None = model
     if os.path.isdir(model):
         config = Path(model, CONFIG)
     elif os.path.lexists(model):
         config = Path(model)
-        model = str(config.parent)
+        served = str(config.parent) if config.name == CONFIG else None
     elif _is_hub_id(model):
         config = _download(model)
     else:
         raise InputError(f"{model}: no such file or folder")
     beside = config.with_name(MODELOPT_CONFIG)
-    return Files(model, _parse(config), _parse(beside) if os.path.lexists(beside) else None)
+    return Files(served, _parse(config), _parse(beside) if os.path.lexists(beside) else None)
 
 
 def _is_hub_id(model: str) -> bool:
@@ -50,12 +50,21 @@ def _is_hub_id(model: str) -> bool:
 
 def _download(model: str) -> Path:
     import huggingface_hub
-    from huggingface_hub.errors import EntryNotFoundError
+    from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     try:
         config = Path(huggingface_hub.hf_hub_download(model, CONFIG))
-        with contextlib.suppress(EntryNotFoundError):
-            huggingface_hub.hf_hub_download(model, MODELOPT_CONFIG, revision=config.parent.name)
+        beside: dict[str, Any] = {"filename": MODELOPT_CONFIG, "revision": config.parent.name}
+        try:
+            huggingface_hub.hf_hub_download(model, **beside)
+        except LocalEntryNotFoundError:
+            # The hub did not answer. That is no proof of an unquantised checkpoint, unless the
+            # cache remembers that the file is absent, or config.json takes precedence over it.
+            known_absent = huggingface_hub.try_to_load_from_cache(model, **beside)
+            if not (known_absent or _parse(config)["quantization_config"]):
+                raise
+        except EntryNotFoundError:
+            pass
     except Exception as error:  # The client lets its HTTP library's own errors through.
         cause = " ".join(str(error).split())
         raise InputError(

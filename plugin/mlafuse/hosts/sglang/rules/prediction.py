@@ -77,6 +77,8 @@ class Sglang(Prediction):
         if options.kv_cache_dtype == "fp8":
             options = replace(options, kv_cache_dtype="fp8_e4m3")
         super().__init__(model, method, gpu, options)
+        if options.cpu_offload_gb % 1:
+            raise InputError(f"--cpu-offload-gb {options.cpu_offload_gb}: SGLang takes whole GiB")
         if method and self.online:
             raise InputError(
                 f"--quantization {options.quantization}: the checkpoint is already quantised with "
@@ -119,6 +121,8 @@ class Sglang(Prediction):
         if backend == "auto":
             heads = model.num_heads // options.attention_ranks
             backend = attention.default_backend(model, self.gpu, heads)
+        if (backend, options.kv_cache_dtype) == ("fa3", "fp8_e5m2"):
+            backend = "triton"  # SGLang swaps it even when it was asked for.
         declared = self.method.kv_cache if self.method else None
         cache = attention.cache(model, self.gpu, options.kv_cache_dtype, declared, options.aiter)
         return Attention(backend, cache)
