@@ -9,7 +9,7 @@ from whole_step.ratios import Figure
 from whole_step.results import Row, Run
 from whole_step.split import Cost, split_model
 
-NO_RESULTS = "No run has been recorded."
+NO_RESULTS = "No whole step has been recorded."
 _NO_ALL_REDUCE = (
     "**There is no all-reduce in these steps.** Under tensor parallelism every launch pays for two "
     "a layer, which brings the ratios closer to 1."
