@@ -17,6 +17,8 @@ from mlafuse.prove.proof import Kinds, bring_weights
 from mlafuse.runtime.readback import read_cache
 
 PAGE_SIZE = 64
+# No token takes the first slots. A kernel that stored padding there would otherwise be overwritten.
+_FIRST_SLOT = 2
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,7 @@ class Batch:
     @property
     def pages(self) -> int:
         """How many a scratch cache needs."""
-        return self.tokens // PAGE_SIZE + 1
+        return (_FIRST_SLOT + self.tokens) // PAGE_SIZE + 1
 
     def like(self) -> Tensor:
         """An empty tensor of the model's dtype, on its device."""
@@ -50,7 +52,7 @@ class Batch:
 
     def slots(self, offset: int = 0) -> Tensor:
         """Descending, and with the second token as padding, which must not be stored."""
-        slots = torch.arange(self.tokens - 1 + offset, offset - 1, -1, device=self.device)
+        slots = torch.arange(self.tokens - 1, -1, -1, device=self.device) + _FIRST_SLOT + offset
         slots[1:2] = -1
         return slots
 
