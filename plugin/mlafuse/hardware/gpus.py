@@ -66,6 +66,8 @@ GPUS = {
         Gpu("gfx1201", ("RX 9070 XT", "R9700"), 32, E4M3FN, True),
     )
 }
+SM12X = ("sm120", "sm121")
+AITER_GPUS = ("gfx942", "gfx950")
 _MAX_WORDS = 16  # of a product's name
 # Only the reference ops run here.
 CPU = Gpu("cpu")

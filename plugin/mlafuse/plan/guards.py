@@ -11,7 +11,7 @@ from mlafuse.plan.patterns import decide_pattern
 from mlafuse.plan.spec import Context, Spec
 from mlafuse.settings import Settings
 
-_DTYPES = ("bfloat16", "float16")
+DTYPES = ("bfloat16", "float16")  # of the models that are fused
 
 
 def decide(
@@ -60,7 +60,7 @@ def _decide_layer(layer: Layer, context: Context, refusals: dict[str, str | None
         verdict, against = spec.guard(layer, context), spec.objection(layer.obstacles)
         if verdict.enabled:
             against = against or refusals[spec.name]
-            if layer.dtype not in _DTYPES:
+            if layer.dtype not in DTYPES:
                 against = against or f"the model is {layer.dtype}, not bfloat16 or float16"
             for base in spec.needs(layer):
                 if not verdicts[base].enabled:

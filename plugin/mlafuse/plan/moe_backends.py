@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from mlafuse.formats import Quant
+from mlafuse.hardware.gpus import AITER_GPUS, SM12X
 
 # How the weights are scaled, and the input that they take.
 Scheme = tuple[str, Quant]
@@ -15,11 +16,9 @@ TENSOR_TOKEN: Scheme = ("tensor", Quant.FP8_TOKEN)
 
 HOPPER = ("sm90",)
 SM10X = ("sm100", "sm103")
-SM12X = ("sm120", "sm121")
 FP8_CUDA = ("sm89", *HOPPER, *SM10X, "sm110", *SM12X)
 CUDA = ("sm80", "sm86", *FP8_CUDA)
-AITER = ("gfx942", "gfx950")
-ROCM = ("gfx90a", *AITER, "gfx1100", "gfx1201")
+ROCM = ("gfx90a", *AITER_GPUS, "gfx1100", "gfx1201")
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,8 @@ from collections.abc import Iterator
 from mlafuse.fusions import modules
 from mlafuse.hardware import Gpu
 from mlafuse.plan import Plan
-from mlafuse.runtime.trial import DTYPES, Trial
+from mlafuse.plan.guards import DTYPES
+from mlafuse.runtime.trial import Trial
 from mlafuse.settings import Backend
 
 

@@ -23,7 +23,6 @@ from mlafuse.settings import Backend
 # One of eight ranks of each model, at which `mlafuse check` tries most kernels.
 DEEPSEEK = MlaShape(16, 1536, 512, 128, 64, 128)
 GLM_5 = MlaShape(8, 2048, 512, 192, 64, 256)
-DTYPES = ("bfloat16", "float16")
 
 
 class Trial(NamedTuple):

@@ -9,8 +9,9 @@ from mlafuse.fusions.concat_k import spec
 from mlafuse.fusions.concat_k.op import OP, concat_k
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.scratch import Scratch
-from mlafuse.runtime.trial import DEEPSEEK, DTYPES, Trial
+from mlafuse.runtime.trial import DEEPSEEK, Trial
 
 _CONCAT_VALUES = 1 << 21  # from which a thread of `concat_k` moves several vectors
 

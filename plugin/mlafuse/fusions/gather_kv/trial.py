@@ -10,8 +10,9 @@ from mlafuse.fusions.gather_kv import spec
 from mlafuse.fusions.gather_kv.op import OP, gather_kv
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.scratch import Scratch
-from mlafuse.runtime.trial import DEEPSEEK, DTYPES, Trial
+from mlafuse.runtime.trial import DEEPSEEK, Trial
 
 
 def try_gather_kv(scratch: Scratch, shape: MlaShape) -> list[Tensor]:

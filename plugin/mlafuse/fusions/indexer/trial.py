@@ -10,9 +10,10 @@ from mlafuse.fusions.indexer import spec
 from mlafuse.fusions.indexer.op import OP, indexer
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.readback import index_keys
 from mlafuse.runtime.scratch import Scratch
-from mlafuse.runtime.trial import DTYPES, Trial
+from mlafuse.runtime.trial import Trial
 
 
 def try_indexer(scratch: Scratch, heads: int) -> list[Tensor]:

@@ -15,8 +15,6 @@ from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
 from mlafuse.runtime.op import Op
 from mlafuse.runtime.rotary import Rotary
 
-_HALVES = (torch.bfloat16, torch.float16)
-
 OP = Op(
     name="decode_prologue",
     entry="decode_prologue",
@@ -137,7 +135,7 @@ def _decode_prologue(
     query_scale: Tensor | None,
 ) -> Tensor:
     device, dtype = x.device, (x.dtype,)
-    checks.expect("x", x, ("tokens", "hidden"), _HALVES, device)
+    checks.expect("x", x, ("tokens", "hidden"), checks.HALVES, device)
     checks.expect("q_norm", q_norm_weight, ("q_latent",), dtype, device)
     checks.expect("w_uk", w_uk, ("heads", "nope", "latent"), dtype, device, dense=False)
     tokens, q_width, (heads, nope, width) = x.shape[0], q_norm_weight.shape[0], w_uk.shape

@@ -14,9 +14,10 @@ from mlafuse.fusions.rope_store import spec
 from mlafuse.fusions.rope_store.op import OP, rope_store
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.readback import empty_cache, read_cache
 from mlafuse.runtime.scratch import Scratch
-from mlafuse.runtime.trial import DEEPSEEK, DTYPES, GLM_5, Trial
+from mlafuse.runtime.trial import DEEPSEEK, GLM_5, Trial
 
 # With the largest batch, past `rope_store`'s last switch at 2^17 heads over all tokens. An odd
 # number leaves a thread that takes two heads with one.

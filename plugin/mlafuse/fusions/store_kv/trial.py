@@ -12,9 +12,10 @@ from mlafuse.fusions.store_kv import spec
 from mlafuse.fusions.store_kv.op import OP, store_kv
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.readback import empty_cache, read_cache
 from mlafuse.runtime.scratch import Scratch, every_value
-from mlafuse.runtime.trial import DEEPSEEK, DTYPES, Trial
+from mlafuse.runtime.trial import DEEPSEEK, Trial
 
 
 def try_store_kv(scratch: Scratch, shape: MlaShape, layout: CacheLayout) -> list[Tensor]:

@@ -3,22 +3,22 @@
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.hardware import GPUS, Gpu
+from mlafuse.hardware.gpus import SM12X
 from mlafuse.model.checkpoint import Scheme
 
 _SM10X = ("sm100", "sm103")
-_SM12X = ("sm120", "sm121")
-_BLACKWELL = (*_SM10X, "sm110", *_SM12X)
+_BLACKWELL = (*_SM10X, "sm110", *SM12X)
 # --fp8-gemm-backend: the architectures that have it.
 BLOCK_BACKENDS = {
     "deep_gemm": ("sm90", *_BLACKWELL),
     "flashinfer_deepgemm": ("sm90",),
     "flashinfer_trtllm": _SM10X,
     "flashinfer_cutlass": _BLACKWELL,
-    "cutlass": _SM12X,
+    "cutlass": SM12X,
     "aiter": ("gfx942", "gfx950"),
     "triton": tuple(GPUS),
 }
-_AUTOMATIC = dict.fromkeys(("sm90", *_SM10X), "deep_gemm") | dict.fromkeys(_SM12X, "cutlass")
+_AUTOMATIC = dict.fromkeys(("sm90", *_SM10X), "deep_gemm") | dict.fromkeys(SM12X, "cutlass")
 
 
 def block(
@@ -39,7 +39,7 @@ def block(
         return "DeepGEMM's Triton fallback" if grouped else "the triton block GEMM", None
     layout, ue8m0 = ScaleLayout.ROW, False
     if deep:
-        packed = where in (*_SM10X, *_SM12X)
+        packed = where in (*_SM10X, *SM12X)
         layout, ue8m0 = ScaleLayout.PACKED if packed else ScaleLayout.TMA, packed or scheme.ue8m0
     elif backend == "aiter" and where == "gfx950":
         layout = ScaleLayout.COLUMN

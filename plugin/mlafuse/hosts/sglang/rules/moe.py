@@ -1,16 +1,15 @@
 """SGLang's FP8 MoE back ends, and the GPUs, experts and checkpoint formats that they serve."""
 
 from mlafuse.hardware import Gpu
+from mlafuse.hardware.gpus import AITER_GPUS, SM12X
 from mlafuse.plan.moe import Experts, MoeRules
 from mlafuse.plan.moe_backends import (
-    AITER,
     BLOCK,
     CHANNEL,
     FP8_CUDA,
     HOPPER,
     ROCM,
     SM10X,
-    SM12X,
     STATIC,
     MoeBackend,
 )
@@ -27,7 +26,10 @@ _BACKENDS = {
         scheme_methods={BLOCK: (*_BLOCKS[BLOCK], "compressed-tensors")},
     ),
     "aiter": MoeBackend(
-        AITER, None, _NATIVE, scheme_methods={**_BLOCKS, CHANNEL: ("compressed-tensors", "quark")}
+        AITER_GPUS,
+        None,
+        _NATIVE,
+        scheme_methods={**_BLOCKS, CHANNEL: ("compressed-tensors", "quark")},
     ),
     "triton": MoeBackend((*FP8_CUDA, *ROCM)),
     "deep_gemm": MoeBackend(_SM90_UP, None, _NATIVE, scheme_methods=_BLOCKS, automatic=False),

@@ -1,7 +1,7 @@
 """The MLA back end that vLLM picks, and the cache dtype that its layers end up with."""
 
 from mlafuse.hardware import Gpu
-from mlafuse.hosts.vllm.rules.gemms import AITER_GPUS
+from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Model
 

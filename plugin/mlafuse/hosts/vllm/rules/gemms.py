@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from mlafuse.formats import Activation, Quant, Rule, ScaleLayout
 from mlafuse.hardware import Gpu
+from mlafuse.hardware.gpus import AITER_GPUS, SM12X
 from mlafuse.model.checkpoint import Scheme, Weights
 
 LINEAR_BACKENDS = (
@@ -13,8 +14,6 @@ LINEAR_BACKENDS = (
 )
 _DEEP_GEMM = ("sm90", "sm100", "sm103", "sm120", "sm121")
 _CUTLASS_BLOCK = (*_DEEP_GEMM, "sm110")
-_SM12X = ("sm120", "sm121")
-AITER_GPUS = ("gfx942", "gfx950")
 # The back ends whose GEMM for a format wants 16-bit input, or scales in a layout of its own.
 _OWN_WAY = ("b12x", "emulation", "flashinfer_trtllm", "humming", "marlin")
 _QUANTISE_INSIDE = {
@@ -67,7 +66,7 @@ def microscaled_form(
         return None
     if gpu.is_rocm or quant == Quant.MXFP4:
         return Activation(quant) if gpu.is_rocm and quant == Quant.MXFP4 else None
-    odd_rows = gpu.architecture in _SM12X and shape[0] % 32
+    odd_rows = gpu.architecture in SM12X and shape[0] % 32
     if quant == Quant.MXFP8 and backend != "torch" and (min(shape) < 128 or odd_rows):
         return None  # FlashInfer declines, which leaves a weight-only GEMM
     return Activation(quant, ScaleLayout.SWIZZLED)
@@ -100,10 +99,10 @@ def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
     column = form(ScaleLayout.COLUMN)
     whole_blocks = outputs % 128 == 0 and inputs % 128 == 0
     cutlass = (
-        wide and architecture in _CUTLASS_BLOCK and (whole_blocks or architecture not in _SM12X)
+        wide and architecture in _CUTLASS_BLOCK and (whole_blocks or architecture not in SM12X)
     )
     trtllm = wide and architecture in ("sm100", "sm103") and site.dtype == "bfloat16"
-    b12x = wide and whole_blocks and architecture in _SM12X
+    b12x = wide and whole_blocks and architecture in SM12X
     return [
         Gemm(
             "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
@@ -152,7 +151,7 @@ def _unblocked(site: Site, scheme: Scheme) -> list[Gemm]:
             *torch,
         ]
     blackwell = (gpu.capability or 0) >= 100
-    b12x = scalar and quant == Quant.FP8_STATIC and gpu.architecture in _SM12X
+    b12x = scalar and quant == Quant.FP8_STATIC and gpu.architecture in SM12X
     return [
         Gemm("FlashInferFp8LinearKernel", "flashinfer_cutlass", blackwell and scalar, form),
         Gemm("CutlassFp8LinearKernel", "cutlass", fp8, form),

@@ -1,9 +1,9 @@
 """vLLM's FP8 MoE back ends, and the GPUs, experts and checkpoint formats that they serve."""
 
 from mlafuse.hardware import Gpu
+from mlafuse.hardware.gpus import AITER_GPUS, SM12X
 from mlafuse.plan.moe import Experts, MoeRules
 from mlafuse.plan.moe_backends import (
-    AITER,
     BLOCK,
     CHANNEL,
     CUDA,
@@ -12,7 +12,6 @@ from mlafuse.plan.moe_backends import (
     HOPPER,
     ROCM,
     SM10X,
-    SM12X,
     STATIC,
     TENSOR_TOKEN,
     MoeBackend,
@@ -20,7 +19,7 @@ from mlafuse.plan.moe_backends import (
 
 # In the order in which automatic selection tries them.
 _BACKENDS = {
-    "aiter": MoeBackend(AITER, (BLOCK, CHANNEL, STATIC, DYNAMIC)),
+    "aiter": MoeBackend(AITER_GPUS, (BLOCK, CHANNEL, STATIC, DYNAMIC)),
     "flashinfer_trtllm": MoeBackend(SM10X, (BLOCK, STATIC)),
     "flashinfer_cutlass": MoeBackend(
         (*HOPPER, *SM10X, *SM12X), (BLOCK, STATIC), scheme_architectures={BLOCK: HOPPER}

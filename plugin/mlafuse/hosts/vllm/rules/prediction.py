@@ -8,6 +8,7 @@ from mlafuse.errors import InputError, unknown
 from mlafuse.formats import Quant
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import Gpu
+from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
 from mlafuse.hosts.vllm.rules import attention, gemms, online
@@ -50,7 +51,7 @@ class Vllm(Prediction):
     def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
         super().__init__(model, method, gpu, options)
         self._compiled = model.family in _COMPILED and not options.enforce_eager
-        aiter = options.aiter and gpu.architecture in gemms.AITER_GPUS
+        aiter = options.aiter and gpu.architecture in AITER_GPUS
         custom = not self._compiled or aiter or bool(method and method.has_blocks)
         swaps = bool(method and method.name == "compressed-tensors")
         self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, swaps, custom)
