@@ -59,7 +59,7 @@ MLAFUSE_DEVICE void write_key(const Keys& p, const Rotary& rotary, int64_t token
     latent[v] = load(p.latent.at<uint16_t>(token) + column(v));
     if (p.weight) weight[v] = load(p.weight + column(v));
   }
-  const int64_t slot = token < cache.slots.count ? cache.slots[token] : -1;
+  const int64_t slot = token < cache.slots.length ? cache.slots[token] : -1;
   const float cache_scale = cache.scale ? *cache.scale : 1.0f;
   RotaryUnit rope;
   if (rotates) rope.read(rotary, p.rope.at<uint16_t>(token), token, lane);

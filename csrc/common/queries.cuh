@@ -8,14 +8,14 @@
 namespace mlafuse {
 
 struct Queries {
-  View heads;          // [tokens, count, nope + rope]
-  View w_uk;           // [count, nope, latent], when the kernel multiplies by itself
-  View absorbed;       // [decodes, count, latent], when a GEMM has already multiplied
-  View out;            // [decodes, count, latent + rope]
+  View query;          // [tokens, heads, nope + rope]
+  View w_uk;           // [heads, nope, latent], when the kernel multiplies by itself
+  View absorbed;       // [decodes, heads, latent], when a GEMM has already multiplied
+  View out;            // [decodes, heads, latent + rope]
   const float* scale;  // null when `out` is 16-bit
   Fp8 fp8;
-  int32_t count, nope, latent, decodes;
-  int32_t by_column;  // `w_uk` is [count, latent, nope] instead
+  int32_t heads, nope, latent, decodes;
+  int32_t by_column;  // `w_uk` is [heads, latent, nope] instead
 
   MLAFUSE_DEVICE float read_scale() const { return scale ? *scale : 1.0f; }
 
@@ -45,7 +45,7 @@ struct HeadPart {
 template <class T, int kHeads>
 MLAFUSE_DEVICE void rotate_query(const Queries& p, const Rotary& rotary, uint32_t tokens,
                                  uint32_t index) {
-  const uint32_t step = (p.count + kHeads - 1) / kHeads;
+  const uint32_t step = (p.heads + kHeads - 1) / kHeads;
   const HeadPart place(index, step, rotary.width / kRotaryUnit);
   if (place.token >= tokens) return;
   const int first = rotary.first_column(place.part), second = rotary.second_column(place.part);
@@ -54,8 +54,8 @@ MLAFUSE_DEVICE void rotate_query(const Queries& p, const Rotary& rotary, uint32_
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
     const int head = place.head + i * step;
-    if (i && head >= p.count) break;
-    const uint16_t* from = p.heads.at<uint16_t>(place.token, head) + p.nope;
+    if (i && head >= p.heads) break;
+    const uint16_t* from = p.query.at<uint16_t>(place.token, head) + p.nope;
     bits[i][0] = load(from + first), bits[i][1] = load(from + second);
   }
   RotaryUnit rope;
@@ -63,11 +63,11 @@ MLAFUSE_DEVICE void rotate_query(const Queries& p, const Rotary& rotary, uint32_
 #pragma unroll
   for (int i = 0; i < kHeads; ++i) {
     const int head = place.head + i * step;
-    if (i && head >= p.count) break;
+    if (i && head >= p.heads) break;
     rope.first = bits[i][0], rope.second = bits[i][1];
     rope.rotate<T>(rotary);
     if (place.token >= uint32_t(p.decodes)) {
-      rope.write(rotary, p.heads.at<uint16_t>(place.token, head) + p.nope, place.part);
+      rope.write(rotary, p.query.at<uint16_t>(place.token, head) + p.nope, place.part);
     } else {
       p.write<T>(place.token, head, p.latent + first, rope.first, scale);
       p.write<T>(place.token, head, p.latent + second, rope.second, scale);
@@ -77,7 +77,7 @@ MLAFUSE_DEVICE void rotate_query(const Queries& p, const Rotary& rotary, uint32_
 
 template <class T>
 MLAFUSE_DEVICE void copy_absorbed(const Queries& p, uint32_t index) {
-  const HeadPart place(index, p.count, p.latent / kVector);
+  const HeadPart place(index, p.heads, p.latent / kVector);
   if (place.token >= uint32_t(p.decodes)) return;
   const uint4 bits = load(p.absorbed.at<uint16_t>(place.token, place.head) + place.part * kVector);
   p.write<T>(place.token, place.head, place.part * kVector, bits, p.read_scale());

@@ -22,7 +22,7 @@ struct View {
 struct Indices {
   const void* data;
   int64_t stride;
-  int32_t count, wide;  // `wide` means int64
+  int32_t length, wide;  // `wide` means int64
 
   MLAFUSE_DEVICE int64_t operator[](int64_t i) const {
     return wide ? static_cast<const int64_t*>(data)[i * stride]

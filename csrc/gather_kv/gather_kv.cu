@@ -21,7 +21,7 @@ struct GatherKv {
   // The slot of the live token `index`, or -1 where the table names none.
   MLAFUSE_DEVICE int64_t slot_of(int64_t index) const {
     int request = 0;
-    for (int end = starts.count - 1; end - request > 1;) {
+    for (int end = starts.length - 1; end - request > 1;) {
       const int middle = (request + end) / 2;
       if (starts[middle] <= index) {
         request = middle;
@@ -102,7 +102,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherK
   if (listed) prefetch_l2(p.table.at<int32_t>(0, entry));
   pdl_wait();
   const uint32_t page = listed ? *p.table.at<int32_t>(0, entry) : -1;
-  const int64_t capacity = int64_t(p.pages) * p.page_size, live = p.starts[p.starts.count - 1];
+  const int64_t capacity = int64_t(p.pages) * p.page_size, live = p.starts[p.starts.length - 1];
   const int column = threadIdx.x % kWarpSize * 32;
   if (token < p.starts[1] && page < uint32_t(p.pages) && column < p.width) {
     prefetch_l2(p.cache.at<uint8_t>(page, token - entry * p.page_size) + column);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kGatherThreads) gather_kv_kernel(const GatherK
 }
 
 inline const char* gather_kv(const GatherKv& p, const Stream& stream) {
-  const int64_t most = int64_t(p.starts.count - 1) * p.table_width * p.page_size;
+  const int64_t most = int64_t(p.starts.length - 1) * p.table_width * p.page_size;
   if (most == 0 || p.pages == 0) return nullptr;
   constexpr void (*kKernels[][2])(GatherKv) = {
       {gather_kv_kernel<Bf16, false>, gather_kv_kernel<Bf16, true>},

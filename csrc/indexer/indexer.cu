@@ -151,7 +151,7 @@ MLAFUSE_DEVICE void index_head(const Indexer& p, bool is_key, uint32_t thread) {
   int64_t slot = -1;
   float weight = 0;
   if (is_key) {
-    if (token < uint32_t(p.slots.count)) slot = p.slots[token];
+    if (token < uint32_t(p.slots.length)) slot = p.slots[token];
   } else if (p.float_weights) {
     weight = p.weights.at<float>(token)[index];
   } else {

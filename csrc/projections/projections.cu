@@ -43,7 +43,7 @@ const char* launch_a_projection(const Prologue& p, const Stream& stream) {
   // `ready` input needs no staging. A single token is staged by the projection's own blocks.
   const bool ready = !kFp8 && !p.a_input.norm_weight, stages = !ready && p.tokens == 1;
   const bool two_tiles = p.tokens > kTileTokens;
-  a.buffers = std::min(steps, a_buffers(stages && kFp8, two_tiles, p.queries.count));
+  a.buffers = std::min(steps, a_buffers(stages && kFp8, two_tiles, p.queries.heads));
   a.hold_step = p.a_input.norm_weight ? kStepsBeforeNorm : steps;
   a.pdl_step = pdl_step(steps, p.tokens, p.a_input.norm_weight);
   a.is_first = ready || stages;
@@ -72,7 +72,7 @@ const char* launch_q_projection(const Prologue& p, const Stream& stream) {
   if (p.tokens == 1) q.residual = p.a_input.residual;
   q.hidden = p.hidden;
   q.tokens = p.tokens;
-  const int heads = p.queries.count;
+  const int heads = p.queries.heads;
   q.rounds = ceil_div(heads, max_clusters(Shape::kBlocks));
   const int blocks = ceil_div(heads, q.rounds) * Shape::kBlocks;
   q.buffers = std::min(kQBuffers, q.rounds * Shape::Sizes::kSteps);

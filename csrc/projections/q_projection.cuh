@@ -153,7 +153,7 @@ MLAFUSE_DEVICE void write_keys(const QProjection& p, int lane) {
   keys.cache.quantiser = for_e4m3fn(keys.cache.quantiser);
   const int own = blockIdx.x / 2;
   if (own < p.tokens) {
-    if (keys.cache.slots.count) prefetch_l1(keys.cache.slots.data);
+    if (keys.cache.slots.length) prefetch_l1(keys.cache.slots.data);
     if (keys.cache.scale) prefetch_l1(keys.cache.scale);
     prefetch_l1(keys.weight + lane * kLatentWidth / kWarpSize);
     if (blockIdx.x % 2 && rotary.table.data) {
@@ -193,7 +193,7 @@ __global__ void __maxnreg__(kQRegisters<kWidth>)
     const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
     const int rank = blockIdx.x % Shape::kBlocks, clusters = gridDim.x / Shape::kBlocks;
     const int first_head = blockIdx.x / Shape::kBlocks;
-    const int rounds = kManyRounds ? (p.queries.count - first_head - 1) / clusters + 1 : 1;
+    const int rounds = kManyRounds ? (p.queries.heads - first_head - 1) / clusters + 1 : 1;
     const auto first_row = [&](int head) { return head * Shape::kHead + rank * Shape::kRows; };
     Ring::Cursor cursor(p.buffers, rounds * Gemm::kSteps);
     const auto buffer = [&] { return shared + memory.buffers + cursor.index * Gemm::kBufferBytes; };

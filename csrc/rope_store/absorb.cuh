@@ -22,7 +22,7 @@ struct Absorb {
   int first, end, head, column;
 
   MLAFUSE_DEVICE Absorb(const Queries& p, int run) : p(p) {
-    const HeadPart place(blockIdx.x, p.count, (p.latent + kAbsorbThreads - 1) / kAbsorbThreads);
+    const HeadPart place(blockIdx.x, p.heads, (p.latent + kAbsorbThreads - 1) / kAbsorbThreads);
     first = place.token * run;
     end = first + run < p.decodes ? first + run : p.decodes;
     head = place.head;
@@ -67,7 +67,7 @@ struct Absorb {
       const uint32_t index = i * kAbsorbThreads + threadIdx.x;
       const int token = from + index / kVectors, offset = index % kVectors * kVector;
       const bool inside = token < end && offset < p.nope;
-      to[i] = inside ? load(p.heads.at<uint16_t>(token, head) + offset) : uint4{};
+      to[i] = inside ? load(p.query.at<uint16_t>(token, head) + offset) : uint4{};
     }
   }
 

@@ -66,7 +66,7 @@ template <class T, bool kByColumn>
 auto plan_product(RopeStoreGrid& grid) {
   const Queries& q = grid.params.queries;
   const bool wide = q.nope > kNarrowChunks * kAbsorbChunk;
-  const int64_t parts = q.count * ceil_div(q.latent, kAbsorbThreads);
+  const int64_t parts = q.heads * ceil_div(q.latent, kAbsorbThreads);
   const int64_t room = wide ? kWideBlocks : kNarrowBlocks;
   const int64_t runs = parts < room ? room / parts : 1;
   grid.run = ceil_div(q.decodes, runs * kAbsorbRound) * kAbsorbRound;
@@ -81,14 +81,14 @@ template <class T>
 const char* launch_rope_store(const RopeStore& p, const Stream& stream) {
   const Queries& q = p.queries;
   const Keys& k = p.keys;
-  if (!(q.heads.data || k.weight || p.rotary.table.data || k.latent_out.data || k.rope_out.data)) {
+  if (!(q.query.data || k.weight || p.rotary.table.data || k.latent_out.data || k.rope_out.data)) {
     return store_kv<T>({k.latent, k.rope, k.cache, k.width, p.rotary.width}, stream);
   }
-  const int heads = !q.w_uk.data && int64_t(p.tokens) * q.count >= kLargeRopeHeads ? 2 : 1;
+  const int heads = !q.w_uk.data && int64_t(p.tokens) * q.heads >= kLargeRopeHeads ? 2 : 1;
   auto kernel = heads == 1 ? rope_store_kernel<T, 1> : rope_store_kernel<T, 2>;
   RopeStoreGrid grid{p};
   if (q.absorbed.data) {
-    const int64_t vectors = int64_t(q.decodes) * q.count * (q.latent / kVector);
+    const int64_t vectors = int64_t(q.decodes) * q.heads * (q.latent / kVector);
     grid.first_key_block = ceil_div(vectors, kRopeThreads);
   } else if (q.w_uk.data) {
     if constexpr (kHasMma) {
@@ -97,7 +97,7 @@ const char* launch_rope_store(const RopeStore& p, const Stream& stream) {
       return "this build cannot multiply by W_UK";
     }
   }
-  const int64_t units = p.tokens * ceil_div(q.count, heads) * (p.rotary.width / kRotaryUnit);
+  const int64_t units = p.tokens * ceil_div(q.heads, heads) * (p.rotary.width / kRotaryUnit);
   grid.first_rotary_block = grid.first_key_block + ceil_div(p.tokens, kRopeWarps);
   const dim3 blocks(grid.first_rotary_block + ceil_div(units, kRopeThreads));
   return launch(kernel, blocks, kRopeThreads, stream, grid);

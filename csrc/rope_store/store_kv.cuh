@@ -55,8 +55,8 @@ __global__ void __launch_bounds__(kStoreThreads) store_kv_kernel(const StoreKv p
     return (kWarpPerToken ? v * kWarpSize + threadIdx.x % kWarpSize : threadIdx.x) * kVector;
   };
   const auto inside = [&](int v) { return column(v) < p.width + p.rope_width; };
-  const bool exists = !kWarpPerToken || token < cache.slots.count;
-  const bool prefetches = !kWarpPerToken || (exists && cache.slots.count <= kStorePrefetchTokens);
+  const bool exists = !kWarpPerToken || token < cache.slots.length;
+  const bool prefetches = !kWarpPerToken || (exists && cache.slots.length <= kStorePrefetchTokens);
   const uint16_t* from[kVectors];
 #pragma unroll
   for (int v = 0; v < kVectors; ++v) {
@@ -86,7 +86,7 @@ const char* store_kv(const StoreKv& p, const Stream& stream) {
       {store_kv_kernel<T, Cache::kPlain, false>, store_kv_kernel<T, Cache::kPlain, true>},
       {store_kv_kernel<T, Cache::kFp8, false>, store_kv_kernel<T, Cache::kFp8, true>},
       {store_kv_kernel<T, Cache::kDsMla, false>, store_kv_kernel<T, Cache::kDsMla, true>}};
-  const int tokens = p.cache.slots.count, vectors = ceil_div(p.width + p.rope_width, kVector);
+  const int tokens = p.cache.slots.length, vectors = ceil_div(p.width + p.rope_width, kVector);
   if (tokens == 0) return nullptr;
   const bool large = tokens >= kLargeStoreTokens;
   const dim3 blocks(large ? ceil_div(tokens, kStoreWarps) : tokens);

@@ -42,10 +42,12 @@ def compiled_for(architecture, pattern=""):
     gpu, kernels = GPUS[architecture], {}
 
     class Compiler(Launcher):
-        def launch(self, kernel, params):
-            variant = kernel.choose(params, gpu).variant
-            if (key := (kernel, variant.constants)) not in kernels:
-                kernels[key] = self.compile(kernel, variant)
+        def _load(self, kernel, variant, types):
+            def compile_once(*_):
+                if (key := (kernel, variant.constants)) not in kernels:
+                    kernels[key] = self.compile(kernel, variant, types)
+
+            return compile_once
 
     cpu = torch.device("cpu")
     with using(Triton(Compiler(gpu, cpu))):
@@ -121,7 +123,7 @@ def _stand_in_driver(folder):
 
 
 def _launch_twice():
-    """What the driver sees of a launch and of its replay, and what it should see."""
+    """What the driver sees of two launches, and what it should see."""
     import triton
     from triton.backends.nvidia.driver import CudaDriver
 

@@ -12,8 +12,8 @@ from mlafuse.fusions.norm_quant import trial as norm_trial
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Kernels
 from mlafuse.prove import trials
-from mlafuse.runtime import backends, library, replay
-from mlafuse.runtime.native import Native
+from mlafuse.runtime import backends, library, registry
+from mlafuse.runtime.library import Library
 from mlafuse.settings import Backend
 from mlafuse_entrypoints.cli import main
 
@@ -44,7 +44,7 @@ def test_check_needs_no_host():
 def on_an_amd_gpu(wave64):
     """Its native kernels run on the CPU, and Triton is absent."""
     loaded = {Backend.NATIVE: wave64, Backend.REFERENCE: backends.REFERENCE}
-    replay.forget()
+    registry.forget()
     with (
         patch.object(library, "gpu_of", return_value=GPUS["gfx942"]),
         patch.object(backends, "installed_kernels", lambda *_: Kernels(triton_failure="no Triton")),
@@ -71,7 +71,7 @@ def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, ca
         if "gather" in str(each)
     ]
     with (
-        distorted(Native, "gather_kv", lambda call: None),
+        distorted(Library, "gather_kv", lambda call: None),
         patch.object(trials, "every_kernel", lambda *_: every),
         patch.object(command, "_CASES", command._CASES[:1]),
     ):

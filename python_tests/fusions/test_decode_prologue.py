@@ -7,6 +7,7 @@ import torch
 
 import layers
 from devices import native
+from distorting import launch_now
 from layers import DEEPSEEK, FP8, GLM_5, GLM_FLASH, LATENT, ROPE, random
 from mlafuse import ops
 from mlafuse.errors import InputError
@@ -15,7 +16,7 @@ from mlafuse.fusions.norm_quant.call import NormQuant
 from mlafuse.fusions.norm_quant.op import OP as NORM_QUANT
 from mlafuse.fusions.projections import op, reference
 from mlafuse.fusions.projections.call import Stage
-from mlafuse.runtime import backends, library, replay
+from mlafuse.runtime import backends, library, registry
 from mlafuse.runtime.readback import empty_cache
 from tensors import assert_last_bit_only, assert_same_bytes
 
@@ -170,7 +171,7 @@ def test_rules_and_mixed_weights(device, by_reference, forms):
         for i, row in enumerate(x):  # ones norm to their weight
             written = values[i : i + 1], scales[i : i + 1]
             call = NormQuant(ones[:1], row, 0, form, quantiser, *[None] * 3, *written)
-            kernels.run(NORM_QUANT, call, device)
+            launch_now(kernels.prepare(NORM_QUANT, call, device))
         return values, scales
 
     with patch("mlafuse.runtime.reference.quantise", quantise):
@@ -225,12 +226,12 @@ def test_a_token_does_not_depend_on_its_batch(device, form):
 
 
 @native
-def test_a_replayed_call_takes_its_own_tensors(device, by_reference):
+def test_a_repeated_call_takes_its_own_tensors(device, by_reference):
     run(inputs(device))
     given = inputs(device)
     with patch.object(op, "check_rope_store", side_effect=AssertionError):
         got = run(given)
-    replay.forget()
+    registry.forget()
     for name, want in run(given).items():
         assert_same_bytes(got[name], want)
 

@@ -22,8 +22,8 @@ from mlafuse.hardware import GPUS
 from mlafuse.model.layer import Cache, Layer, Mla, Projection
 from mlafuse.plan import Decision, Kernels, Launch, decide
 from mlafuse.prove import trials
-from mlafuse.runtime import backends, library, replay
-from mlafuse.runtime.native import Native
+from mlafuse.runtime import backends, library, registry
+from mlafuse.runtime.library import Library
 from mlafuse.runtime.op import Target
 from mlafuse.runtime.readback import empty_cache
 from mlafuse.runtime.scratch import Scratch
@@ -45,7 +45,7 @@ def built(tmp_path_factory):
 @pytest.fixture
 def census(built):
     """On an H100. Nothing computes, not even the GEMM with W_UK."""
-    replay.forget()
+    registry.forget()
     built.launched()
     with (
         using(built),
@@ -152,7 +152,7 @@ def test_check_runs_every_kernel_in_the_library(census):
 def calls_of(name):
     """The calls that reach the back end in an op's first trial."""
     trial, calls = trial_of(name), []
-    with distorted(Native, name, calls.append):
+    with distorted(Library, name, calls.append):
         for full in trial.passes(GPU):
             trial.run(Scratch(CPU, BF16, FP8, full), *trial.shapes)
     return calls
@@ -184,7 +184,7 @@ def test_each_batch_of_the_projections_meets_each_entry_layout_and_table(census)
 
 
 def test_each_back_end_both_multiplies_by_w_uk_and_leaves_it_to_a_gemm(census):
-    native, triton = (Target(backend, True, print) for backend in (Backend.NATIVE, Backend.TRITON))
+    native, triton = (Target(backend, has_mma=True) for backend in (Backend.NATIVE, Backend.TRITON))
     calls = calls_of("rope_store")
     decodes = [each.decode for each in calls if each.decode]
     sizes = [
@@ -221,12 +221,12 @@ def test_a_kernel_that_is_wrong_in_large_batches_alone_is_caught(request, where)
         ),
         patch.object(type(trial), "passes", return_value=passes),
     ):
-        replay.forget()
+        registry.forget()
         assert trial.miss(Backend.NATIVE, device) is None
-        replay.forget()
-        with distorted(Native, "store_kv", drop_a_token):
+        registry.forget()
+        with distorted(Library, "store_kv", drop_a_token):
             assert trial.miss(Backend.NATIVE, device).startswith("is off by")
-    replay.forget()
+    registry.forget()
 
 
 @pytest.mark.gpu

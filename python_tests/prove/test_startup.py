@@ -23,8 +23,8 @@ from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Projection
 from mlafuse.plan import Kernels, Launch
 from mlafuse.plan.report import summary
 from mlafuse.prove import backend, startup
-from mlafuse.runtime import backends, library, replay
-from mlafuse.runtime.native import Native
+from mlafuse.runtime import backends, library, registry
+from mlafuse.runtime.library import Library
 from mlafuse.runtime.readback import empty_cache
 from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
@@ -47,7 +47,7 @@ def layer(layout=CacheLayout.FP8, rope=64):
 @contextlib.contextmanager
 def machine(device, gpu="sm90", **implementations):
     """A fresh process on `gpu`, whose back ends are these if any are given."""
-    replay.forget()
+    registry.forget()
     with contextlib.ExitStack() as stack:
         for state in backends._failures, backends._chosen, backend._asked:
             stack.enter_context(patch.dict(state, clear=True))
@@ -87,7 +87,7 @@ def prove(request):
 @pytest.mark.parametrize("rope", [0, 64])
 def test_right_kernels_pass(prove, layout, rope):
     assert prove(layer(layout, rope), compiled=True, strict=True).backend == Backend.NATIVE
-    assert prove.running() == "Native"
+    assert prove.running() == "Library"
 
 
 @pytest.mark.parametrize("gpu", ["sm100", "gfx942", "gfx950"])
@@ -140,7 +140,7 @@ def planted_in_triton(fault):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_kernel_that_is_wrong_in_both_back_ends_costs_only_its_fusions(prove, fault, caplog):
     op = FAULTS[fault][0]
-    with planted(fault, Native), planted_in_triton(fault):
+    with planted(fault, Library), planted_in_triton(fault):
         plan = prove()
     assert plan.enabled == EVERY_FUSION - FUSED_BY[op]
     for fusion in FUSED_BY[op] - {"decode_query"}:
@@ -149,14 +149,14 @@ def test_a_kernel_that_is_wrong_in_both_back_ends_costs_only_its_fusions(prove, 
         f"mlafuse drops the native kernels of {op}",
         f"mlafuse drops the triton kernels of {op}",
     ]
-    assert {prove.running(other) for other in FUSED_BY.keys() - {op}} == {"Native"}
+    assert {prove.running(other) for other in FUSED_BY.keys() - {op}} == {"Library"}
 
 
 def test_after_a_wrong_native_kernel_only_its_op_runs_on_triton(prove, caplog):
-    with planted("other RoPE style", Native):
+    with planted("other RoPE style", Library):
         plan = prove()
     assert (plan.backend, plan.enabled) == (Backend.NATIVE, EVERY_FUSION)
-    assert (prove.running("rope_store"), prove.running("norm_quant")) == ("Triton", "Native")
+    assert (prove.running("rope_store"), prove.running("norm_quant")) == ("Triton", "Library")
     assert plan.as_json()["fallbacks"] == {"rope_store": "triton"}
     assert "the rope_store op runs its triton kernels" in summary(plan)
     (warning,) = caplog.records
@@ -168,8 +168,8 @@ def test_after_a_wrong_native_kernel_only_its_op_runs_on_triton(prove, caplog):
 
 def test_a_back_end_that_takes_over_is_tried_on_earlier_models_too(prove):
     assert prove().enabled == EVERY_FUSION
-    replay.forget()
-    with planted("no cache scale", Native), planted_in_triton("other RoPE style"):
+    registry.forget()
+    with planted("no cache scale", Library), planted_in_triton("other RoPE style"):
         assert "rope_store" not in prove(layer(rope=0)).enabled
 
 
@@ -178,7 +178,7 @@ def test_a_wrong_kernel_without_a_triton_twin_stands_its_fusion_down(emulated):
     wide = Layer(0, 2048, "bfloat16", (plain,), Mla(shape, Cache(CacheLayout.PLAIN, ""), plain))
     with (
         machine(torch.device("cpu"), native=emulated) as prove,
-        distorted(Native, "decode_prologue", lambda call: None),
+        distorted(Library, "decode_prologue", lambda call: None),
     ):
         plan = prove(wide)
     assert plan.enabled == {"rope_store", "decode_query", "concat_k"}
@@ -187,12 +187,12 @@ def test_a_wrong_kernel_without_a_triton_twin_stands_its_fusion_down(emulated):
 
 def test_strict_refuses_a_wrong_kernel(prove):
     message = "MLAFUSE_STRICT=1, and the start-up check of concat_k"
-    with planted("wrong RoPE part", Native), pytest.raises(StartupError, match=message):
+    with planted("wrong RoPE part", Library), pytest.raises(StartupError, match=message):
         prove(strict=True)
 
 
 def test_a_named_back_end_has_no_successor(prove):
-    with planted("unrounded scales", Native):
+    with planted("unrounded scales", Library):
         assert prove(backend=Backend.NATIVE).enabled == EVERY_FUSION - FUSED_BY["norm_quant"]
 
 

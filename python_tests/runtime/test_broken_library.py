@@ -29,7 +29,7 @@ print(backends.for_op("norm_quant", torch.device("cuda", 0)))
 
 @pytest.fixture(scope="module")
 def whole(emulated):
-    return emulated.library.path.read_bytes()
+    return emulated.path.read_bytes()
 
 
 def run_with(content, script, folder):

@@ -11,9 +11,8 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from mlafuse.runtime import backends, replay
+from mlafuse.runtime import backends, registry
 from mlafuse.runtime.library import Library
-from mlafuse.runtime.native import Native
 from mlafuse.settings import Backend
 
 ROOT = Path(__file__).parents[2]
@@ -28,7 +27,7 @@ def _emulation(folders, *options):
     include, units = Path(__file__).parent / "emulation", sorted(ROOT.glob("csrc/*/*.cu"))
     command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", *units, "-o", library]
     subprocess.run(command, check=True)
-    return Native(Library(library))
+    return Library(library)
 
 
 @pytest.fixture(scope="session")
@@ -64,7 +63,7 @@ native = pytest.mark.parametrize("device", ["emulated", _on_gpu("gpu")], indirec
 @pytest.fixture(params=["emulated", _slow("wave64"), _slow("interpreted"), *map(_on_gpu, ON_GPU)])
 def device(request):
     torch.manual_seed(0)
-    replay.forget()  # some tests plant faults beneath it
+    registry.forget()  # some tests plant faults beneath it
     if request.param in ON_GPU:
         where = torch.device("cuda", 0)
         context = backends.using(ON_GPU[request.param], where)

@@ -118,14 +118,14 @@ class Interpreter(Launcher):
     def __init__(self, gpu=CPU):
         super().__init__(gpu, torch.device("cpu"))
 
-    def _load(self, kernel, variant):
-        def run(programs, arguments):
-            typed = list(map(_typed, arguments, kernel.types.values()))
+    def _load(self, kernel, variant, types):
+        def run(programs, params):
+            typed = _typed(params, types)
             builder = interpreter.interpreter_builder
             with _interpreting():
                 builder.set_grid_dim(programs, 1, 1)
                 for program in range(programs):
                     builder.set_grid_idx(program, 0, 0)
-                    kernel.function(*typed, **self.constants(kernel, variant) | {"SM": 0})
+                    kernel.function(typed, **self.constants(kernel, variant) | {"SM": 0})
 
         return run

@@ -1,6 +1,6 @@
 """Vets the types of the public ops' arguments, which their other checks take for granted.
 
-These run on every call and are traced by torch.compile, so they stay short and plain.
+They are traced by torch.compile, so they stay short and plain.
 """
 
 from numbers import Real
@@ -21,31 +21,24 @@ def _kind(value: object) -> str:
     return "None" if value is None else type(value).__name__
 
 
-def tensors(**named: object) -> None:
-    """Vet arguments that must be tensors."""
+def tensor(name: str, value: object) -> None:
+    """Vet an argument that must be a tensor."""
+    if not isinstance(value, Tensor):
+        raise mismatch(name, "a tensor", _kind(value))
+
+
+def of_kinds(named: dict[str, Any], kinds: dict[str, Any]) -> None:
+    """Vet arguments against their types. None stands for an optional tensor."""
     for name, value in named.items():
-        if not isinstance(value, Tensor):
-            raise mismatch(name, "a tensor", _kind(value))
-
-
-def optional_tensors(**named: object) -> None:
-    """Vet arguments that may be None as well."""
-    for name, value in named.items():
-        if value is not None and not isinstance(value, Tensor):
-            raise mismatch(name, "a tensor or None", _kind(value))
-
-
-def flags(**named: object) -> None:
-    """Vet switches. A string such as "false" would otherwise count as on."""
-    for name, value in named.items():
-        if not isinstance(value, int):
+        kind = kinds[name]
+        if kind is Tensor:
+            tensor(name, value)
+        elif kind is float and not isinstance(value, _NUMBERS):
+            raise mismatch(name, "a number", _kind(value))
+        elif kind is bool and not isinstance(value, int):  # The string "false" would count as on.
             raise mismatch(name, "True or False", _kind(value))
-
-
-def number(name: str, value: object) -> None:
-    """Vet a number that a kernel takes by value."""
-    if not isinstance(value, _NUMBERS):
-        raise mismatch(name, "a number", _kind(value))
+        elif kind is None and value is not None and not isinstance(value, Tensor):
+            raise mismatch(name, "a tensor or None", _kind(value))
 
 
 def scale(name: str, value: Any, device: torch.device) -> Tensor | None:
@@ -60,14 +53,16 @@ def scale(name: str, value: Any, device: torch.device) -> Tensor | None:
     return torch.full((1,), wanted, dtype=torch.float32, device=device)
 
 
-def ownership(value: object) -> list[int]:
-    """An Ownership as the ops' schemas take it."""
+def ownership(value: object) -> tuple[int, ...]:
+    """An Ownership as the ops' schemas take it. No numbers stand for the default."""
+    if value is EVERY_SLOT:
+        return ()
     if not isinstance(value, (tuple, list)) or len(value) != 3:
         raise mismatch("ownership", "an Ownership of reserved, ranks and rank", _kind(value))
-    for each in value:
-        if not isinstance(each, (int, torch.SymInt)):
-            raise mismatch("ownership", "integers", _kind(each))
-    return list(value)
+    for number in value:
+        if not isinstance(number, (int, torch.SymInt)):
+            raise mismatch("ownership", "integers", _kind(number))
+    return tuple(value)
 
 
 def norm(name: str, value: object) -> None:

@@ -13,8 +13,7 @@ import torch
 from mlafuse.plan import Kernels
 from mlafuse.plan.backends import backend_for, backend_refusal
 from mlafuse.runtime import library
-from mlafuse.runtime.native import Native
-from mlafuse.runtime.op import Op
+from mlafuse.runtime.op import Op, Ready
 from mlafuse.settings import Backend, backend_by_environment
 
 _LOG = logging.getLogger("mlafuse")
@@ -23,11 +22,12 @@ _LOG = logging.getLogger("mlafuse")
 class Implementation(Protocol):
     """A loaded back end."""
 
-    def run(self, op: Op, call: Any, device: torch.device) -> None: ...
+    def prepare(self, op: Op, call: Any, device: torch.device) -> Ready | None:
+        """The launch that would carry a call out. None says that it has been carried out."""
 
 
 class _Reference:
-    def run(self, op: Op, call: Any, device: torch.device) -> None:
+    def prepare(self, op: Op, call: Any, device: torch.device) -> None:
         op.reference(call)
 
 
@@ -65,7 +65,7 @@ def load(backend: Backend, device: torch.device) -> Implementation:
         return REFERENCE
     found = library.installed()
     assert isinstance(found, library.Library), found
-    return Native(found)
+    return found
 
 
 def rule_out(backend: Backend, reason: str, op: str | None = None) -> None:
@@ -96,11 +96,6 @@ def using(backend: Backend, device: torch.device) -> Iterator[None]:
 def for_op(op: str, device: torch.device) -> Implementation:
     """What the start-up check proved, or else the first back end that the settings allow."""
     return _forced.get(device) or _chosen.get((op, device)) or _choose(op, device)
-
-
-def run(op: Op, call: Any, device: torch.device) -> None:
-    """Carry out a checked call."""
-    for_op(op.name, device).run(op, call, device)
 
 
 def _choose(op: str, device: torch.device) -> Implementation:

@@ -1,16 +1,20 @@
-"""Loads the native library and launches its entries."""
+"""The native back end: loads the library and launches its entries."""
 
 import ctypes
 import functools
-import struct
+from array import array
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
 from mlafuse.hardware import CPU, Gpu, by_architecture
-from mlafuse.runtime import elf, replay
+from mlafuse.runtime import elf
+from mlafuse.runtime.layout import Int64, layout_of, split
+from mlafuse.runtime.op import Op, Ready, Target
+from mlafuse.settings import Backend
 
-_QUEUE = struct.Struct("Pii")
 _TOOLKIT, _COMPILER = ("hip", "hipcc") if torch.version.hip else ("cuda", "nvcc")
 PATH = Path(__file__).with_name(f"libmlafuse_{_TOOLKIT}.so")
 
@@ -26,6 +30,14 @@ def gpu_of(device: torch.device) -> Gpu:
     return by_architecture(f"sm{properties.major}{properties.minor}")
 
 
+class Stream(NamedTuple):
+    """The struct that precedes an entry's own."""
+
+    handle: Int64
+    device: int
+    from_sm90: bool
+
+
 class Library:
     """One build of csrc. Loading raises OSError, or AttributeError if it is not ours."""
 
@@ -37,25 +49,32 @@ class Library:
         self.architectures = frozenset(self._dll.mlafuse_architectures().decode().split(":"))
         self.has_mma = bool(self._dll.mlafuse_has_mma())
 
-    def launch(self, entry: str, device: torch.device, params: bytes) -> None:
-        """Queue a kernel on torch's current stream for `device`."""
-        function, index = getattr(self._dll, f"mlafuse_{entry}"), device.index
+    def prepare(self, op: Op, call: Any, device: torch.device) -> Ready:
+        """The op's kernels, to be queued on torch's current stream for `device`."""
+        launch = op.launch(call, Target(Backend.NATIVE, has_mma=self.has_mma))
+        function, index = getattr(self._dll, f"mlafuse_{op.entry}"), device.index
         function.restype = ctypes.c_char_p
-        # Only a build for the CPU is given other tensors.
-        on_gpu = device.type == "cuda"
-        from_sm90 = (gpu_of(device).capability or 0) >= 90
+        on_gpu = device.type == "cuda"  # Only a build for the CPU is given other tensors.
+        stream = Stream(0, device=index or 0, from_sm90=(gpu_of(device).capability or 0) >= 90)
+        header, layout = layout_of(Stream).format, layout_of(launch.params)
+        values, tensors = split(launch.params)
+        template = array("Q", header.pack(*stream) + layout.format.pack(*values))
+        pointers = [(header.size + layout.fields[field].offset) // 8 for field in tensors]
+        size = header.size + layout.format.size
 
-        def repeat(params: bytes) -> None:
+        def start(addresses: Iterable[int]) -> None:
             if on_gpu and index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return repeat(params)
-            stream = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
-            message = _QUEUE.pack(stream, index or 0, from_sm90) + params
-            if error := function(message, len(message)):
-                raise RuntimeError(f"mlafuse: {entry} failed in {self.path.name}: {error.decode()}")
+                    return start(addresses)
+            words = template[:]
+            words[0] = torch._C._cuda_getCurrentRawStream(index) if on_gpu else 0
+            for word, address in zip(pointers, addresses, strict=False):
+                words[word] = address
+            if error := function(words.tobytes(), size):
+                message = f"{op.entry} failed in {self.path.name}: {error.decode()}"
+                raise RuntimeError(f"mlafuse: {message}")
 
-        repeat(params)
-        replay.launched(repeat, params)
+        return Ready(launch, start)
 
 
 @functools.cache

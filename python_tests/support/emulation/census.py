@@ -9,7 +9,6 @@ import subprocess
 from pathlib import Path
 
 from mlafuse.runtime.library import Library
-from mlafuse.runtime.native import Native
 
 HERE = Path(__file__).parent
 ENTRY = "emulation_take_launched"
@@ -22,7 +21,7 @@ def _symbols(path):
     return {name: int(offset, 16) for offset, name in found}
 
 
-class Census(Native):
+class Census(Library):
     def __init__(self, folder):
         path, units = folder / "libmlafuse_census.so", sorted(HERE.parents[2].glob("csrc/*/*.cu"))
         # Unoptimised, so that no two kernels are merged.
@@ -30,7 +29,7 @@ class Census(Native):
         subprocess.run(
             ["c++", *flags.split(), f"-I{HERE}", "-xc++", *units, "-o", path], check=True
         )
-        super().__init__(Library(path))
+        super().__init__(path)
         self._take = getattr(ctypes.CDLL(str(path)), ENTRY)
         self._take.restype = ctypes.c_void_p
         symbols = _symbols(path)

@@ -1,12 +1,11 @@
 """The `concat_k` op."""
 
-import torch
 from torch import Tensor
 
 from mlafuse.fusions.concat_k import launch, reference
 from mlafuse.fusions.concat_k.call import ConcatK, check_concat_k
-from mlafuse.runtime import arguments, backends, registry
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 
 OP = Op(
     name="concat_k",
@@ -19,17 +18,14 @@ OP = Op(
 
 def concat_k(nope: Tensor, rope: Tensor) -> Tensor:
     """Prefill's keys: `nope` [tokens, heads, width], with `rope` [tokens, rope] after each head."""
-    arguments.tensors(nope=nope, rope=rope)
-    return torch.ops.mlafuse.concat_k.default(nope, rope)
+    return _CONCAT_K(nope=nope, rope=rope)
 
 
-def _concat_k(real: bool, nope: Tensor, rope: Tensor) -> Tensor:
+def _build(nope: Tensor, rope: Tensor) -> Built:
     check_concat_k(nope, rope)
     tokens, heads, width = nope.shape
     out = nope.new_empty(tokens, heads, width + rope.shape[1])
-    if real and tokens:
-        backends.run(OP, ConcatK(nope, rope, out), nope.device)
-    return out
+    return Built(ConcatK(nope, rope, out), size=tokens, result=out)
 
 
-registry.define("concat_k(Tensor nope, Tensor rope) -> Tensor", _concat_k, OP)
+_CONCAT_K = TorchOp("concat_k", op=OP, build=_build, returns=Tensor)

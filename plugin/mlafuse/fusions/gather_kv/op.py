@@ -1,12 +1,11 @@
 """The `gather_kv` op."""
 
-import torch
 from torch import Tensor
 
 from mlafuse.fusions.gather_kv import launch, reference
 from mlafuse.fusions.gather_kv.call import Gather, check_gather_kv
-from mlafuse.runtime import arguments, backends, registry
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 
 OP = Op(
     name="gather_kv",
@@ -24,17 +23,13 @@ def gather_kv(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None
     running sum of their lengths, from 0. Other rows of `out` keep their values, unless that sum
     reaches the number of slots: then every row is widened, which is less work.
     """
-    arguments.tensors(cache=cache, table=table, starts=starts, out=out)
-    torch.ops.mlafuse.gather_kv.default(cache, table, starts, out)
+    _GATHER_KV(cache=cache, table=table, starts=starts, out=out)
 
 
-def _gather_kv(real: bool, cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> None:
+def _build(cache: Tensor, table: Tensor, starts: Tensor, out: Tensor) -> Built:
     call = Gather(cache, table, starts, out)
     check_gather_kv(call)
-    if real and table.numel() and cache.numel():
-        backends.run(OP, call, cache.device)
+    return Built(call, size=table.numel() * cache.numel())
 
 
-registry.define(
-    "gather_kv(Tensor cache, Tensor table, Tensor starts, Tensor(a!) out) -> ()", _gather_kv, OP
-)
+_GATHER_KV = TorchOp("gather_kv", op=OP, build=_build, mutates=["out"])

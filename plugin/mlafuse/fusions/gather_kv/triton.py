@@ -3,22 +3,14 @@
 How many rows are live is read on the device, so the grid is fixed and strides over them.
 """
 
-from typing import Any
-
 import triton
 import triton.language as tl
 
+from mlafuse.fusions.gather_kv.launch import Params
 from mlafuse.hardware import Gpu
+from mlafuse.runtime.structs import Indices, View
 from mlafuse.runtime.triton.launcher import Choice, Kernel, Variant, element
-from mlafuse.runtime.triton.memory import (
-    Indices,
-    View,
-    divide,
-    entry,
-    lookup,
-    pdl_wait,
-    row,
-)
+from mlafuse.runtime.triton.memory import divide, entry, lookup, pdl_wait, row
 from mlafuse.runtime.triton.quantise import from_fp8
 
 _PROGRAMS, _TEAMS = 768, 8
@@ -58,33 +50,29 @@ def _widen(
         tl.store(target + at, values.to(target.dtype.element_ty), inside & (at < WIDTH))
 
 
-# fmt: off
 @triton.jit
 def gather_kv_kernel(
-    cache: View, out: View, table: View, starts: Indices, table_width: tl.int32,
-    pages: tl.int32, page_size: tl.int32, width: tl.int32, fnuz: tl.int32, fp16: tl.int32,
-    T: tl.constexpr, FNUZ: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr,
+    p: Params, T: tl.constexpr, FNUZ: tl.constexpr, WIDTH: tl.constexpr, SM: tl.constexpr
 ) -> None:
-    # fmt: on
     pdl_wait(SM)
-    capacity, live = pages.to(tl.int64) * page_size, lookup(starts, starts.length - 1)
+    capacity, live = p.pages.to(tl.int64) * p.page_size, lookup(p.starts, p.starts.length - 1)
     count, first = tl.minimum(live, capacity), tl.program_id(0).to(tl.int64) * _ROWS
     while first < count:
         index = first + tl.arange(0, _ROWS)
         # Requests that share a prefix name its rows again and again. Then the whole cache is less.
         if live >= capacity:
-            page, offset = divide(index, page_size)
+            page, offset = divide(index, p.page_size)
         else:
-            page, offset = _locate(table, starts, index, table_width, page_size)
-        inside = (index < count) & (page >= 0) & (page < pages)
+            page, offset = _locate(p.table, p.starts, index, p.table_width, p.page_size)
+        inside = (index < count) & (page >= 0) & (page < p.pages)
         page, offset, inside = page[:, None], offset[:, None], inside[:, None]
-        source, target = row(cache, tl.uint8, page, offset), row(out, T, page, offset)
+        source, target = row(p.cache, tl.uint8, page, offset), row(p.out, T, page, offset)
         for start in tl.static_range(0, WIDTH, _IN_FLIGHT * _STEP):
             _widen(source + start, target + start, inside, WIDTH - start, FNUZ, SM)
         first += tl.num_programs(0) * _ROWS
 
 
-def _choose(p: Any, gpu: Gpu) -> Choice:
+def _choose(p: Params, gpu: Gpu) -> Choice:
     most = (p.starts.length - 1) * p.table_width * p.page_size
     programs = min(triton.cdiv(most, _ROWS.value), _PROGRAMS)
     return Choice(programs, Variant((element(p.fp16), bool(p.fnuz), p.width), _TEAMS))

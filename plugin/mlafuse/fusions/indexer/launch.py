@@ -1,48 +1,84 @@
 """`indexer` on the native kernels and on Triton's, which take the same parameters."""
 
-import struct
+from typing import NamedTuple
 
 import torch
 
 from mlafuse.formats.indexer import ROPE_WIDTH
 from mlafuse.fusions.indexer.call import Indexer
-from mlafuse.runtime import pack, replay
+from mlafuse.runtime import structs
 from mlafuse.runtime.checks import mismatch
-from mlafuse.runtime.op import Target
+from mlafuse.runtime.layout import Pointer
+from mlafuse.runtime.op import Launch, Target
+from mlafuse.runtime.structs import MAX_COUNT, View, aligned, view
 
-_INDEXER = struct.Struct(f"168sPP24s{pack.ROTARY.size}s24s3f8i0P")
+
+class Params(NamedTuple):
+    """csrc's Indexer."""
+
+    query: View
+    key: View
+    weights: View
+    query_out: View
+    weights_out: View
+    pages: View
+    selection: View
+    norm_weight: Pointer
+    norm_bias: Pointer
+    slots: structs.Indices
+    rotary: structs.RotaryParams
+    quantiser: structs.QuantiserParams
+    epsilon: float
+    softmax_scale: float
+    head_scale: float
+    tokens: int
+    heads: int
+    selected: int
+    capacity: int
+    block_size: int
+    float_weights: bool
+    hadamard: bool
+    fp16: bool
 
 
-def indexer(call: Indexer, target: Target) -> None:
-    """Vet what only kernels care about, pack their parameters, and launch."""
+def indexer(call: Indexer, target: Target) -> Launch:
+    """Vet what only kernels care about, and fill their parameters."""
     query, weights, cache, selection = call.query, call.weights, call.cache, call.selection
     tokens, heads, _ = query.shape
     blocks, block_size, _ = (0, 0, 0) if cache is None else cache.shape
     selected = 0 if selection is None else selection.shape[1]
-    if blocks * block_size > pack.MAX_COUNT:
-        raise mismatch("cache", f"at most {pack.MAX_COUNT} slots", blocks * block_size)
+    if blocks * block_size > MAX_COUNT:
+        raise mismatch("cache", f"at most {MAX_COUNT} slots", blocks * block_size)
     if tokens * heads >= 2**29:
         raise mismatch("query", "fewer than 2^29 heads over all tokens", tokens * heads)
     if selected % 4:
         raise mismatch("selection", "a width that is a multiple of 4", selected)
-    views = (
-        pack.view("query", query)
-        + pack.view("key", call.key)
-        + pack.VIEW.pack(replay.address(weights), weights.stride(0), 1)
-        + pack.view("query_out", call.query_out)
-        + pack.view("weights_out", call.weights_out, 4)
-        + pack.view("cache", None if cache is None else cache.flatten(1), 8)
-        + pack.view("selection", selection)
+    pages = View()
+    if cache is not None and aligned("cache", cache.flatten(1), alignment=8) is not None:
+        pages = View(cache, outer=cache.stride(0), inner=1)
+    params = Params(
+        query=view("query", query),
+        key=view("key", call.key),
+        weights=View(weights, outer=weights.stride(0), inner=1),
+        query_out=view("query_out", call.query_out),
+        weights_out=view("weights_out", call.weights_out, alignment=4),
+        pages=pages,
+        selection=view("selection", selection),
+        norm_weight=aligned("norm_weight", call.norm_weight),
+        norm_bias=aligned("norm_bias", call.norm_bias),
+        slots=structs.indices(call.slots),
+        rotary=structs.rotary(call.rotary, ROPE_WIDTH),
+        quantiser=structs.quantiser(call.quantiser),
+        epsilon=call.eps,
+        softmax_scale=call.softmax_scale,
+        head_scale=heads**-0.5,
+        tokens=tokens,
+        heads=heads,
+        selected=selected,
+        capacity=blocks * block_size,
+        block_size=block_size,
+        float_weights=weights.dtype == torch.float32,
+        hadamard=call.hadamard,
+        fp16=query.dtype == torch.float16,
     )
-    params = _INDEXER.pack(
-        views,
-        pack.aligned_address("norm_weight", call.norm_weight),
-        pack.aligned_address("norm_bias", call.norm_bias),
-        b"" if call.slots is None else pack.indices(call.slots),
-        pack.rotary(call.rotary, ROPE_WIDTH),
-        pack.quantiser(call.quantiser),
-        *(call.eps, call.softmax_scale, heads**-0.5),
-        *(tokens, heads, selected, blocks * block_size, block_size),
-        *(weights.dtype == torch.float32, call.hadamard, query.dtype == torch.float16),
-    )
-    target.launch(params)
+    return Launch(params)

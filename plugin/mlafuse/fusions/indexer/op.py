@@ -5,9 +5,10 @@ from torch import Tensor
 
 from mlafuse.fusions.indexer import launch, reference
 from mlafuse.fusions.indexer.call import Indexer, check_indexer
-from mlafuse.runtime import arguments, backends, quantiser, registry
+from mlafuse.runtime import arguments, quantiser
 from mlafuse.runtime.arguments import fp8_dtype_of
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 from mlafuse.runtime.rotary import Rotary
 
 OP = Op(
@@ -45,22 +46,28 @@ def indexer(
     `cache` [blocks, block_size, 132], as in `store_kv`. `weights` [tokens, heads] is multiplied by
     the query's scales, `softmax_scale` and 1 / sqrt(heads). `selection` is filled with -1.
     """
-    arguments.tensors(query=query, key=key, weights=weights, positions=positions, cos_sin=cos_sin)
-    arguments.tensors(norm_weight=norm_weight, norm_bias=norm_bias)
-    arguments.optional_tensors(cache=cache, slots=slots, selection=selection)
-    arguments.number("eps", eps)
-    arguments.number("softmax_scale", softmax_scale)
-    arguments.flags(neox=neox, hadamard=hadamard, ue8m0=ue8m0)
-    return torch.ops.mlafuse.indexer.default(
-        *(query, key, weights, norm_weight, norm_bias, eps, softmax_scale),
-        *(positions, cos_sin, neox, hadamard),
-        *(ue8m0, fp8_dtype_of(fp8_dtype, query.device)),
-        *(cache, slots, selection),
+    arguments.tensor("query", query)
+    return _INDEXER(
+        query=query,
+        key=key,
+        weights=weights,
+        norm_weight=norm_weight,
+        norm_bias=norm_bias,
+        eps=eps,
+        softmax_scale=softmax_scale,
+        positions=positions,
+        cos_sin=cos_sin,
+        neox=neox,
+        hadamard=hadamard,
+        ue8m0=ue8m0,
+        fp8_dtype=fp8_dtype_of(fp8_dtype, query.device),
+        cache=cache,
+        slots=slots,
+        selection=selection,
     )
 
 
-def _indexer(
-    real: bool,
+def _build(
     query: Tensor,
     key: Tensor,
     weights: Tensor,
@@ -77,7 +84,7 @@ def _indexer(
     cache: Tensor | None,
     slots: Tensor | None,
     selection: Tensor | None,
-) -> tuple[Tensor, Tensor]:
+) -> Built:
     call = Indexer(
         query=query,
         key=key,
@@ -96,16 +103,9 @@ def _indexer(
         weights_out=query.new_empty(query.shape[:2], dtype=torch.float32),
     )
     check_indexer(call)
-    if real and query.shape[0]:
-        backends.run(OP, call, query.device)
-    return call.query_out, call.weights_out
+    return Built(call, size=query.shape[0], result=(call.query_out, call.weights_out))
 
 
-registry.define(
-    "indexer(Tensor query, Tensor key, Tensor weights, Tensor norm_weight, Tensor norm_bias,"
-    " float eps, float softmax_scale, Tensor positions, Tensor cos_sin, bool neox, bool hadamard,"
-    " bool ue8m0, ScalarType fp8_dtype, Tensor(a!)? cache, Tensor? slots, Tensor(b!)? selection)"
-    " -> (Tensor, Tensor)",
-    _indexer,
-    OP,
+_INDEXER = TorchOp(
+    "indexer", op=OP, build=_build, mutates=["cache", "selection"], returns=tuple[Tensor, Tensor]
 )

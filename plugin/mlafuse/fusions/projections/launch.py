@@ -1,45 +1,78 @@
-"""`decode_prologue` on the native back end: vets what only kernels care about, and packs."""
+"""`decode_prologue` on the native back end."""
 
-import struct
+from typing import NamedTuple
 
 import torch
 
 from mlafuse.formats import MlaShape, Quant, projections
 from mlafuse.fusions.projections.call import Prologue, Stage
-from mlafuse.fusions.rope_store.launch import pack_keys, pack_queries
-from mlafuse.runtime import library, pack, replay
+from mlafuse.fusions.rope_store.launch import Keys, Queries, decode_queries, keys_of
+from mlafuse.runtime import library, structs
 from mlafuse.runtime.checks import mismatch, name_of
-from mlafuse.runtime.op import Target
-
-_INPUT = struct.Struct("72sP24sfi")
-_WEIGHTS = struct.Struct("Pq24s")
-_TAIL = struct.Struct("P3i0P")
+from mlafuse.runtime.layout import Int64, Pointer
+from mlafuse.runtime.op import Launch, Target
+from mlafuse.runtime.structs import View, aligned, require, view
 
 
-def _input(stage: Stage, name: str, rows: bytes) -> bytes:
-    return _INPUT.pack(
-        rows + pack.view(f"the copy of {name}", stage.normed),
-        pack.aligned_address(name, stage.norm_weight),
-        pack.quantiser(stage.quantiser),
-        stage.eps,
-        stage.form.quant == Quant.FP8_TOKEN,
+class Input(NamedTuple):
+    """csrc's Input."""
+
+    x: View
+    residual: View
+    normed: View
+    norm_weight: Pointer
+    quantiser: structs.QuantiserParams
+    epsilon: float
+    per_token: bool
+
+
+class Weights(NamedTuple):
+    """csrc's Weights."""
+
+    data: Pointer
+    pitch: Int64
+    scales: View
+
+
+class Params(NamedTuple):
+    """csrc's Prologue."""
+
+    a_input: Input
+    q_input: Input
+    a_weights: Weights
+    q_weights: Weights
+    keys: Keys
+    queries: Queries
+    rotary: structs.RotaryParams
+    scratch: Pointer
+    tokens: int
+    hidden: int
+    q_width: int
+
+
+def _input(stage: Stage, name: str, *, x: View, residual: View) -> Input:
+    return Input(
+        x=x,
+        residual=residual,
+        normed=view(f"the copy of {name}", stage.normed),
+        norm_weight=aligned(name, stage.norm_weight),
+        quantiser=structs.quantiser(stage.quantiser),
+        epsilon=stage.eps,
+        per_token=stage.form.quant == Quant.FP8_TOKEN,
     )
 
 
-def _weights(stage: Stage, name: str) -> bytes:
+def _weights(stage: Stage, name: str) -> Weights:
     weight, scale = stage.weight, stage.scale
-    scales = b""
-    if scale is not None:
-        if weight.dtype != torch.float8_e4m3fn:
-            raise mismatch(name, f"dtype {torch.float8_e4m3fn}", weight.dtype)
-        scales = pack.VIEW.pack(replay.address(scale), scale.stride(0), scale.stride(-1))
-    pitch = weight.stride(0) * weight.element_size()
-    return _WEIGHTS.pack(pack.aligned_address(name, weight), pitch, scales)
+    if scale is not None and weight.dtype != torch.float8_e4m3fn:
+        raise mismatch(name, f"dtype {torch.float8_e4m3fn}", weight.dtype)
+    scales = View() if scale is None else View(scale, scale.stride(0), scale.stride(-1))
+    return Weights(aligned(name, weight), pitch=weight.stride(0) * weight.itemsize, scales=scales)
 
 
-def decode_prologue(call: Prologue, target: Target) -> None:
-    """Vet what only kernels care about, pack their parameters, and launch."""
-    x, rest, absent = call.x, call.rest, pack.ABSENT
+def decode_prologue(call: Prologue, target: Target) -> Launch:
+    """Vet what only kernels care about, and fill their parameters."""
+    x, rest, residual = call.x, call.rest, call.residual
     assert rest.decode is not None
     (tokens, hidden), q_width, (w_uk, out, _) = x.shape, call.q_b.weight.shape[1], rest.decode
     (heads, nope, latent), rope = w_uk.shape, rest.rope.shape[1]
@@ -47,7 +80,7 @@ def decode_prologue(call: Prologue, target: Target) -> None:
     architecture = library.gpu_of(x.device).architecture if x.is_cuda else projections.ARCHITECTURE
     shape = MlaShape(heads, q_width, latent, nope, rope, nope)
     dtype, quants = name_of(x.dtype), (call.a.form.quant, call.q_b.form.quant)
-    pack.require(projections.kernel_refusal(architecture, dtype, hidden, shape, quants))
+    require(projections.kernel_refusal(architecture, dtype, hidden, shape, quants))
     if tokens > projections.MAX_TOKENS:
         raise mismatch("x", f"at most {projections.MAX_TOKENS} tokens", tokens)
     if tokens > 1 and x.stride(0) >= 2**25:
@@ -55,17 +88,18 @@ def decode_prologue(call: Prologue, target: Target) -> None:
     for name, tensor in ("cache", rest.store and rest.store.cache), ("decode_query", out):
         if tensor is not None and tensor.dtype == torch.float8_e4m3fnuz:
             raise mismatch(name, f"FP8 as {torch.float8_e4m3fn}", tensor.dtype)
-    by_column = w_uk.stride(2) != 1  # as SGLang keeps it
-    views = absent + pack.view("w_uk", w_uk.mT if by_column else w_uk) + absent
-    views += pack.view("decode_query", out, 8 * out.element_size())
-    parts = (
-        _input(call.a, "input_norm", pack.view("x", x) + pack.view("residual", call.residual)),
-        _input(call.q_b, "q_norm", 2 * absent),
-        _weights(call.a, "a_proj"),
-        _weights(call.q_b, "q_b_proj"),
-        pack_keys(rest, 2 * absent),
-        pack_queries(views, rest.decode, by_column),
-        pack.rotary(rest.rotary, rope),
-        _TAIL.pack(replay.address(call.scratch), tokens, hidden, q_width),
+    # The kernels make their own views of the latents, which lie in the scratch memory.
+    params = Params(
+        a_input=_input(call.a, "input_norm", x=view("x", x), residual=view("residual", residual)),
+        q_input=_input(call.q_b, "q_norm", x=View(), residual=View()),
+        a_weights=_weights(call.a, "a_proj"),
+        q_weights=_weights(call.q_b, "q_b_proj"),
+        keys=keys_of(rest, latent=View(), rope=View()),
+        queries=decode_queries(rest.decode, query=View(), multiplies=True),
+        rotary=structs.rotary(rest.rotary, rope),
+        scratch=call.scratch,
+        tokens=tokens,
+        hidden=hidden,
+        q_width=q_width,
     )
-    target.launch(b"".join(parts))
+    return Launch(params, scratch=(call.scratch,))

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from mlafuse.errors import InputError
@@ -10,9 +9,10 @@ from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.fusions.projections import launch, reference
 from mlafuse.fusions.projections.call import Prologue, Stage, check_stage, empty_scratch
 from mlafuse.fusions.rope_store.call import Decode, RopeStore, check_rope_store, store_of
-from mlafuse.runtime import arguments, backends, checks, registry
+from mlafuse.runtime import arguments, checks
 from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 from mlafuse.runtime.rotary import Rotary
 
 OP = Op(
@@ -61,34 +61,46 @@ def decode_prologue(
     the kv latent and the RoPE key. `normed_out` and `q_latent_out` receive the first two norms.
     The rest is as in `rope_store`, except that tokens past `decode_query` get no query.
     """
-    arguments.tensors(x=x, positions=positions, w_uk=w_uk, decode_query=decode_query)
-    arguments.optional_tensors(
-        residual=residual,
-        cos_sin=cos_sin,
-        cache=cache,
-        slots=slots,
-        latent_out=latent_out,
-        rope_out=rope_out,
-        normed_out=normed_out,
-        q_latent_out=q_latent_out,
-    )
+    arguments.tensor("x", x)
     arguments.projection("a_proj", a_proj)
     arguments.projection("q_b_proj", q_b_proj)
     arguments.norm("q_norm", q_norm)
     arguments.norm("kv_norm", kv_norm)
     if input_norm is not None:
         arguments.norm("input_norm", input_norm)
-    arguments.flags(neox=neox, ue8m0=ue8m0, fast_math=fast_math, round_latent=round_latent)
-    scale = arguments.scale("scale", scale, x.device)
-    query_scale = arguments.scale("query_scale", query_scale, x.device)
-    torch.ops.mlafuse.decode_prologue.default(
-        *(x, residual, *(input_norm or (None, 0.0)), normed_out, *a_proj[:2], str(a_proj[2])),
-        *(*q_norm, q_latent_out, *q_b_proj[:2], str(q_b_proj[2]), *kv_norm),
-        *(positions, cos_sin, neox),
-        *(cache, slots, layout_name(layout), scale, ue8m0),
-        *(fast_math, arguments.ownership(ownership)),
-        *(latent_out, rope_out, round_latent),
-        *(w_uk, decode_query, query_scale),
+    _DECODE_PROLOGUE(
+        x=x,
+        residual=residual,
+        input_norm_weight=input_norm[0] if input_norm else None,
+        input_eps=input_norm[1] if input_norm else 0.0,
+        normed_out=normed_out,
+        a_weight=a_proj[0],
+        a_scale=a_proj[1],
+        a_form=str(a_proj[2]),
+        q_norm_weight=q_norm[0],
+        q_eps=q_norm[1],
+        q_latent_out=q_latent_out,
+        q_weight=q_b_proj[0],
+        q_scale=q_b_proj[1],
+        q_form=str(q_b_proj[2]),
+        kv_norm_weight=kv_norm[0],
+        kv_eps=kv_norm[1],
+        positions=positions,
+        cos_sin=cos_sin,
+        neox=neox,
+        cache=cache,
+        slots=slots,
+        layout=layout_name(layout),
+        scale=arguments.scale("scale", scale, x.device),
+        ue8m0=ue8m0,
+        fast_math=fast_math,
+        ownership=arguments.ownership(ownership),
+        latent_out=latent_out,
+        rope_out=rope_out,
+        round_latent=round_latent,
+        w_uk=w_uk,
+        decode_query=decode_query,
+        query_scale=arguments.scale("query_scale", query_scale, x.device),
     )
 
 
@@ -99,8 +111,7 @@ def _form(name: str, text: str, tokens: int) -> Activation:
         raise InputError(f"{name}'s {error}") from None
 
 
-def _decode_prologue(
-    real: bool,
+def _build(
     x: Tensor,
     residual: Tensor | None,
     input_norm_weight: Tensor | None,
@@ -133,7 +144,7 @@ def _decode_prologue(
     w_uk: Tensor,
     decode_query: Tensor,
     query_scale: Tensor | None,
-) -> Tensor:
+) -> Built:
     device, dtype = x.device, (x.dtype,)
     checks.expect("x", x, ("tokens", "hidden"), checks.HALVES, device)
     checks.expect("q_norm", q_norm_weight, ("q_latent",), dtype, device)
@@ -178,21 +189,10 @@ def _decode_prologue(
         round_latent=round_latent,
     )
     check_rope_store(rest)
-    if real and tokens:
-        call = Prologue(x, residual, a, latents, q_b, rest, scratch)
-        backends.run(OP, call, device)
-    return scratch
+    return Built(Prologue(x, residual, a, latents, q_b, rest, scratch), size=tokens)
 
 
-# It returns its scratch memory, so that a replayed launch allocates that anew.
-registry.define(
-    "decode_prologue(Tensor x, Tensor(a!)? residual, Tensor? input_norm_weight, float input_eps,"
-    " Tensor(b!)? normed_out, Tensor a_weight, Tensor? a_scale, str a_form, Tensor q_norm_weight,"
-    " float q_eps, Tensor(c!)? q_latent_out, Tensor q_weight, Tensor? q_scale, str q_form,"
-    " Tensor kv_norm_weight, float kv_eps, Tensor positions, Tensor? cos_sin, bool neox,"
-    " Tensor(d!)? cache, Tensor? slots, str layout, Tensor? scale, bool ue8m0, bool fast_math,"
-    " int[] ownership, Tensor(e!)? latent_out, Tensor(f!)? rope_out, bool round_latent,"
-    " Tensor w_uk, Tensor(g!) decode_query, Tensor? query_scale) -> Tensor",
-    _decode_prologue,
-    OP,
+_OUTPUTS = "normed_out", "q_latent_out", "latent_out", "rope_out", "decode_query"
+_DECODE_PROLOGUE = TorchOp(
+    "decode_prologue", op=OP, build=_build, mutates=["residual", "cache", *_OUTPUTS]
 )

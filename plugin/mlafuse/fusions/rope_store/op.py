@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout, Ownership
 from mlafuse.fusions.rope_store import launch, reference
 from mlafuse.fusions.rope_store.call import Decode, RopeStore, check_rope_store, store_of
-from mlafuse.runtime import arguments, backends, checks, registry
+from mlafuse.runtime import arguments, checks
 from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 from mlafuse.runtime.rotary import Rotary
 
 OP = Op(
@@ -55,34 +55,33 @@ def rope_store(
     an FP8 cache quantises the float32 norm instead of the 16-bit one. Without `weight`, `latent`
     is taken as normed already.
     """
-    arguments.tensors(query=query, latent=latent, rope=rope, positions=positions)
-    arguments.optional_tensors(
+    arguments.tensor("latent", latent)
+    _ROPE_STORE(
+        query=query,
+        latent=latent,
+        rope=rope,
         weight=weight,
+        eps=eps,
+        positions=positions,
         cos_sin=cos_sin,
+        neox=neox,
         cache=cache,
         slots=slots,
+        layout=layout_name(layout),
+        scale=arguments.scale("scale", scale, latent.device),
+        ue8m0=ue8m0,
         latent_out=latent_out,
         rope_out=rope_out,
         w_uk=w_uk,
         decode_query=decode_query,
-    )
-    arguments.number("eps", eps)
-    arguments.flags(neox=neox, ue8m0=ue8m0, fast_math=fast_math, round_latent=round_latent)
-    scale = arguments.scale("scale", scale, latent.device)
-    query_scale = arguments.scale("query_scale", query_scale, latent.device)
-    torch.ops.mlafuse.rope_store.default(
-        *(query, latent, rope, weight, eps),
-        *(positions, cos_sin, neox),
-        *(cache, slots, layout_name(layout), scale, ue8m0),
-        *(latent_out, rope_out),
-        *(w_uk, decode_query, query_scale),
-        *(fast_math, arguments.ownership(ownership)),
-        round_latent,
+        query_scale=arguments.scale("query_scale", query_scale, latent.device),
+        fast_math=fast_math,
+        ownership=arguments.ownership(ownership),
+        round_latent=round_latent,
     )
 
 
-def _rope_store(
-    real: bool,
+def _build(
     query: Tensor,
     latent: Tensor,
     rope: Tensor,
@@ -101,10 +100,10 @@ def _rope_store(
     w_uk: Tensor | None,
     decode_query: Tensor | None,
     query_scale: Tensor | None,
-    fast_math: bool = False,
-    ownership: Sequence[int] = (),
-    round_latent: bool = True,
-) -> None:
+    fast_math: bool,
+    ownership: Sequence[int],
+    round_latent: bool,
+) -> Built:
     store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     rotary = None if cos_sin is None else Rotary(positions, cos_sin, neox)
     decode = None
@@ -126,16 +125,12 @@ def _rope_store(
         round_latent=round_latent,
     )
     check_rope_store(call)
-    if real and latent.shape[0]:
-        backends.run(OP, call, latent.device)
+    return Built(call, size=latent.shape[0])
 
 
-registry.define(
-    "rope_store(Tensor(a!) query, Tensor latent, Tensor rope, Tensor? weight, float eps,"
-    " Tensor positions, Tensor? cos_sin, bool neox, Tensor(b!)? cache, Tensor? slots, str layout,"
-    " Tensor? scale, bool ue8m0, Tensor(c!)? latent_out, Tensor(d!)? rope_out, Tensor? w_uk,"
-    " Tensor(e!)? decode_query, Tensor? query_scale, bool fast_math=False,"
-    " int[] ownership=[], bool round_latent=True) -> ()",
-    _rope_store,
-    OP,
+_ROPE_STORE = TorchOp(
+    "rope_store",
+    op=OP,
+    build=_build,
+    mutates=["query", "cache", "latent_out", "rope_out", "decode_query"],
 )

@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import torch
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout, Ownership
 from mlafuse.fusions.rope_store import launch, reference
 from mlafuse.fusions.rope_store.call import RopeStore, check_rope_store, store_of
-from mlafuse.runtime import arguments, backends, registry
+from mlafuse.runtime import arguments
 from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
 from mlafuse.runtime.op import Op
+from mlafuse.runtime.registry import Built, TorchOp
 
 # A store alone is `rope_store` without its other parts, so it has that op's kernels.
 OP = Op(
@@ -40,16 +40,21 @@ def store_kv(
     divides by `scale`. With `ue8m0`, fp8_ds_mla's scales are powers of two; with `fast_math` they
     are computed as SGLang does. Slots that `ownership` does not give this cache are skipped too.
     """
-    arguments.tensors(cache=cache, slots=slots, latent=latent, rope=rope)
-    arguments.flags(ue8m0=ue8m0, fast_math=fast_math)
-    name, scale = layout_name(layout), arguments.scale("scale", scale, latent.device)
-    torch.ops.mlafuse.store_kv.default(
-        cache, slots, latent, rope, name, scale, ue8m0, fast_math, arguments.ownership(ownership)
+    arguments.tensor("latent", latent)
+    _STORE_KV(
+        cache=cache,
+        slots=slots,
+        latent=latent,
+        rope=rope,
+        layout=layout_name(layout),
+        scale=arguments.scale("scale", scale, latent.device),
+        ue8m0=ue8m0,
+        fast_math=fast_math,
+        ownership=arguments.ownership(ownership),
     )
 
 
-def _store_kv(
-    real: bool,
+def _build(
     cache: Tensor,
     slots: Tensor,
     latent: Tensor,
@@ -57,19 +62,13 @@ def _store_kv(
     layout: str,
     scale: Tensor | None,
     ue8m0: bool,
-    fast_math: bool = False,
-    ownership: Sequence[int] = (),
-) -> None:
+    fast_math: bool,
+    ownership: Sequence[int],
+) -> Built:
     store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     call = RopeStore(latent, rope, store)
     check_rope_store(call)
-    if real and latent.shape[0]:
-        backends.run(OP, call, latent.device)
+    return Built(call, size=latent.shape[0])
 
 
-registry.define(
-    "store_kv(Tensor(a!) cache, Tensor slots, Tensor latent, Tensor rope, str layout,"
-    " Tensor? scale, bool ue8m0, bool fast_math=False, int[] ownership=[]) -> ()",
-    _store_kv,
-    OP,
-)
+_STORE_KV = TorchOp("store_kv", op=OP, build=_build, mutates=["cache"])

@@ -1,18 +1,17 @@
 """The Triton back end: csrc's kernels again, for installs without a GPU compiler.
 
-Each takes the very struct that its native twin does, so both share their checks, their packing and
-their replay. Nothing imports Triton until this back end is chosen, and mlafuse never installs it.
+Each takes the very struct that its native twin does, so both share their checks. Nothing imports
+Triton until this back end is chosen, and mlafuse never installs it.
 """
 
 import importlib
-from functools import partial
 from typing import Any
 
 import torch
 import triton
 
 from mlafuse.hardware import Gpu
-from mlafuse.runtime.op import Op, Target
+from mlafuse.runtime.op import Op, Ready, Target
 from mlafuse.runtime.triton.launcher import Launcher
 from mlafuse.settings import Backend
 
@@ -25,13 +24,14 @@ class Triton:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
 
-    def run(self, op: Op, call: Any, device: torch.device) -> None:
-        """Launch the op's kernel on torch's current stream. An op without one is its reference."""
+    def prepare(self, op: Op, call: Any, device: torch.device) -> Ready | None:
+        """The op's kernel, for torch's current stream. An op without one is its reference."""
         if op.triton is None:
             op.reference(call)
-            return
-        launch = partial(self._launcher.launch, importlib.import_module(op.triton).KERNEL)
-        op.launch(call, Target(Backend.TRITON, has_mma=True, launch=launch))
+            return None
+        launch = op.launch(call, Target(Backend.TRITON, has_mma=True))
+        kernel = importlib.import_module(op.triton).KERNEL
+        return Ready(launch, start=self._launcher.prepare(kernel, launch.params))
 
 
 def on_device(gpu: Gpu, device: torch.device) -> Triton:

@@ -7,9 +7,7 @@ picks among variants, the first call compiles them all.
 
 import inspect
 import operator
-import struct
-from collections.abc import Callable, Mapping
-from types import SimpleNamespace
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -19,10 +17,10 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from mlafuse.hardware import Gpu
-from mlafuse.runtime import replay
+from mlafuse.runtime.layout import layout_of, split, unflatten
 
-_CODES = {"i64": "q", "i32": "i", "fp32": "f"}
-_Run = Callable[[int, tuple[Any, ...]], None]  # takes the number of programs, and the arguments
+_TYPES = {"P": "i64", "q": "i64", "i": "i32", "f": "fp32"}
+_Run = Callable[[int, tuple[Any, ...]], None]  # takes the number of programs, and the struct
 
 
 class Variant(NamedTuple):
@@ -40,45 +38,35 @@ class Choice(NamedTuple):
     siblings: tuple[Variant, ...] = ()
 
 
-class Kernel:
-    """A Triton function whose annotated parameters spell out a struct of csrc.
+class Kernel(NamedTuple):
+    """A Triton function that takes a struct of csrc, and then constexprs.
 
-    Constexprs follow them. The last is `SM`: CUDA's compute capability, or 0 on other GPUs.
+    The last of those is `SM`: CUDA's compute capability, or 0 on other GPUs.
     """
 
-    def __init__(self, function: Any, choose: Callable[[Any, Gpu], Choice]) -> None:
-        self.function, self._choose = function, choose
-        annotations = inspect.get_annotations(function.fn)
-        del annotations["return"]
-        self.types = {
-            name: _type_of(kind) for name, kind in annotations.items() if kind is not tl.constexpr
-        }
-        self.constexprs = [name for name in annotations if name not in self.types]
-        codes, places = "", list[int | slice]()
-        for kind in self.types.values():
-            start, is_struct = len(codes), isinstance(kind, tuple)
-            codes += "".join(_CODES[each] for each in (kind if is_struct else [kind]))
-            places.append(slice(start, len(codes)) if is_struct else start)
-        self.unpack = struct.Struct(f"{codes}0q").unpack
-        self.group = operator.itemgetter(*places)
+    function: Any
+    choose: Callable[[Any, Gpu], Choice]  # takes the struct, with 1 for each tensor that is there
 
-    def named(self, arguments: tuple[Any, ...]) -> dict[str, Any]:
-        """Grouped arguments by name, each struct as its own type."""
-        return {
-            name: type(kind)(*value) if isinstance(kind, tuple) else value
-            for (name, kind), value in zip(self.types.items(), arguments, strict=False)
-        }
-
-    def choose(self, params: bytes, gpu: Gpu) -> Choice:
-        """How to run the call that `params` describe."""
-        return self._choose(SimpleNamespace(**self.named(self.group(self.unpack(params)))), gpu)
+    @property
+    def constexprs(self) -> list[str]:
+        return list(inspect.signature(self.function.fn).parameters)[1:]
 
 
-def _type_of(annotation: Any) -> Any:
-    """Triton's name for a number type, or a struct of such names."""
-    if isinstance(annotation, tl.dtype):
-        return annotation.name.replace("int", "i")
-    return annotation(*map(_type_of, inspect.get_annotations(annotation).values()))
+def types_of(params: Any) -> Any:
+    """The same struct, holding Triton's name for each field's type."""
+    return unflatten(params, (_TYPES[field.code] for field in layout_of(params).fields))
+
+
+def _grouper(params: Any, start: int = 0) -> Callable[[list[Any]], tuple[Any, ...]]:
+    """A quicker `unflatten`, to plain tuples."""
+    if not any(isinstance(member, tuple) for member in params):
+        return operator.itemgetter(*range(start, start + len(params)))
+    getters: list[Callable[[list[Any]], Any]] = []
+    for member in params:
+        nested = isinstance(member, tuple)
+        getters.append(_grouper(member, start) if nested else operator.itemgetter(start))
+        start += len(layout_of(member).fields) if nested else 1
+    return lambda values: tuple([getter(values) for getter in getters])
 
 
 class Launcher:
@@ -88,26 +76,31 @@ class Launcher:
         self.gpu, self._device = gpu, device
         self.loaded: dict[tuple[Kernel, Variant], _Run] = {}
 
-    def launch(self, kernel: Kernel, params: bytes) -> None:
-        """Queue a kernel on torch's current stream."""
-        programs, variant, siblings = kernel.choose(params, self.gpu)
-        for each in (variant, *siblings):
-            if (kernel, each) not in self.loaded:
-                self.loaded[kernel, each] = self._load(kernel, each)
-        run, unpack, group = self.loaded[kernel, variant], kernel.unpack, kernel.group
+    def prepare(self, kernel: Kernel, params: Any) -> Callable[[Iterable[int]], None]:
+        """What queues the kernel on torch's current stream, given its tensors' addresses."""
+        template, tensors = split(params)
+        present = (1 if index in tensors else value for index, value in enumerate(template))
+        programs, variant, siblings = kernel.choose(unflatten(params, present), self.gpu)
+        indices = list(tensors)
+        for needed in (variant, *siblings):
+            if (kernel, needed) not in self.loaded:
+                self.loaded[kernel, needed] = self._load(kernel, needed, types_of(params))
+        run, group = self.loaded[kernel, variant], _grouper(params)
 
-        def repeat(params: bytes) -> None:
-            run(programs, group(unpack(params)))
+        def start(addresses: Iterable[int]) -> None:
+            values = template[:]
+            for index, address in zip(indices, addresses, strict=False):
+                values[index] = address
+            run(programs, group(values))
 
-        repeat(params)
-        replay.launched(repeat, params)
+        return start
 
     def constants(self, kernel: Kernel, variant: Variant) -> Mapping[str, Any]:
         """Every constexpr of a variant, by name."""
         values = *variant.constants, self.gpu.capability or 0
         return dict(zip(kernel.constexprs, values, strict=True))
 
-    def compile(self, kernel: Kernel, variant: Variant) -> Any:
+    def compile(self, kernel: Kernel, variant: Variant, types: Any) -> Any:
         """A variant's machine code, from Triton's cache if it is there. This needs no GPU."""
         gpu, constants = self.gpu, self.constants(kernel, variant)
         assert gpu.wave_width
@@ -119,23 +112,23 @@ class Launcher:
             options["launch_pdl"] = gpu.capability >= 90
         else:
             target = GPUTarget("hip", gpu.architecture, gpu.wave_width)
-        signature = kernel.types | dict.fromkeys(constants, "constexpr")
+        signature = {"p": types} | dict.fromkeys(constants, "constexpr")
         return triton.compile(ASTSource(kernel.function, signature, constants), target, options)
 
-    def _load(self, kernel: Kernel, variant: Variant) -> _Run:
+    def _load(self, kernel: Kernel, variant: Variant, types: Any) -> _Run:
         index, unused = self._device.index, (None,) * len(kernel.constexprs)
         with torch.cuda.device(index):
-            compiled = self.compile(kernel, variant)
+            compiled = self.compile(kernel, variant, types)
             start = compiled.run  # loads it onto the current device
         # The launch metadata and two hooks are for Triton's profiler.
         fixed = compiled.function, compiled.packed_metadata, None, None, None
 
-        def run(programs: int, arguments: tuple[Any, ...]) -> None:
+        def run(programs: int, params: tuple[Any, ...]) -> None:
             if index != torch._C._cuda_getDevice():
                 with torch.cuda.device(index):
-                    return run(programs, arguments)
+                    return run(programs, params)
             stream = torch._C._cuda_getCurrentRawStream(index)
-            start(programs, 1, 1, stream, *fixed, *arguments, *unused)
+            start(programs, 1, 1, stream, *fixed, params, *unused)
 
         run.module = compiled  # type: ignore[attr-defined]  # collecting it would unload the code
         return run

@@ -1,27 +1,10 @@
 """Strided tensors and the order of kernels, as in csrc/common."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-
-class View(NamedTuple):
-    """Up to three dimensions, the last dense. Strides count elements; an absent one has no data."""
-
-    data: tl.int64
-    outer: tl.int64
-    inner: tl.int64
-
-
-class Indices(NamedTuple):
-    """A vector of int32 or int64."""
-
-    data: tl.int64
-    stride: tl.int64
-    length: tl.int32
-    wide: tl.int32
+from mlafuse.runtime.structs import Indices, View
 
 
 @triton.jit
@@ -32,7 +15,7 @@ def pointer(address: tl.tensor, T: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def aligned(base: tl.tensor, offset: tl.tensor, T: tl.constexpr, SHIFT: tl.constexpr) -> tl.tensor:
-    """`offset` bytes from `base`. The packer has checked that both are multiples of 2^SHIFT."""
+    """`offset` bytes from `base`. `structs.view` has checked that both are multiples of 2^SHIFT."""
     # Not through `pointer`: a hint on a call is lost when the call is inlined.
     start = tl.multiple_of(base.to(tl.pointer_type(T)), 1 << SHIFT)
     return start + (offset >> SHIFT) * ((8 << SHIFT) // T.primitive_bitwidth)

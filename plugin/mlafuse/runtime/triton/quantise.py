@@ -1,28 +1,16 @@
 """FP8 and FP4 encoding and the scale rules, as in csrc/common."""
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
 from mlafuse.runtime.quantiser import LARGEST_MAGNITUDE, Arithmetic
+from mlafuse.runtime.structs import QuantiserParams
 
 _LARGEST = tl.constexpr(LARGEST_MAGNITUDE)
 _DIVIDE = tl.constexpr(Arithmetic.DIVIDE.value)
 _MULTIPLIER = tl.constexpr(Arithmetic.MULTIPLIER.value)
 _FAST_RECIPROCAL = tl.constexpr(Arithmetic.FAST_RECIPROCAL.value)
 _FAST_MULTIPLIER = tl.constexpr(Arithmetic.FAST_MULTIPLIER.value)
-
-
-class QuantiserParams(NamedTuple):
-    """The fields of a Quantiser, as a kernel receives them."""
-
-    limit: tl.float32
-    fnuz: tl.int32
-    magnitude_floor: tl.float32
-    scale_floor: tl.float32
-    arithmetic: tl.int32
-    power_of_two: tl.int32
 
 
 @triton.jit
@@ -136,17 +124,19 @@ def _floored(q: QuantiserParams, scale: tl.tensor) -> tl.tensor:
 def scale_for(q: QuantiserParams, magnitude: tl.tensor, SM: tl.constexpr) -> tl.tensor:
     """The scale for a largest magnitude, and what values are multiplied by."""
     magnitude = tl.minimum(tl.maximum(magnitude, q.magnitude_floor), _LARGEST)
-    inverse_limit = reciprocal(q.limit, SM)
+    inverse_limit = reciprocal(q.fp8.limit, SM)
     if q.arithmetic >= _FAST_RECIPROCAL:
         scale = _floored(q, magnitude * inverse_limit)
         direct = q.arithmetic == _FAST_MULTIPLIER
         inverse = fast_reciprocal(tl.where(direct, magnitude, scale), SM)
-        inverse *= tl.where(direct, q.limit, 1.0)
+        inverse *= tl.where(direct, q.fp8.limit, 1.0)
     elif q.arithmetic == _MULTIPLIER:
-        inverse = fast_reciprocal(magnitude, SM) * q.limit
+        inverse = fast_reciprocal(magnitude, SM) * q.fp8.limit
         scale = fast_reciprocal(inverse, SM)
     else:
-        scale = _floored(q, _refine(magnitude * inverse_limit, magnitude, q.limit, inverse_limit))
+        scale = _floored(
+            q, _refine(magnitude * inverse_limit, magnitude, q.fp8.limit, inverse_limit)
+        )
         inverse = reciprocal(scale, SM)
     return scale, inverse
 
@@ -164,8 +154,8 @@ def encode(
     y = x * inverse
     if q.arithmetic == _DIVIDE:
         # The clamp keeps an infinity from becoming NaN.
-        y = _refine(tl.maximum(tl.minimum(y, 2 * q.limit), -2 * q.limit), x, scale, inverse)
-    return to_fp8(y, q.limit, FNUZ, SM)
+        y = _refine(tl.maximum(tl.minimum(y, 2 * q.fp8.limit), -2 * q.fp8.limit), x, scale, inverse)
+    return to_fp8(y, q.fp8.limit, FNUZ, SM)
 
 
 @triton.jit

@@ -4,25 +4,15 @@ A head is read as two matrices of half its width. In either style, the same eigh
 hold eight whole pairs, so no value leaves its thread.
 """
 
-from typing import NamedTuple
-
 import triton
 import triton.language as tl
 
-from mlafuse.runtime.triton.memory import Indices, View, lookup, row
-
-
-class Rotary(NamedTuple):
-    """The numbers that follow a rotary's positions and table."""
-
-    rows: tl.int32
-    width: tl.int32
-    neox: tl.int32
-    float_table: tl.int32
+from mlafuse.runtime.structs import RotaryParams
+from mlafuse.runtime.triton.memory import lookup, row
 
 
 @triton.jit
-def halves(rotary: Rotary, pair: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+def halves(rotary: RotaryParams, pair: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
     """The columns of the two matrices."""
     first = pair // 8 * (2 - rotary.neox) * 8 + pair % 8
     return first, first + 8 * tl.where(rotary.neox != 0, WIDTH // 16, 1)
@@ -30,22 +20,16 @@ def halves(rotary: Rotary, pair: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def angles(
-    positions: Indices,
-    table: View,
-    rotary: Rotary,
-    token: tl.tensor,
-    pair: tl.tensor,
-    T: tl.constexpr,
-    WIDTH: tl.constexpr,
+    rotary: RotaryParams, token: tl.tensor, pair: tl.tensor, T: tl.constexpr, WIDTH: tl.constexpr
 ) -> tl.tensor:
     """Cosines and sines in float32, for a vector of tokens. Padding rows may hold any position."""
-    position = tl.minimum(tl.maximum(lookup(positions, token), 0), rotary.rows - 1)[:, None]
+    position = tl.minimum(tl.maximum(lookup(rotary.positions, token), 0), rotary.rows - 1)[:, None]
     inside = pair < WIDTH // 2
     if rotary.float_table:
-        floats = row(table, tl.float32, position) + pair
+        floats = row(rotary.table, tl.float32, position) + pair
         cos, sin = tl.load(floats, inside, 0.0), tl.load(floats + WIDTH // 2, inside, 0.0)
     else:
-        source = row(table, T, position) + pair
+        source = row(rotary.table, T, position) + pair
         cosines, sines = tl.load(source, inside, 0.0), tl.load(source + WIDTH // 2, inside, 0.0)
         cos, sin = cosines.to(tl.float32), sines.to(tl.float32)
     return cos, sin
@@ -66,7 +50,7 @@ def _interleave(even: tl.tensor, odd: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def rotate(
-    rotary: Rotary, first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor
+    rotary: RotaryParams, first: tl.tensor, second: tl.tensor, cos: tl.tensor, sin: tl.tensor
 ) -> tl.tensor:
     """Both matrices, turned. All are float32."""
     if rotary.neox:

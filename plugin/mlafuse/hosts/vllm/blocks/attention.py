@@ -28,7 +28,7 @@ from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.vllm.blocks.norms import Normed
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small
 from mlafuse.prove.edits import Edits
-from mlafuse.runtime.registry import LIBRARY, shortcut
+from mlafuse.runtime.registry import LIBRARY
 
 _HOST_OP = "vllm::unified_mla_attention_with_output"
 _OUR_OP = "mlafuse::vllm_attention"
@@ -155,7 +155,6 @@ direct_register_custom_op(
     dispatch_key="CompositeExplicitAutograd",
     fake_impl=lambda *_, **__: None,
 )
-shortcut("vllm_attention", _attend)
 for _name, _mutated in ("vllm_project", []), ("vllm_add_project", ["residual"]):
     direct_register_custom_op(
         _name,
@@ -165,7 +164,6 @@ for _name, _mutated in ("vllm_project", []), ("vllm_add_project", ["residual"]):
         dispatch_key="CompositeExplicitAutograd",
         fake_impl=_unset,
     )
-    shortcut(_name, _project)
 
 
 class FusedAttention(MultiHeadLatentAttentionWrapper):

@@ -12,7 +12,7 @@ from vllm.utils.torch_utils import direct_register_custom_op
 
 from mlafuse.formats.activation import SWAP_AB_TOKENS
 from mlafuse.runtime.checks import mismatch
-from mlafuse.runtime.registry import LIBRARY, shortcut
+from mlafuse.runtime.registry import LIBRARY
 
 
 def _empty_product(values: Tensor, scales: Tensor, weight: Tensor, *_: object) -> Tensor:
@@ -45,4 +45,3 @@ direct_register_custom_op(
     target_lib=LIBRARY,
     tags=(torch.Tag.needs_exact_strides,),
 )
-shortcut("vllm_block_gemm", block_gemm)

@@ -1,15 +1,22 @@
-"""A repeated launch does what a fresh one would."""
+"""A prepared launch does what a fresh one would."""
 
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from devices import using
 from mlafuse import ops
 from mlafuse.fusions.norm_quant import op as norm_quant
 from mlafuse.fusions.rope_store import op as rope_store
 from mlafuse.fusions.rope_store.call import check_rope_store
-from mlafuse.runtime import replay
+from mlafuse.hardware import GPUS
+from mlafuse.prove import trials
+from mlafuse.runtime import registry
+from mlafuse.runtime.op import Target
+from mlafuse.runtime.scratch import Scratch
+from mlafuse.settings import Backend
 from tensors import assert_same_bytes
 
 
@@ -42,9 +49,9 @@ def step(device, seed, decodes=2, query_dtype=torch.float8_e4m3fn, nope=32):
 
 
 @pytest.mark.parametrize("query_dtype", [torch.float8_e4m3fn, torch.bfloat16])
-@pytest.mark.parametrize(("nope", "repeated"), [(32, True), (24, False)])
-def test_new_tensors_get_their_own_results(request, device, query_dtype, nope, repeated):
-    """A width of 24 makes `rope_store` run a GEMM first, which no recording holds."""
+@pytest.mark.parametrize(("nope", "in_kernel"), [(32, True), (24, False)])
+def test_new_tensors_get_their_own_results(request, device, query_dtype, nope, in_kernel):
+    """A width of 24 makes `rope_store` run a GEMM first, which each call must repeat."""
     first = step(device, 0, 2, query_dtype, nope)
     kept = [each.clone() for each in first]
     with (
@@ -54,8 +61,9 @@ def test_new_tensors_get_their_own_results(request, device, query_dtype, nope, r
     ):
         second = step(device, 1, 2, query_dtype, nope)
     has_mma = request.node.callspec.params["device"] != "wave64"
-    assert vetted.called == gemm.called == (not (repeated and has_mma))
-    replay.forget()
+    assert not vetted.called
+    assert gemm.called == (not (in_kernel and has_mma))
+    registry.forget()
     for got, want in zip(
         second + first, (*step(device, 1, 2, query_dtype, nope), *kept), strict=True
     ):
@@ -63,17 +71,51 @@ def test_new_tensors_get_their_own_results(request, device, query_dtype, nope, r
 
 
 def test_a_call_whose_arguments_coincide_is_not_taken_for_the_rule(device, by_reference):
-    x, other = torch.randn(2, 1, 128, device=device).bfloat16()
-    ops.norm_quant(x, x[0], 1e-6, "none")
-    got, _ = ops.norm_quant(x, other[0], 1e-6, "none")
+    x, y, residual = torch.randn(3, 1, 128, device=device).bfloat16()
+    weight, total = torch.ones_like(x[0]), y + residual
+    ops.norm_quant(x, weight, 1e-6, "none", x)
+    got, _ = ops.norm_quant(y, weight, 1e-6, "none", residual)
+    assert_same_bytes(residual, total)
     with by_reference():
-        torch.testing.assert_close(got, ops.norm_quant(x, other[0], 1e-6, "none")[0])
+        torch.testing.assert_close(got, ops.norm_quant(total, weight, 1e-6, "none")[0])
 
 
-def test_a_recording_hides_no_bad_argument(device):
+def test_a_prepared_launch_hides_no_bad_argument(device):
     rows, weight = torch.ones(2, 256, device=device).half(), torch.ones(128, device=device).half()
     ops.norm_quant(rows[:, :128], weight, 1e-6, "none")
     with pytest.raises(ValueError, match="x: expected rows aligned"):
         ops.norm_quant(rows[:, 1:129], weight, 1e-6, "none")
     with pytest.raises(ValueError, match="weight: expected dtype"):
         ops.norm_quant(rows[:, :128], weight.bfloat16(), 1e-6, "none")
+
+
+class OnlyAllocations(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        assert function.is_view or "empty" in function.name(), function
+        return function(*arguments, **keywords or {})
+
+
+def test_no_op_computes_while_it_is_prepared():
+    """Such work, like clearing an output, would be lost: a launch gets new memory."""
+    run, seen = registry.TorchOp._run, set()
+
+    def watched(self, *values):
+        with OnlyAllocations():
+            return run(self, *values)
+
+    def prepare(op, call, device):
+        seen.add(op)
+        op.launch(call, Target(Backend.NATIVE, has_mma=False))
+
+    first = {trial.op: trial for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)}
+    with using(Mock(prepare=prepare)), patch.object(registry.TorchOp, "_run", watched):
+        for trial in first.values():
+            scratch = Scratch(torch.device("cpu"), getattr(torch, trial.dtype), torch.float8_e4m3fn)
+            trial.run(scratch, *trial.shapes)
+    assert seen == set(first)
+
+
+def test_the_profiler_sees_an_op():
+    with torch.profiler.profile() as profile:
+        ops.concat_k(torch.ones(1, 2, 16).half(), torch.ones(1, 16).half())
+    assert "mlafuse::concat_k" in {event.name for event in profile.events()}
