@@ -10,13 +10,18 @@ import time
 import urllib.request
 
 
-@contextlib.contextmanager
 def serving(model, log, *flags, env=None):
     """The server's address, once it is healthy. Its output goes to `log`."""
+    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
+    return listening([*command, "--skip-tokenizer-init"], log, env)
+
+
+@contextlib.contextmanager
+def listening(command, log, env=None):
+    """The same for any command that takes --host and --port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model, *flags]
-    command += ["--host=127.0.0.1", f"--port={port}", "--skip-tokenizer-init"]
+    command = [*command, "--host=127.0.0.1", f"--port={port}"]
     with log.open("w") as output:
         server = subprocess.Popen(
             command,
