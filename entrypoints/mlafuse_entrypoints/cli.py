@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from mlafuse import __version__
 from mlafuse.bench import command as bench
+from mlafuse.compare import command as compare
 from mlafuse.errors import InputError
 from mlafuse.explain import command as explain
 from mlafuse.explain.table import printable
@@ -35,6 +36,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     explaining = commands.add_parser("explain", help=summary, description=summary)
     explain.add_arguments(explaining)
     explaining.set_defaults(run=explain.run)
+    summary = "compare the answers and times of two running servers"
+    comparing = commands.add_parser("compare", help=summary, description=summary)
+    compare.add_arguments(comparing)
+    comparing.set_defaults(run=compare.run)
     summary = "time the ops and the prologue beside the installed peers"
     timing = commands.add_parser("bench", help=summary, description=summary)
     bench.add_arguments(timing)

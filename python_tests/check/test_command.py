@@ -4,6 +4,7 @@ import sys
 from unittest.mock import patch
 
 import pytest
+import torch
 
 from distorting import distorted
 from mlafuse import ops
@@ -38,6 +39,12 @@ def test_check_needs_no_host():
     done = without(["vllm", "sglang"], "check")
     assert done.returncode == 0, done.stderr
     assert done.stdout.endswith("Fused and unfused agree.\n")
+
+
+def test_the_report_shows_settings_but_not_the_api_key(monkeypatch):
+    monkeypatch.setenv("MLAFUSE_API_KEY", "sk-secret")
+    monkeypatch.setenv("MLAFUSE_STRICT", "1")
+    assert list(command._machine(torch.device("cpu")))[-1] == "Settings: MLAFUSE_STRICT=1"
 
 
 @pytest.fixture

@@ -85,7 +85,9 @@ def _machine(device: torch.device) -> Iterator[str]:
     yield f"Beside it: {', '.join(sorted(peers)) or 'no host and no Triton'}"
     built = found if isinstance(found, str) else ", ".join(sorted(found.architectures))
     yield f"Native library: {built}"
-    settings = [f"{name}={os.environ[name]}" for name in os.environ if name.startswith("MLAFUSE_")]
+    # By name, as another variable of ours holds an API key.
+    names = {f"MLAFUSE_{name.upper()}" for name in vars(Settings())} & set(os.environ)
+    settings = [f"{name}={os.environ[name]}" for name in names]
     yield f"Settings: {' '.join(sorted(settings)) or 'none'}"
 
 

@@ -10,9 +10,9 @@ from mlafuse.errors import InputError
 _EXCERPT = 120
 
 
-def excerpt(text: str) -> str:
+def excerpt(text: str, length: int = _EXCERPT) -> str:
     """Text from a config, short enough for a message."""
-    return text if len(text) <= _EXCERPT else f"{text[:_EXCERPT]}..."
+    return text if len(text) <= length else f"{text[:length]}..."
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,10 @@ class Field:
     def __getitem__(self, key: str) -> "Field":
         path = f"{self.path}.{excerpt(key)}" if self.path else excerpt(key)
         return Field(self.file, path, self.members().get(key))
+
+    def first(self, *keys: str) -> "Field":
+        """The first of these members that is there."""
+        return next(filter(None, (self[key] for key in keys)), self[keys[0]])
 
     def error(self, cause: str) -> InputError:
         """The error for something wrong with this field."""

@@ -1,0 +1,1 @@
+"""`mlafuse compare`: two running servers' answers and times, side by side."""
