@@ -25,6 +25,7 @@ from mlafuse.errors import InputError
 from mlafuse.explain.table import render
 
 GOOD = json.dumps(model(fp8()))
+KIMI_LINEAR = {"architectures": ["KimiLinearForCausalLM"]}
 ESCAPES = "\x1b[2J\x9b31m\x07\r\n\u202e\ud800"
 
 
@@ -91,7 +92,7 @@ def test_a_path_that_holds_no_config(run, tmp_path):
         (model(qk_head_dim=100), "qk_head_dim"),
         (wrapped(kv_lora_rank=None), "text_config.kv_lora_rank"),
         (
-            model(linear_attn_config={"kda_layers": [1], "full_attn_layers": [1]}),
+            model(**KIMI_LINEAR, linear_attn_config={"kda_layers": [1], "full_attn_layers": [1]}),
             "linear_attn_config",
         ),
         (model("fp8"), "quantization_config"),
@@ -154,7 +155,9 @@ SAMPLES = [
     model(compressed("block", ("token", "re:.*attn"), kv_cache_scheme={"type": "float"})),
     wrapped(quark("block", ["re:lm"], {"*.1.*": "token"})),
     model(modelopt("MIXED_PRECISION", ["*mlp*"], dict.fromkeys(names(0, "q_b_proj"), "FP8"))),
-    model(modelopt_file("NVFP4", cache="FP8"), linear_attn_config={"kda_layers": [1]}),
+    model(
+        modelopt_file("NVFP4", cache="FP8"), **KIMI_LINEAR, linear_attn_config={"kda_layers": [1]}
+    ),
 ]
 scalars = st.none() | st.booleans() | st.integers(-2, 130) | st.floats() | st.text(max_size=4)
 values = scalars | st.lists(scalars, max_size=2) | st.dictionaries(st.text(max_size=2), scalars)

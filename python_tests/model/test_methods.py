@@ -80,7 +80,7 @@ def test_a_format_gives_both_projections_its_input(quantization, quant, host):
         (quark("token", ["*.layers.1?.*"]), {10, 11}, True),
         (modelopt("FP8", ["model.layers.1.self_attn*"]), {1}, False),
         (modelopt("FP8", ["layers.1"]), {1, 10, 11}, False),
-        (modelopt("FP8", [f"*.2.*.{part}" for part in A_PARTS]), {2}, True),
+        (modelopt("FP8", [f"*.2.*.{part}" for part in A_PARTS]), {2}, False),
     ],
 )
 def test_ignore_lists_in_vllm(quantization, plain, warns):

@@ -16,6 +16,7 @@ from mlafuse.model.checkpoint import (
     LayerModules,
     Model,
     Module,
+    Source,
     layer_modules,
     read_files,
     read_method,
@@ -40,15 +41,15 @@ def explain(
 ) -> Explanation:
     """The plan for the folder, config file or hub id `name`. Raises InputError for bad input."""
     _check(options, gpu)
-    files = read_files(name)
-    model, method = read_model(files.config), read_method(files, options.host)
+    files = read_files(Source(name))
+    model, method = read_model(files.config), read_method(files, HOSTS[options.host].READERS)
     ranks = options.attention_ranks
     if model.num_heads % ranks:
         cause = f"{model.num_heads} heads cannot be split by --tensor-parallel-size {ranks}"
         raise model.config["num_attention_heads"].error(cause)
     host = HOSTS[options.host](model, method, gpu, options)
     attention = host.attention() if model.mla else None
-    modules = list(layer_modules(model, options.host, ranks))
+    modules = list(layer_modules(model, host.RENAMED, ranks))
     layers = [_layer(host, model, each, attention) for each in modules]
     moe = _moe(host, (each.experts for each in modules if each.experts), settings)
     plan = decide(layers, gpu, host.launch(), settings, kernels, moe)

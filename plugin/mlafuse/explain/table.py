@@ -39,7 +39,10 @@ def _layers(plan: Plan) -> Iterator[list[str]]:
         key = (kind, _projections(each), *_verdicts(each.fusions))
         groups.setdefault(key, []).append(each.layer.index)
     for (kind, projections, *verdicts), indices in groups.items():
-        yield [f"{kind}{'s' * (len(indices) > 1)} {_ranges(indices)}: {projections}", *verdicts]
+        yield [
+            f"{kind}{'s' * (len(indices) > 1)} {_ranges(sorted(set(indices)))}: {projections}",
+            *verdicts,
+        ]
 
 
 def _projections(plan: LayerPlan) -> str:

@@ -9,7 +9,7 @@ from mlafuse.errors import InputError, unknown
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import Options, flag_of
-from mlafuse.model.checkpoint import Method, Model, Module, Scheme
+from mlafuse.model.checkpoint import Method, Model, Module, Readers, Scheme
 from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import Launch
@@ -41,6 +41,8 @@ class Prediction(ABC):
 
     TITLE: ClassVar[str]
     MOE: ClassVar[MoeRules]
+    READERS: ClassVar[Readers]
+    RENAMED: ClassVar[Mapping[str, str]] = {}  # its own names for modules
     ONLINE: ClassVar[Mapping[str, Online]]
     # For options that name something: the host's valid names.
     CHOICES: ClassVar[Mapping[str, Collection[str]]]
@@ -94,7 +96,7 @@ class Prediction(ABC):
     def _online(self) -> Online | None:
         """What --quantization asks for, unless it only names the checkpoint's own method."""
         name = self.options.quantization
-        if not name or (self.method and _stem(name) == _stem(self.method.name)):
+        if name in ("", "unquant") or (self.method and _stem(name) == _stem(self.method.name)):
             return None
         if name not in self.ONLINE:
             found = f"is quantised with {self.method.name}" if self.method else "is not quantised"
@@ -106,8 +108,10 @@ class Prediction(ABC):
 
 
 def _stem(method: str) -> str:
-    families = ("modelopt", "awq", "gptq")
-    return next((each for each in families if each in method), method.removeprefix("deepseek_v4_"))
+    """The format, of which the hosts have several names."""
+    stems = {name: name for name in ("modelopt", "awq", "gptq")} | {"inc": "auto-round"}
+    found = (stem for word, stem in stems.items() if word in method.split("_"))
+    return next(found, method.removeprefix("deepseek_v4_"))
 
 
 def by_token_if(possible: bool, scheme: Scheme) -> Scheme:

@@ -1,7 +1,7 @@
 """From config files to a model's shape and each projection's quantisation."""
 
-from mlafuse.model.checkpoint.files import Files, read_files
-from mlafuse.model.checkpoint.methods import Method, read_method
+from mlafuse.model.checkpoint.files import Files, Source, read_files
+from mlafuse.model.checkpoint.methods import Method, Readers, read_method
 from mlafuse.model.checkpoint.model import Model, read_model
 from mlafuse.model.checkpoint.modules import LayerModules, Module, layer_modules
 from mlafuse.model.checkpoint.schemes import Scheme, Weights
@@ -12,7 +12,9 @@ __all__ = [
     "Method",
     "Model",
     "Module",
+    "Readers",
     "Scheme",
+    "Source",
     "Weights",
     "layer_modules",
     "read_files",

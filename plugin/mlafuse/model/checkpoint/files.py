@@ -1,18 +1,23 @@
 """Find and parse a checkpoint's config files. Nothing else in a checkpoint is opened."""
 
+import contextlib
 import json
 import os
 import re
 import stat
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from mlafuse.errors import InputError
+from mlafuse.model.checkpoint import mistral
 from mlafuse.model.fields import Field
 
 CONFIG = "config.json"
 MODELOPT_CONFIG = "hf_quant_config.json"
+MISTRAL_CONFIG = "params.json"
 MAX_BYTES = 16 << 20
 MAX_DEPTH = 100
 
@@ -26,51 +31,85 @@ class Files:
     modelopt: Field | None = None
 
 
-def read_files(model: str) -> Files:
-    """Read the configs of a folder, a config file or a hub id."""
-    if not model:
+@dataclass(frozen=True)
+class Source:
+    """Where a launch finds its configs, and what it changes in them."""
+
+    model: str  # a folder, a config file or a hub id
+    revision: str | None = None
+    format: str = "auto"  # or "hf" or "mistral"
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+
+
+def read_files(source: Source) -> Files:
+    """Read the configs. Mistral's own comes first for its models, as it does in the hosts."""
+    if not source.model:
         raise InputError("MODEL is empty; give a folder, a config.json or a hub id")
-    served: str | None = model
-    if os.path.isdir(model):
-        config = Path(model, CONFIG)
-    elif os.path.lexists(model):
-        config = Path(model)
-        served = str(config.parent) if config.name == CONFIG else None
-    elif _is_hub_id(model):
-        config = _download(model)
+    path, served = Path(os.path.expanduser(source.model)), os.path.expanduser(source.model)
+    name = MISTRAL_CONFIG if source.format == "mistral" else CONFIG
+    find: Callable[[str], Path | None]
+    if os.path.isdir(path):
+        find = partial(_in_folder, path)
+    elif os.path.lexists(path):
+        find, name, served = partial(_in_folder, path.parent), path.name, str(path.parent)
+    elif _is_hub_id(source.model):
+        find = partial(_on_hub, source)
     else:
-        raise InputError(f"{model}: no such file or folder")
-    beside = config.with_name(MODELOPT_CONFIG)
-    return Files(served, _parse(config), _parse(beside) if os.path.lexists(beside) else None)
+        raise InputError(f"{source.model}: no such file or folder")
+    file = find(name)
+    config = _parse(file) if file else None
+    by_mistral = not config or config["model_type"].word("").startswith("mistral")
+    if by_mistral and (name, source.format) == (CONFIG, "auto"):
+        with contextlib.suppress(InputError) if config else contextlib.nullcontext():
+            file = find(MISTRAL_CONFIG) or file
+    if not file:
+        raise InputError(f"{path / name}: No such file")
+    if not config or file.name == MISTRAL_CONFIG:
+        config = mistral.as_config(_parse(file))
+    config = replace(config, value=_overridden(config.value, source.overrides))
+    # A hub that does not answer is no proof of an unquantised checkpoint.
+    described = config["quantization_config"] or file.name == MISTRAL_CONFIG
+    beside = None
+    with contextlib.suppress(InputError) if described else contextlib.nullcontext():
+        beside = find(MODELOPT_CONFIG)
+    readable = file.name in (CONFIG, MISTRAL_CONFIG)
+    return Files(served if readable else None, config, _parse(beside) if beside else None)
+
+
+def _overridden(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """The language model's config is updated field by field, and anything else is replaced."""
+    text, more = config.get("text_config"), overrides.get("text_config")
+    if isinstance(text, dict) and isinstance(more, dict):
+        return {**config, **overrides, "text_config": text | more}
+    return {**config, **overrides}
 
 
 def _is_hub_id(model: str) -> bool:
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model)) and not model.endswith(".json")
 
 
-def _download(model: str) -> Path:
+def _in_folder(folder: Path, name: str) -> Path | None:
+    return folder / name if os.path.lexists(folder / name) else None
+
+
+def _on_hub(source: Source, name: str) -> Path | None:
+    """The file, or None if the hub or its cache knows that there is none."""
     import huggingface_hub
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
+    wanted: dict[str, Any] = {"filename": name, "revision": source.revision}
     try:
-        config = Path(huggingface_hub.hf_hub_download(model, CONFIG))
-        beside: dict[str, Any] = {"filename": MODELOPT_CONFIG, "revision": config.parent.name}
-        try:
-            huggingface_hub.hf_hub_download(model, **beside)
-        except LocalEntryNotFoundError:
-            # The hub did not answer. That is no proof of an unquantised checkpoint, unless the
-            # cache remembers that the file is absent, or config.json takes precedence over it.
-            known_absent = huggingface_hub.try_to_load_from_cache(model, **beside)
-            if not (known_absent or _parse(config)["quantization_config"]):
-                raise
-        except EntryNotFoundError:
-            pass
+        return Path(huggingface_hub.hf_hub_download(source.model, **wanted))
     except Exception as error:  # The client lets its HTTP library's own errors through.
-        cause = " ".join(str(error).split())
+        if isinstance(error, LocalEntryNotFoundError):
+            if huggingface_hub.try_to_load_from_cache(source.model, **wanted):
+                return None
+        elif isinstance(error, EntryNotFoundError):
+            return None
         raise InputError(
-            f"{model}: no such file or folder, and its configs cannot be had from the hub: {cause}"
+            f"{source.model}: no such file or folder, and its configs cannot be had from the hub: "
+            + " ".join(str(error).split())
         ) from error
-    return config
 
 
 def _parse(path: Path) -> Field:

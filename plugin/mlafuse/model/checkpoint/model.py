@@ -30,13 +30,18 @@ class Model:
     expert_layers: frozenset[int]
 
 
-def read_model(root: Field) -> Model:
-    """Read and check the fields that a plan depends on."""
+def architecture_of(root: Field) -> str:
+    """The name by which a host picks the model's class."""
     config = root["text_config"] or root
     named = root["architectures"].names() or config["architectures"].names()
-    architecture = named[0] if named else config["model_type"].text("")
+    return named[0] if named else config["model_type"].text("")
+
+
+def read_model(root: Field) -> Model:
+    """Read and check the fields that a plan depends on."""
+    config, architecture = root["text_config"] or root, architecture_of(root)
     family = family_of(architecture)
-    layers = config["num_hidden_layers"].number(most=MAX_LAYERS)
+    layers = config[family.depth].number(most=MAX_LAYERS)
     drafts = config["num_nextn_predict_layers"].number(0, least=0, most=MAX_LAYERS)
     hidden_size, heads = config["hidden_size"].number(), config["num_attention_heads"].number()
     mla = family.shape(config, heads)
@@ -56,20 +61,9 @@ def read_model(root: Field) -> Model:
         sparse=sparse,
         layers=layers,
         draft_layers=drafts,
-        linear_attention=_linear_attention(config),
+        linear_attention=family.linear_attention(config, layers),
         expert_layers=_expert_layers(config, layers),
     )
-
-
-def _linear_attention(config: Field) -> frozenset[int]:
-    """The layers that have no attention cache. Kimi's lists count from 1."""
-    hybrid = config["linear_attn_config"]
-    linear = {each.number() for each in hybrid["kda_layers"].items()}
-    if both := linear & {each.number() for each in hybrid["full_attn_layers"].items()}:
-        raise hybrid.error(f"layer {min(both)} is in both kda_layers and full_attn_layers")
-    kinds = enumerate(config["layer_types"].names())
-    typed = {index for index, kind in kinds if kind == "linear_attention"}
-    return frozenset({number - 1 for number in linear} | typed)
 
 
 def _expert_layers(config: Field, layers: int) -> frozenset[int]:

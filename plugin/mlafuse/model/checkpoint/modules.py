@@ -1,6 +1,6 @@
 """The modules of a layer, under the names that checkpoints and hosts give them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from mlafuse.model.checkpoint.indexers import has_indexer, index_head_dim
@@ -45,25 +45,36 @@ class LayerModules:
     wq_b: Module | None = None  # the indexer's, if the layer has one
 
 
-def layer_modules(model: Model, host: str, ranks: int = 1) -> Iterator[LayerModules]:
-    """Every layer, drafts last, split over `ranks` tensor-parallel ranks."""
+def layer_modules(
+    model: Model, renamed: Mapping[str, str], ranks: int = 1
+) -> Iterator[LayerModules]:
+    """Every layer, drafts last, split over `ranks` tensor-parallel ranks.
+
+    `renamed` has the host's own names for modules. A layer with two attentions comes twice.
+    """
     for index in range(model.layers + model.draft_layers):
-        layer = _Layer(model, host, index)
-        inputs, q_b_proj = ((), None) if index in model.linear_attention else layer.attention(ranks)
-        experts = layer.experts() if index in model.expert_layers else None
-        yield LayerModules(index, index >= model.layers, inputs, q_b_proj, experts, layer.wq_b())
+        for attention in model.family.attentions:
+            layer, linear = (
+                _Layer(model, renamed, index, attention),
+                index in model.linear_attention,
+            )
+            inputs, q_b_proj = ((), None) if linear else layer.attention(ranks)
+            experts = layer.experts() if index in model.expert_layers else None
+            draft = index >= model.layers
+            yield LayerModules(index, draft, inputs, q_b_proj, experts, layer.wq_b())
 
 
-def attention_module(model: Model, host: str, index: int, name: str) -> Module:
-    """Any other linear layer of layer `index`'s attention, without its shape."""
-    return _Layer(model, host, index)._linear(name, 0, 0)
+def attention_module(model: Model, index: int, name: str) -> Module:
+    """Any other linear layer of layer `index`'s first attention, without its shape."""
+    return _Layer(model, {}, index, model.family.attentions[0])._linear(name, 0, 0)
 
 
 @dataclass(frozen=True)
 class _Layer:
     model: Model
-    host: str
+    renamed: Mapping[str, str]
     index: int
+    attention_name: str
 
     def attention(self, ranks: int) -> tuple[tuple[Module, ...], Module | None]:
         model, shape = self.model, self.model.mla
@@ -96,10 +107,11 @@ class _Layer:
         return Module("experts", "experts", parts, *self._paths(family.moe))
 
     def _linear(self, name: str, outputs: int, inputs: int, *parts: str) -> Module:
-        renamed = self.host == "sglang" and name == "fused_qkv_a_proj"
-        built = f"{name}_with_mqa" if renamed else name
-        parent = self.model.family.attention
-        return Module(name, built, parts or (name,), *self._paths(parent), (outputs, inputs))
+        parents, aliases = self._paths(self.attention_name)
+        if stored := self.model.family.stored_attention:
+            parents += self._paths(stored)[0]
+        built = self.renamed.get(name, name)
+        return Module(name, built, parts or (name,), parents, aliases, (outputs, inputs))
 
     def _paths(self, child: str) -> tuple[tuple[str, ...], tuple[str, ...]]:
         model, tail = self.model, f"layers.{self.index}.{child}"

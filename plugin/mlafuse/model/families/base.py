@@ -23,6 +23,10 @@ def mla_shape(config: Field, heads: int, default_v_head_dim: int | None = None) 
     return MlaShape(heads, query, latent, nope, rope, values)
 
 
+def _no_layers(config: Field, layers: int) -> frozenset[int]:
+    return frozenset()
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class Family:
     """Architectures that the hosts build from the same classes."""
@@ -31,8 +35,12 @@ class Family:
     model_types: tuple[str, ...]  # These decide when a config names no architecture.
     shape: Callable[[Field, int], MlaShape | None] = mla_shape  # from the config and its heads
     index_heads: int | None = None  # A sparse family's default for `index_n_heads`.
+    depth: str = "num_hidden_layers"  # the field that counts the layers
+    # From the config and that count, the layers that have no attention cache.
+    linear_attention: Callable[[Field, int], frozenset[int]] = _no_layers
     # The names of modules. A fused projection's is followed by those of its parts.
-    attention: str = "self_attn"
+    attentions: tuple[str, ...] = ("self_attn",)
+    stored_attention: str | None = None  # its name in checkpoints, where a host renames it
     a_proj: tuple[str, ...] = ("fused_qkv_a_proj", "q_a_proj", "kv_a_proj_with_mqa")
     q_b_proj: str = "q_b_proj"
     moe: str = "mlp"

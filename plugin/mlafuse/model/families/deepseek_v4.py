@@ -20,7 +20,7 @@ DEEPSEEK_V4 = Family(
     ),
     model_types=("deepseek_v4", "deepseek_v41_text"),
     shape=_shape,
-    attention="attn",
+    attentions=("attn",),
     a_proj=("fused_wqa_wkv", "wq_a", "wkv"),
     q_b_proj="wq_b",
     moe="ffn",

@@ -12,6 +12,7 @@ LLAMA = Family(
     architectures=(
         "LlamaForCausalLM",
         "MistralForCausalLM",
+        "Ministral3ForCausalLM",
         "Qwen2ForCausalLM",
         "Qwen3ForCausalLM",
         "Qwen3MoeForCausalLM",

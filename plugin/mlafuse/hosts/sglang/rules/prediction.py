@@ -10,19 +10,19 @@ from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Online, Prediction, arguments, by_token_if
-from mlafuse.hosts.sglang.rules import attention, gemms
+from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms
+from mlafuse.hosts.sglang.rules import families as built
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
 from mlafuse.hosts.sglang.rules.moe import MOE
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights, schemes
-from mlafuse.model.checkpoint.methods import ModelOpt
+from mlafuse.model.checkpoint.methods.modelopt import ModelOpt
 from mlafuse.model.checkpoint.modules import attention_module, layer_modules
 from mlafuse.model.layer import Layer, Projection
 from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import Launch
 
-_HOOKED = (families.DEEPSEEK, families.GLM_LITE, families.DEEPSEEK_SPARSE, families.GLM_SPARSE)
 _ONLINE = {
     "fp8": Online(schemes.DYNAMIC, schemes.DYNAMIC),
     "w8a8_fp8": Online(schemes.PER_TOKEN, schemes.PER_TOKEN),
@@ -31,11 +31,20 @@ _ONLINE = {
     "mxfp4": Online(None, schemes.MXFP4),
     "nvfp4_online": Online(None, schemes.NVFP4),
     "quark_int4fp8_moe": Online(schemes.DYNAMIC, schemes.UNKNOWN),
+    # Such checkpoints declare nothing, so the flag names their format.
+    "w8a8_int8": Online(schemes.UNKNOWN, schemes.UNKNOWN),
+    "auto-round-int8": Online(schemes.UNKNOWN, schemes.UNKNOWN),
+}
+# The values of --quantization that take the place of a checkpoint's own method.
+_REPLACING = {
+    "compressed-tensors": ("w8a8_fp8", "w8a8_int8", "auto-round-int8"),
+    "fp8": ("nvfp4_online", "quark_mxfp4"),
+    "modelopt": ("nvfp4_online", "quark_mxfp4"),
 }
 _CHECKPOINT_METHODS = (
     *("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "gguf", "gptq", "gptq_marlin"),
     *("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed", "moe_wna16", "quark"),
-    *("w4afp8", "w8a8_int8"),
+    *("auto-round", "humming", "petit_nvfp4", "unquant", "w4afp8"),
 )
 _ALL_TO_ALL = (
     *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
@@ -63,6 +72,8 @@ class Sglang(Prediction):
 
     TITLE = "SGLang"
     MOE = MOE
+    READERS = checkpoints.READERS
+    RENAMED = checkpoints.RENAMED
     ONLINE = _ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
         "quantization": (*_ONLINE, *_CHECKPOINT_METHODS),
@@ -79,7 +90,7 @@ class Sglang(Prediction):
         super().__init__(model, method, gpu, options)
         if options.cpu_offload_gb % 1:
             raise InputError(f"--cpu-offload-gb {options.cpu_offload_gb}: SGLang takes whole GiB")
-        if method and self.online:
+        if method and self.online and options.quantization not in _REPLACING.get(method.name, ()):
             raise InputError(
                 f"--quantization {options.quantization}: the checkpoint is already quantised with "
                 f"{method.name}, and SGLang cannot quantise only the layers that it leaves out"
@@ -111,7 +122,7 @@ class Sglang(Prediction):
         if self.gpu.architecture != "gfx950" or not (self.model.mla and self.model.mla.q_lora_rank):
             return False
         groups = self.method and self.method.name != "fp8"
-        fused = (each.inputs[0] for each in layer_modules(self.model, "sglang") if each.inputs)
+        fused = (each.inputs[0] for each in layer_modules(self.model, self.RENAMED) if each.inputs)
         inputs = {self.scheme(module, draft=False).inputs for module in fused}
         return Quant.MXFP4 in inputs or bool(groups and Quant.FP8_GROUP128 in inputs)
 
@@ -128,10 +139,7 @@ class Sglang(Prediction):
         return Attention(backend, cache)
 
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
-        model = self.model
-        if model.mla and model.family not in _HOOKED:
-            return (Obstacle(f"the attention layers of {model.architecture} are not hooked"),)
-        return ()
+        return built.obstacles(self.model.architecture)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):
@@ -153,9 +161,7 @@ class Sglang(Prediction):
     def _quantises_w_uk(self, layer: Layer) -> bool:
         """SGLang widens kv_b_proj's weights only on CUDA, and only from blocks of 128 x 128."""
         model, name = self.model, self.method and self.method.name
-        scheme = self.scheme(
-            attention_module(model, "sglang", layer.index, "kv_b_proj"), layer.draft
-        )
+        scheme = self.scheme(attention_module(model, layer.index, "kv_b_proj"), layer.draft)
         if scheme.is_fp8:
             return self.gpu.is_rocm or scheme.block != (128, 128)
         # With AITER on gfx950, it quantises the 16-bit weights of these two.
@@ -173,7 +179,9 @@ class Sglang(Prediction):
     def scheme(self, module: Module, draft: bool) -> Scheme:
         if draft and isinstance(self.method, ModelOpt) and self.method.algorithm == "nvfp4":
             return schemes.PLAIN
-        scheme = super().scheme(module, draft)
+        online = self.online or Online(None, None)
+        replacing = online.experts if module.is_experts else online.linear
+        scheme = replacing or super().scheme(module, draft)
         if module.is_experts:
             return scheme
         if scheme.inputs == Quant.FP8_TENSOR:  # On CUDA, every dynamic scale is a token's.
@@ -194,7 +202,8 @@ class Sglang(Prediction):
             )
         if not gpu.fp8_gemm and not gpu.is_rocm:
             return Projection(module.name, quant, "Marlin")
-        method = self.method.name if self.method else options.quantization
+        replaced = self.online and self.online.linear
+        method = self.method.name if self.method and not replaced else options.quantization
         if scheme.block:
             backend = options.linear_backend
             gemm = gemms.block(gpu, scheme, module.shape, self.dtype, backend, options.aiter)

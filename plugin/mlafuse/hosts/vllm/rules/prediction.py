@@ -11,20 +11,19 @@ from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
-from mlafuse.hosts.vllm.rules import attention, gemms, online
+from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, online
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
+from mlafuse.hosts.vllm.rules.families import COMPILED, PLAIN_DECODERS, WITH_WRAPPER
 from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.rules.moe import MOE
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights
 from mlafuse.model.layer import Cache, Layer, Projection
-from mlafuse.model.obstacles import Obstacle
+from mlafuse.model.obstacles import Obstacle, only
 from mlafuse.plan import Launch
 from mlafuse.plan.facts import Pattern
 
-_HOOKED = (families.DEEPSEEK, families.GLM_LITE)
-_COMPILED = (*_HOOKED, families.MINICPM3, families.LLAMA, families.MIXTRAL)
 # Families whose cache is not rows of latent and RoPE.
 _OWN_CACHES = {
     families.DEEPSEEK_V4: Cache("deepseek_v4", "the model has compressed caches of its own"),
@@ -41,6 +40,7 @@ class Vllm(Prediction):
 
     TITLE = "vLLM"
     MOE = MOE
+    READERS = checkpoints.READERS
     ONLINE = online.ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
         "quantization": (*online.ONLINE, *online.CHECKPOINT_METHODS),
@@ -50,7 +50,7 @@ class Vllm(Prediction):
 
     def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
         super().__init__(model, method, gpu, options)
-        self._compiled = model.family in _COMPILED and not options.enforce_eager
+        self._compiled = model.family in COMPILED and not options.enforce_eager
         aiter = options.aiter and gpu.architecture in AITER_GPUS
         custom = not self._compiled or aiter or bool(method and method.has_blocks)
         swaps = bool(method and method.name == "compressed-tensors")
@@ -106,7 +106,7 @@ class Vllm(Prediction):
             pass  # see `completed`
         elif model.sparse and model.family != families.DEEPSEEK_V4:
             found.append(rules.SPARSE)
-        elif model.mla and model.family not in _HOOKED:
+        elif model.mla and model.family not in WITH_WRAPPER:
             unhooked = Obstacle(f"the attention layers of {model.architecture} are not hooked")
             hooks = rules.LAYER_HOOKS | {Fusion.INPUT_NORM}  # that one needs an MLA layer of ours
             found.append(replace(unhooked, fusions=hooks) if self._compiled else unhooked)
@@ -116,6 +116,9 @@ class Vllm(Prediction):
                 attention.backend, context_parallel, self._site.aiter
             )
             found += rules.cache_obstacles(self.options.kv_cache_dtype, self.dtype)
+            if not self._compiled and model.family not in PLAIN_DECODERS:
+                reason = f"the input norm of {model.architecture} is not hooked"
+                found.append(only(Fusion.INPUT_NORM_QUANT, reason))
         elif attention:
             found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
         return tuple(found)
@@ -151,6 +154,8 @@ class Vllm(Prediction):
         return by_token_if(self.gpu.fp8_gemm and not self.gpu.is_rocm, scheme)
 
     def projection(self, module: Module, scheme: Scheme) -> Projection:
+        if scheme.transformed:
+            return Projection(module.name, Quant.OTHER, "the transform around vLLM's GEMM")
         if scheme.weights == Weights.PLAIN:
             return Projection(module.name)
         backend, where = self.options.linear_backend, self.gpu.architecture

@@ -1,32 +1,34 @@
-"""Quantisation methods, one format a file."""
+"""Quantisation methods, one format a file. How a host reads each is in that host's rules."""
+
+from collections.abc import Callable, Mapping
 
 from mlafuse.model.checkpoint import schemes
 from mlafuse.model.checkpoint.files import Files
-from mlafuse.model.checkpoint.methods.base import Method, Reading
-from mlafuse.model.checkpoint.methods.compressed_tensors import CompressedTensors
-from mlafuse.model.checkpoint.methods.fp8 import Fp8
-from mlafuse.model.checkpoint.methods.modelopt import ModelOpt, settings
+from mlafuse.model.checkpoint.methods import modelopt, weight_only
+from mlafuse.model.checkpoint.methods.base import BY_PATH, Method
 from mlafuse.model.checkpoint.methods.quark import Quark
-from mlafuse.model.checkpoint.patterns import Style
-from mlafuse.model.fields import excerpt
+from mlafuse.model.fields import Field, excerpt
 
-__all__ = ["Method", "ModelOpt", "read_method"]
+__all__ = ["Method", "Readers", "read_method"]
 
-_WEIGHT_ONLY = (
-    *("awq", "auto_awq", "awq_marlin", "gptq", "auto_gptq", "gptq_marlin"),
-    *("bitsandbytes", "gguf", "moe_wna16"),
-)
-# These quantise experts alone, and not to FP8.
-_EXPERTS_ONLY = ("mxfp4", "gpt_oss_mxfp4", "experts_int8")
+# By a format's name: what makes its Method from its section of the config, and from the files.
+Readers = Mapping[str, Callable[[Field, Files], Method]]
+_ALIKE_IN_EVERY_HOST: Readers = {
+    "quark": lambda config, _: Quark(config),
+    "auto-round": lambda config, _: weight_only.AutoRound(config),
+    **dict.fromkeys(weight_only.AWQ, lambda config, _: weight_only.awq(config)),
+    **dict.fromkeys(weight_only.GPTQ, lambda config, _: weight_only.Gptq(config)),
+}
+_ALIASES = {"compressed_tensors": "compressed-tensors", "inc": "auto-round"}
 _SCHEMES = {
-    "mxfp8": schemes.MXFP8,
-    **dict.fromkeys(_WEIGHT_ONLY, schemes.WEIGHT_ONLY),
-    **dict.fromkeys(_EXPERTS_ONLY, schemes.PLAIN),
+    **dict.fromkeys(("bitsandbytes", "gguf", "moe_wna16"), schemes.WEIGHT_ONLY),
+    # These quantise experts alone, and not to FP8.
+    **dict.fromkeys(("mxfp4", "gpt_oss_mxfp4", "experts_int8"), schemes.PLAIN),
 }
 
 
-def read_method(files: Files, host: str) -> Method | None:
-    """The checkpoint's quantisation as `host` reads it, or None if it has none."""
+def read_method(files: Files, readers: Readers) -> Method | None:
+    """The checkpoint's quantisation as a host with these readers has it, or None if it has none."""
     root = files.config
     places = (
         root["quantization_config"],
@@ -37,17 +39,11 @@ def read_method(files: Files, host: str) -> Method | None:
     config = next((each for each in places if each and each.members()), None)
     if config is None:
         return None
-    if not config["quant_method"] and (config is files.modelopt or settings(config)["quant_algo"]):
-        return ModelOpt(config, files.modelopt, host)
-    name = config["quant_method"].word()
-    if name.startswith("modelopt"):
-        return ModelOpt(config, files.modelopt, host)
-    if name in ("fp8", "w4afp8"):
-        return Fp8(name, config, root["text_config"] or root, host)
-    if name in ("compressed-tensors", "compressed_tensors"):
-        return CompressedTensors(config, host)
-    if name == "quark":
-        return Quark(config)
-    ignore = config["ignored_layers"] or config["modules_to_not_convert"]
-    reading = Reading(Style.PATH, Style.PATH, Style.PATH)
-    return Method(excerpt(name), ignore, reading, _SCHEMES.get(name, schemes.UNKNOWN))
+    by_algorithm = config is files.modelopt or modelopt.settings(config)["quant_algo"]
+    name = config["quant_method"].word("modelopt" if by_algorithm else None)
+    name = "modelopt" if name.startswith("modelopt") else _ALIASES.get(name, name)
+    if reader := {**_ALIKE_IN_EVERY_HOST, **readers}.get(name):
+        return reader(config, files)
+    lists = "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "ignore"
+    ignore = config.first(*lists)
+    return Method(excerpt(name), ignore, BY_PATH, _SCHEMES.get(name, schemes.UNKNOWN))

@@ -16,13 +16,17 @@ class Reading:
     format: Style
     fused: Style
     parts: Style
+    unread: tuple[str, ...] = ()  # lists of the format that the host does not look at
+
+
+BY_PATH = Reading(format=Style.PATH, fused=Style.PATH, parts=Style.PATH)
 
 
 class Method:
     """A checkpoint's quantisation. This base gives one scheme to all that is not ignored."""
 
     kv_cache: str | None = None  # "fp8" or "nvfp4", where the checkpoint declares it
-    has_blocks = False  # whether vLLM sees block FP8 weights anywhere in the checkpoint
+    has_blocks = False  # whether the checkpoint has block FP8 weights anywhere
 
     def __init__(self, name: str, ignore: Field, reading: Reading, scheme: Scheme = PLAIN) -> None:
         self.name = name
@@ -30,6 +34,7 @@ class Method:
         self._where = ignore
         self._reading = reading
         self._ignore = Patterns(ignore, ignore.names(), reading.format | reading.fused)
+        self._unread = ignore.path.endswith(reading.unread)
         self._default = scheme
 
     def scheme(self, module: Module) -> Scheme:
@@ -40,31 +45,33 @@ class Method:
         return self._default
 
     def _ignores(self, module: Module) -> bool:
+        """Whether the format or the host leaves the module out. A host that does not is noted."""
         ignore, reading = self._ignore, self._reading
         whole = module.spellings(module.built, aliases=False)
-        if any(name in ignore for name in whole):
-            return True
-        entries = {part: ignore.first(module.spellings(part)) for part in module.parts}
-        ignored = [part for part, entry in entries.items() if entry is not None]
+        named = next((name for name in whole if name in ignore), None)
+        entry = named or self._entry_for_parts(module)
+        applied = named or ignore.first(whole, reading.fused)
+        if entry and not module.is_experts:
+            parts = (module.spellings(part, aliases=False) for part in module.parts)
+            by_parts = all(ignore.first(names, reading.parts) for names in parts)
+            if self._unread or not (applied or by_parts):
+                self._misread(self._where, f"does not apply the entry {entry!r} to", module)
+        return bool(entry or applied)
+
+    def _entry_for_parts(self, module: Module) -> str | None:
+        entries = {part: self._ignore.first(module.spellings(part)) for part in module.parts}
+        ignored = [part for part, entry in entries.items() if entry]
         if ignored and len(ignored) < len(entries) and not module.is_experts:
             kept = " and ".join(part for part in entries if part not in ignored)
             raise self._where.error(
                 f"in {module.parents[0]}, {' and '.join(ignored)} is ignored but {kept} is not; "
                 f"they are fused into {module.built}, so ignore all of them or none"
             )
-        if ignore.first(whole, reading.fused) is not None:
-            return True
-        if ignored and not module.is_experts:
-            names = (module.spellings(part, aliases=False) for part in ignored)
-            if any(ignore.first(each, reading.parts) is None for each in names):
-                self._misread(self._where, f"the entry {entries[ignored[0]]!r}", module)
-        return bool(ignored)
+        return entries[ignored[0]] if ignored else None
 
     def _misread(self, where: Field, what: str, module: Module) -> None:
-        cause = (
-            f"the host does not apply {what} to {module.path}, so it will expect other weights "
-            "than the checkpoint holds; name each projection in full"
-        )
+        outcome = "so it will build other layers than the checkpoint holds"
+        cause = f"the host {what} {module.path}, {outcome}"
         self.warnings.setdefault(where.path, str(where.error(cause)))
 
 

@@ -1,5 +1,7 @@
 """compressed-tensors. Its own library imports torch, so its config is read here."""
 
+from dataclasses import replace
+
 from mlafuse.formats import Quant
 from mlafuse.model.checkpoint import schemes
 from mlafuse.model.checkpoint.methods.base import Method, Reading, agreed
@@ -8,18 +10,14 @@ from mlafuse.model.checkpoint.patterns import Patterns, Style
 from mlafuse.model.checkpoint.schemes import Scheme, Weights
 from mlafuse.model.fields import Field
 
-_READINGS = {
-    "vllm": Reading(Style.REGEX, Style.REGEX, Style.REGEX),
-    "sglang": Reading(Style.REGEX, Style.REGEX | Style.SUFFIX, Style.REGEX | Style.SUFFIX),
-}
 _STRATEGIES = ("tensor", "channel", "group", "block", "token", "tensor_group", "attn_head")
 
 
 class CompressedTensors(Method):
     """Groups of targets, each with a scheme. A name or regex beats the class name Linear."""
 
-    def __init__(self, config: Field, host: str) -> None:
-        super().__init__("compressed-tensors", config["ignore"], _READINGS[host])
+    def __init__(self, config: Field, reading: Reading) -> None:
+        super().__init__("compressed-tensors", config["ignore"], reading)
         self._groups = groups = config["config_groups"]
         self._schemes: dict[str, Scheme] = {}
         for group in (groups[name] for name in groups.members()):
@@ -32,9 +30,24 @@ class CompressedTensors(Method):
         self._targets = Patterns(groups, self._schemes, Style.REGEX)
         self._classes = {target.lower(): each for target, each in self._schemes.items()}
         self.has_blocks = any(each.block for each in self._schemes.values())
-        # vLLM's MLA layers take their cache dtype from the command line alone.
-        if host == "sglang" and _kind(config["kv_cache_scheme"]) == ("float", 8):
+        if _kind(config["kv_cache_scheme"]) == ("float", 8):
             self.kv_cache = "fp8"
+        self._transforms = transforms = config["transform_config"]["config_groups"]
+        # The others are folded into the weights.
+        self._online = [
+            (_patterns(step["targets"]), _patterns(step["ignore"]))
+            for name in transforms.members()
+            for step in transforms[name]["apply"].items()
+            if step["location"].word() in ("input", "output")
+        ]
+
+    def scheme(self, module: Module) -> Scheme:
+        names = [name for part in module.parts for name in module.spellings(part)]
+        transformed = any(
+            ("Linear" in targets or targets.first(names)) and not ignore.first(names)
+            for targets, ignore in self._online
+        )
+        return replace(super().scheme(module), transformed=transformed and not module.is_experts)
 
     def _scheme(self, module: Module) -> Scheme:
         targets = [self._targets.first(module.spellings(part)) for part in module.parts]
@@ -46,6 +59,11 @@ class CompressedTensors(Method):
             return self._schemes[whole]
         parts = [fallback if target is None else self._schemes[target] for target in targets]
         return agreed(self._groups, module, parts)
+
+
+def _patterns(names: Field) -> Patterns:
+    entries = [names.value] if isinstance(names.value, str) else names.names()
+    return Patterns(names, entries, Style.REGEX)
 
 
 def _kind(tensor: Field) -> tuple[str, int]:

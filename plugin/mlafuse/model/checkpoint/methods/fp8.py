@@ -1,29 +1,27 @@
-"""Native FP8: quant_method "fp8", and "w4afp8", whose linear layers are the same."""
+"""Native FP8: quant_method "fp8", and "mxfp8" and "w4afp8", whose configs have the same shape."""
 
+from mlafuse.model.checkpoint.files import Files
 from mlafuse.model.checkpoint.methods.base import Method, Reading
 from mlafuse.model.checkpoint.modules import Module
-from mlafuse.model.checkpoint.patterns import Style
-from mlafuse.model.checkpoint.schemes import DYNAMIC, STATIC, UNKNOWN, Scheme, block_scheme
+from mlafuse.model.checkpoint.schemes import DYNAMIC, MXFP8, STATIC, UNKNOWN, Scheme, block_scheme
 from mlafuse.model.fields import Field
 
-_READINGS = {
-    "vllm": Reading(Style.PATH, Style.EXACT, Style.EXACT),
-    "sglang": Reading(Style.PATH, Style.PATH, Style.PATH),
-}
+_FIXED = {"mxfp8": MXFP8, "w4afp8": block_scheme()}
 
 
 class Fp8(Method):
     """One scheme for every layer but those listed."""
 
-    def __init__(self, name: str, config: Field, model: Field, host: str) -> None:
-        ignore = config["ignored_layers"]
+    def __init__(self, config: Field, files: Files, reading: Reading) -> None:
+        name, ignore = config["quant_method"].word(), config["ignored_layers"]
         if not ignore.names():
             ignore = config["modules_to_not_convert"]
-        scheme = block_scheme() if name == "w4afp8" else _scheme(config)
-        super().__init__(name, ignore, _READINGS[host], scheme)
+        scheme = _FIXED.get(name) or _scheme(config)
+        super().__init__(name, ignore, reading, scheme)
         self.has_blocks = scheme.block is not None
-        if host == "sglang" and config["kv_cache_quant_algo"].word("") == "fp8":
+        if config["kv_cache_quant_algo"].word("") == "fp8":
             self.kv_cache = "fp8"
+        model = files.config["text_config"] or files.config
         stored = config["store_dtype"] or config["expert_dtype"] or model["expert_dtype"]
         formats = (name, stored.word(""), config["moe_quant_algo"].word(""))
         self._narrow_experts = any("4" in each for each in formats)

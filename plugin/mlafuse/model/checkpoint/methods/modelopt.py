@@ -3,27 +3,22 @@
 from mlafuse.model.checkpoint import schemes
 from mlafuse.model.checkpoint.methods.base import Method, Reading, agreed
 from mlafuse.model.checkpoint.modules import Module
-from mlafuse.model.checkpoint.patterns import Style
 from mlafuse.model.checkpoint.schemes import Scheme
 from mlafuse.model.fields import Field
 
-_MIXED = "mixed_precision"
+MIXED = "mixed_precision"
 _ALGORITHMS = {
     "fp8": schemes.STATIC,
     "fp8_per_channel_per_token": schemes.PER_TOKEN,
-    "fp8_pb_wo": schemes.block_scheme(),  # Despite the name, vLLM quantises its input.
+    "fp8_pb_wo": schemes.block_scheme(),  # Despite the name, its input is quantised.
+    "fp8_block_scales": schemes.block_scheme(),
+    "w8a16_fp8": schemes.WEIGHT_ONLY,
     "mxfp8": schemes.MXFP8,
     "nvfp4": schemes.NVFP4,
     "w4a16_nvfp4": schemes.WEIGHT_ONLY,
     "w4a16_awq": schemes.WEIGHT_ONLY,
     "int8_pb_wo": schemes.WEIGHT_ONLY,
 }
-_READINGS = {
-    "vllm": Reading(Style.GLOB, Style.GLOB | Style.SUBSTRING, Style.EXACT),
-    "sglang": Reading(Style.GLOB, Style.GLOB | Style.PATH, Style.GLOB | Style.PATH),
-}
-# SGLang ignores each of these in every layer once an entry ends with it.
-_SPILLING = ("q_b_proj", "kv_a_proj_with_mqa")
 
 
 def settings(config: Field) -> Field:
@@ -31,44 +26,51 @@ def settings(config: Field) -> Field:
     return config["quantization"] or config
 
 
+def section(config: Field, beside: Field | None) -> Field:
+    """The settings in force. Only hf_quant_config.json may have a mixed checkpoint's table."""
+    config = settings(config)
+    algorithm = config["quant_algo"].word()
+    other = settings(beside)["quant_algo"] if beside else None
+    if other and other.word() != algorithm:
+        raise other.expected(f"{algorithm.upper()}, as in {config.file}")
+    if beside and other and algorithm == MIXED and not config["quantized_layers"]:
+        return settings(beside)
+    return config
+
+
 class ModelOpt(Method):
     """One algorithm for every layer, or with MIXED_PRECISION one for each layer listed."""
 
-    def __init__(self, config: Field, beside: Field | None, host: str) -> None:
-        config = settings(config)
+    def __init__(self, config: Field, reading: Reading) -> None:
+        """`config` is what `section` returns."""
         self.algorithm = algorithm = config["quant_algo"].word()
-        other = settings(beside)["quant_algo"] if beside else None
-        if other and other.word() != algorithm:
-            raise other.expected(f"{algorithm.upper()}, as in {config.file}")
-        if beside and algorithm == _MIXED and not config["quantized_layers"]:
-            config = settings(beside)
-        ignore = config["ignore"] or config["exclude_modules"]
-        super().__init__("modelopt", ignore, _READINGS[host], _scheme(algorithm, config))
+        ignore = config.first("ignore", "exclude_modules")
+        super().__init__("modelopt", ignore, reading, _scheme(algorithm, config))
         self._layers = layers = config["quantized_layers"]
-        self._listed: dict[str, Scheme] = {}
-        if algorithm == _MIXED:
-            if not layers.members():
-                raise layers.error("empty, but MIXED_PRECISION needs it")
-            self._listed = {name: _listed(layers[name]) for name in layers.members()}
-        self.has_blocks = any(each.block for each in (self._default, *self._listed.values()))
+        listed = layers.members() if algorithm == MIXED else ()
+        self._listed = {name: layers[name]["quant_algo"].word() for name in listed}
+        used = (_ALGORITHMS.get(name) for name in {algorithm, *self._listed.values()})
+        self.has_blocks = any(scheme and scheme.block for scheme in used)
         self.kv_cache = _kv_cache(config)
-        self._sglang = host == "sglang"
-        self._tails = {each.rpartition(".")[2] for each in ignore.names()}.intersection(_SPILLING)
-
-    def _ignores(self, module: Module) -> bool:
-        spills = self._sglang and any(tail in module.built for tail in self._tails)
-        return super()._ignores(module) or spills
 
     def _scheme(self, module: Module) -> Scheme:
-        if self.algorithm != _MIXED:
+        if self.algorithm != MIXED:
             return self._default
-        if whole := self._find(module, module.built):
-            return whole
-        parts = [self._find(module, part) or schemes.PLAIN for part in module.parts]
+        if not self._listed:
+            raise self._layers.error("empty, but MIXED_PRECISION needs it")
+        parts = [
+            _ALGORITHMS.get(name, schemes.UNKNOWN) if name else schemes.PLAIN
+            for name in self._algorithms(module)
+        ]
         return agreed(self._layers, module, parts)
 
-    def _find(self, module: Module, leaf: str) -> Scheme | None:
-        return next(filter(None, map(self._listed.get, module.spellings(leaf))), None)
+    def _algorithms(self, module: Module) -> list[str | None]:
+        """What the table has for the module as a whole, or else for each of its parts."""
+        whole, *parts = (
+            next(filter(None, map(self._listed.get, module.spellings(leaf))), None)
+            for leaf in (module.built, *module.parts)
+        )
+        return [whole] if whole else parts
 
 
 def _scheme(algorithm: str, config: Field) -> Scheme:
@@ -77,10 +79,6 @@ def _scheme(algorithm: str, config: Field) -> Scheme:
     if algorithm == "nvfp4" and inputs and not any(inputs):
         return schemes.WEIGHT_ONLY
     return _ALGORITHMS.get(algorithm, schemes.UNKNOWN)
-
-
-def _listed(layer: Field) -> Scheme:
-    return _ALGORITHMS.get(layer["quant_algo"].word(), schemes.UNKNOWN)
 
 
 def _kv_cache(config: Field) -> str | None:

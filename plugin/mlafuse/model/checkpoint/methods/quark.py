@@ -29,7 +29,7 @@ class Quark(Method):
         whole = module.spellings(module.built) if module.is_experts else []
         found = [self._patterns.first(whole + module.spellings(part)) for part in module.parts]
         if None in found and self._default != self._hosts_default:
-            self._misread(self._by_type, "this scheme", module)
+            self._misread(self._by_type, "does not apply this scheme to", module)
         parts = [self._default if key is None else _scheme(self._overrides[key]) for key in found]
         return agreed(self._overrides, module, parts)
 

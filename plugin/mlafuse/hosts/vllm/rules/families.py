@@ -1,0 +1,11 @@
+"""What vLLM builds for each model family. The adapter and the prediction both go by this."""
+
+from mlafuse.model import families
+
+# These decoder layers hand their input norm's output straight to the MLA wrapper.
+PLAIN_DECODERS = {
+    families.DEEPSEEK: "DeepseekV2DecoderLayer",
+    families.GLM_LITE: "Glm4MoeLiteDecoderLayer",
+}
+WITH_WRAPPER = (*PLAIN_DECODERS, families.LING, families.LONGCAT)
+COMPILED = (*WITH_WRAPPER, families.MINICPM3, families.LLAMA, families.MIXTRAL)
