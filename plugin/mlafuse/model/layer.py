@@ -53,6 +53,11 @@ class Mla:
     q_b_proj: Projection | None = None
     indexer: Indexer | None = None
 
+    @property
+    def selects(self) -> bool:
+        """Whether the layer picks the tokens that sparse attention reads."""
+        return self.indexer is not None
+
 
 @dataclass(frozen=True)
 class Layer:
