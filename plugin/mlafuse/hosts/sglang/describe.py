@@ -23,6 +23,7 @@ from mlafuse.hosts.sglang.blocks import indexer as indexer_hooks
 from mlafuse.hosts.sglang.blocks import linears, moe, pool
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.foreign import replaced, watched
+from mlafuse.hosts.sglang.rules import families
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
 from mlafuse.hosts.sglang.seams import HOST
@@ -34,8 +35,6 @@ from mlafuse.runtime.checks import name_of
 
 _ATTENTIONS = (DeepseekV2AttentionMLA, attention_hooks.FusedAttention)
 _INDEXERS = (HostIndexer, indexer_hooks.SharingIndexer, indexer_hooks.FusedIndexer)
-# Between their input norm and attention, these touch the hidden state in no way.
-_PLAIN_DECODERS = ("DeepseekV2DecoderLayer", "Glm4MoeLiteDecoderLayer")
 # These differ only in how they fill their table.
 _PLAIN_ROTARIES = ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding")
 # Sparse attention's kernels that take a rotated query. TensorRT-LLM's does so too, but as FP8.
@@ -134,6 +133,7 @@ def _layers(
     obstacles = [obstacle for layer in layers.values() for obstacle in layer.obstacles]
     against = Fusion.GATHER_KV.spec.objection(obstacles)
     shared = [only(Fusion.GATHER_KV, against)] if against else []
+    shared += families.obstacles(holder.model_config.hf_config.architectures[0])
     return {
         decoder: replace(layer, obstacles=(*layer.obstacles, *shared), draft=holder.is_draft_worker)
         for decoder, layer in layers.items()
@@ -251,7 +251,7 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
         yield Obstacle("not verified with SGLANG_ROCM_FUSED_DECODE_MLA", rules.ALL_BUT_STORE)
     if attention.attn_mqa.sliding_window_size > 0:
         yield by_trait("not verified with a sliding window", Trait.USES_SLOTS)
-    if type(decoder).__name__ not in _PLAIN_DECODERS:
+    if type(decoder).__name__ not in families.PLAIN_DECODERS.values():
         reason = f"the input norm of {type(decoder).__name__} is not hooked"
         yield only(Fusion.INPUT_NORM_QUANT, reason)
     elif not all(reads_quantized(path.entry) for path in decoder.attn_boundary.plan.paths.values()):

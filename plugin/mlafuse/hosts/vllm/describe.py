@@ -23,6 +23,7 @@ from mlafuse.hosts.vllm.blocks.linears import describe_projection
 from mlafuse.hosts.vllm.passes import quantisers
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
+from mlafuse.hosts.vllm.rules.families import PLAIN_DECODERS
 from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.seams import HOST
 from mlafuse.model.layer import Layer, Mla, Projection
@@ -31,8 +32,6 @@ from mlafuse.plan import Launch, MoeChoice
 from mlafuse.plan.patterns import needs_hook
 from mlafuse.runtime.checks import name_of
 
-# Between their input norm and the MLA wrapper, these touch the hidden state in no way.
-_PLAIN_DECODERS = ("DeepseekV2DecoderLayer", "Glm4MoeLiteDecoderLayer")
 # These differ only in how they fill their table.
 _PLAIN_ROTARIES = (
     rotary_embedding.RotaryEmbedding,
@@ -230,7 +229,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         obstacles += _attention_obstacles(wrapper, dtype, by_pass)
         if getattr(decoder, "use_sequence_parallel_moe", False):
             obstacles.append(rules.GATHERED_INPUT)
-        if not by_pass and type(decoder).__name__ not in _PLAIN_DECODERS:
+        if not by_pass and type(decoder).__name__ not in PLAIN_DECODERS.values():
             reason = f"the input norm of {type(decoder).__name__} is not hooked"
             obstacles.append(Obstacle(reason, _INPUT_NORM))
         if not by_pass:
