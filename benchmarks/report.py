@@ -1,9 +1,9 @@
-"""Rewrite the manual's tables and chart from benchmarks/results/, or print some results."""
+"""Rewrite the manual's and the verdict's figures from benchmarks/results/, or print some."""
 
 import argparse
 from pathlib import Path
 
-from whole_step import pages, results, tables
+from whole_step import gains, pages, results, tables
 
 _ROOT = Path(__file__).resolve().parents[1]
 
@@ -25,7 +25,8 @@ def main() -> None:
         elif runs:
             print(tables.details(runs))
         else:
-            for file, text in pages.render(_ROOT).items():
+            record = {_ROOT / gains.FILE: gains.render(pages.recorded_runs(_ROOT))}
+            for file, text in (pages.render(_ROOT) | record).items():
                 file.write_text(text)
                 print(f"wrote {file.relative_to(_ROOT)}")
     except (OSError, ValueError) as error:

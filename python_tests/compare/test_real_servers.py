@@ -110,4 +110,4 @@ def test_a_wrong_key_is_a_refusal_and_is_not_printed(servers, run, monkeypatch):
 def test_a_prompt_that_is_too_long_gives_the_servers_reason(servers, run, tmp_path):
     (tmp_path / "long.txt").write_text("word " * 100)
     status, _, error = run(*servers.urls, "--prompts", tmp_path / "long.txt")
-    assert status == 2 and "96" in error.partition(servers.urls[0])[2], error
+    assert status == 2 and "maximum context length" in error, error

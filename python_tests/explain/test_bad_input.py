@@ -171,6 +171,6 @@ def test_any_value_in_any_field_gives_a_plan_or_names_the_file(sample, host, val
     container, key = found[data.draw(st.integers(0, len(found) - 1))]
     container[key] = value
     try:
-        assert "Launch" in render(explained(config, host=host))
+        assert render(explained(config, host=host)).startswith(("Supported", "Not supported"))
     except InputError as error:
         assert "config.json: " in str(error)

@@ -100,12 +100,21 @@ def test_a_flag_reaches_the_adapter_s_rule(options, feature):
         ("H100", {"tensor_parallel_size": 3}, "16 heads"),
         ("H100", {"tensor_parallel_size": 0}, "at least 1"),
         ("H100", {"speculative_config": "mtp"}, "not valid JSON"),
+        ("H100", SGLANG | {"attention_backend": "trtllm_mla"}, "needs sm100.*this is sm90"),
         ("H100", {"host": "tgi"}, "vllm, sglang"),
     ],
 )
 def test_a_setting_that_cannot_work_is_refused(gpu, options, message):
     with pytest.raises(InputError, match=message):
         explained(model(fp8()), gpu, **options)
+
+
+@pytest.mark.parametrize("host", ["vllm", "sglang"])
+def test_a_moe_back_end_must_be_one_of_the_host_s_whatever_the_experts(host):
+    with pytest.raises(InputError, match="--moe-backend: unknown value 'nope'"):
+        explained(model(), host=host, moe_backend="nope")
+    plan = explained(model(fp8()), "B200", host=host, moe_backend="flashinfer_cutedsl").plan
+    assert plan.moe.selected == "flashinfer_cutedsl"
 
 
 def test_notes_tell_of_what_the_table_cannot_show():

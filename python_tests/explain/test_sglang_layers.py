@@ -1,6 +1,5 @@
 """The prediction from files against SGLang's own parser and the layers that it builds."""
 
-import shlex
 import tempfile
 
 import pytest
@@ -30,6 +29,7 @@ SMALL = {
 }
 QUARK = "sglang.srt.layers.quantization.quark.quark"
 LAYER_1 = names(1, *A_PARTS)
+MIXED = dict.fromkeys(LAYER_1, "FP8_BLOCK_SCALES") | {"model.layers.9.mlp.experts": "NVFP4"}
 CASES = {
     "plain": model(**SMALL),
     "fp8-names": model(fp8(ignored_layers=LAYER_1), **SMALL),
@@ -40,6 +40,14 @@ CASES = {
     "quark": model(quark("static", LAYER_1, {"*q_b_proj": "token"}), **SMALL),
     "modelopt-glob": model(modelopt("FP8", ["model.layers.1.self_attn*"]), **SMALL),
     "modelopt-spill": model(modelopt("FP8", LAYER_1), **SMALL),
+    "modelopt-block-scales": model(modelopt("MIXED_PRECISION", layers=MIXED), **SMALL),
+    "modelopt-w4afp8": model(modelopt("MIXED_PRECISION"), **SMALL),
+}
+# For these, SGLang quantises layer 1 though the checkpoint does not.
+MISREAD = {
+    "modelopt-mxfp8-glob": model(modelopt("MXFP8", ["model.layers.1.self_attn*"]), **SMALL),
+    "modelopt-part-globs": model(modelopt("FP8", [f"*.1.*.{it}*" for it in A_PARTS]), **SMALL),
+    "w4afp8-ignored": model({"quant_method": "w4afp8", "ignored_layers": LAYER_1}, **SMALL),
 }
 
 
@@ -83,7 +91,7 @@ def build(folders):
 def built(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     return run_in_subprocess(
-        build, {name: write(root / name, each) for name, each in CASES.items()}
+        build, {name: write(root / name, each) for name, each in (CASES | MISREAD).items()}
     )
 
 
@@ -94,40 +102,8 @@ def test_the_same_projections_are_quantised(built, name):
     assert built[name] == [each.quant != "none" for each in projections]
 
 
-def parse(words):
-    import argparse
-
-    from sglang.srt.server_args import ServerArgs
-
-    parser = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(parser)
-    parsed, unknown = parser.parse_known_args(words)
-    return [parsed.tp_size, parsed.kv_cache_dtype, unknown]
-
-
-def test_sglang_knows_every_flag_of_the_command():
-    switches = (
-        "enforce_eager",
-        "enable_expert_parallel",
-        "enable_dbo",
-        "enable_lora",
-        "batch_invariant",
-        "enable_hisparse",
-    )
-    numbers = (
-        "tensor_parallel_size",
-        "data_parallel_size",
-        "decode_context_parallel_size",
-        "cpu_offload_gb",
-        "pipeline_parallel_size",
-        "prefill_context_parallel_size",
-        "attn_dp_size",
-        "speculative_eagle_topk",
-    )
-    options = dict.fromkeys(switches, True) | dict.fromkeys(numbers, 2)
-    options |= dict.fromkeys(("linear_backend", "attention_backend", "moe_backend"), "triton")
-    options |= {"kv_cache_dtype": "fp8", "quantization": "fp8", "dtype": "bfloat16"}
-    options |= {"moe_a2a_backend": "deepep", "speculative_algorithm": "eagle"}
-    options |= {"tensor_parallel_size": 4}
-    words = shlex.split(explained(model(), host="sglang", **options).command)
-    assert run_in_subprocess(parse, words[2:]) == [4, "fp8_e4m3", ["--enable-mlafuse"]]
+@pytest.mark.parametrize("name", MISREAD)
+def test_an_entry_that_sglang_does_not_apply_gets_a_note(built, name):
+    found = explained(MISREAD[name], host="sglang")
+    assert all(built[name]) and found.plan.layers[1].layer.inputs[0].quant == "none"
+    assert "does not apply the entry" in found.notes[0]

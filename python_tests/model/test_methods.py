@@ -4,6 +4,7 @@ import pytest
 
 from configs import (
     A_PARTS,
+    auto_round,
     compressed,
     explained,
     first,
@@ -15,9 +16,11 @@ from configs import (
     names,
     quants,
     quark,
+    rotated,
     wrapped,
 )
 from mlafuse.errors import InputError
+from mlafuse.model.layer import PLAIN_GEMM
 
 GROUP, TOKEN, STATIC, NONE = "fp8-group128", "fp8-token", "fp8-static", "none"
 HOSTS = ("vllm", "sglang")
@@ -55,6 +58,9 @@ HOSTS = ("vllm", "sglang")
         (modelopt("NVFP4"), "nvfp4"),
         (modelopt("NVFP4", config_groups={"group_0": {"input_activations": None}}), NONE),
         (modelopt("W4A16_NVFP4"), NONE),
+        (modelopt("W8A16_FP8"), NONE),
+        (auto_round(), NONE),
+        (auto_round(data_type="mx_fp"), "other"),
         ({"quant_method": "AWQ"}, NONE),
         ({"quant_method": "gptq"}, NONE),
         ({"quant_method": "tomorrow"}, "other"),
@@ -97,6 +103,90 @@ def test_sglang_reads_entries_its_own_way():
     one_layer = model(modelopt("FP8", names(1, *A_PARTS)))
     assert set(quants(one_layer, host="sglang")) == {NONE}
     assert quants(one_layer).count(NONE) == 1
+
+
+LAYER_1 = names(1, *A_PARTS)
+MXFP8 = {"quant_method": "mxfp8"}
+NVFP4_EXPERTS = {"model.layers.1.mlp.experts": "NVFP4"}
+BLOCK_SCALES = modelopt(
+    "MIXED_PRECISION", layers=dict.fromkeys(LAYER_1, "FP8_BLOCK_SCALES") | NVFP4_EXPERTS
+)
+ROTATED = compressed("token", transform_config=rotated("re:.*layers.1.*a_proj"))
+
+
+@pytest.mark.parametrize(
+    ("host", "quantization", "second", "said"),
+    [
+        ("vllm", MXFP8 | {"ignored_layers": LAYER_1}, NONE, None),
+        ("vllm", MXFP8 | {"modules_to_not_convert": LAYER_1}, NONE, "does not apply the entry"),
+        ("sglang", MXFP8 | {"modules_to_not_convert": LAYER_1}, NONE, None),
+        ("vllm", modelopt("MXFP8", ["model.layers.1.self_attn*"]), NONE, None),
+        ("sglang", modelopt("MXFP8", ["model.layers.1.self_attn*"]), NONE, "does not apply"),
+        ("sglang", modelopt("FP8", names(0, *A_PARTS)), NONE, "extends another layer's entry"),
+        ("sglang", modelopt("FP8", A_PARTS), NONE, None),
+        ("vllm", {"quant_method": "w4afp8", "ignored_layers": LAYER_1}, NONE, None),
+        ("sglang", {"quant_method": "w4afp8", "ignored_layers": LAYER_1}, NONE, "does not apply"),
+        ("vllm", BLOCK_SCALES, NONE, "has no linear layer for the algorithm"),
+        ("sglang", BLOCK_SCALES, GROUP, None),
+        ("sglang", modelopt("MIXED_PRECISION"), GROUP, None),
+        ("sglang", modelopt("MIXED_PRECISION", layers={"lm_head": "FP8"}), GROUP, "expects block"),
+        ("vllm", ROTATED, TOKEN, None),
+        ("sglang", ROTATED, TOKEN, "applies no transform"),
+    ],
+)
+def test_a_host_that_will_build_other_layers_gets_a_note(host, quantization, second, said):
+    found = explained(model(quantization), host=host)
+    notes = [note for note in found.notes if "other layers than the checkpoint holds" in note]
+    assert found.plan.layers[1].layer.inputs[0].quant == second
+    assert [said in note for note in notes] == ([True] if said else [])
+
+
+@pytest.mark.parametrize(
+    ("location", "off"),
+    [
+        ("input", {"q_norm_quant", "projections"}),
+        ("output", {"projections"}),
+        ("weight_input", set()),
+    ],
+)
+def test_a_transform_that_runs_in_vllm_keeps_the_steps_beside_it(location, off):
+    wide = {"hidden_size": 7168, "q_lora_rank": 1536}
+    plain, transformed = (
+        explained(model(compressed("token", transform_config=config), **wide)).verdict.fusions
+        for config in (None, rotated("re:.*q_b_proj", location))
+    )
+    assert set(plain) - set(transformed) == off
+
+
+@pytest.mark.parametrize("host", HOSTS)
+@pytest.mark.parametrize(
+    ("quantization", "plain"),
+    [
+        (auto_round(LAYER_1), {1}),
+        (auto_round([r"layers\.[23]\.self_attn"]), {2, 3}),
+        (auto_round(block_name_to_quantize="model.layers.0,model.layers.1"), {2, 3, 4, 5}),
+        ({"quant_method": "awq", "modules_to_not_convert": ["ers.4.self"]}, {4}),
+        ({"quant_method": "gptq", "dynamic": {r"+:.*\.0\.": {}, r"-:.*\.[01]\.self": {}}}, {1}),
+    ],
+)
+def test_which_layers_a_weight_only_format_leaves_in_16_bits(quantization, plain, host):
+    layers = (it.layer for it in explained(model(quantization), host=host).plan.layers)
+    assert {layer.index for layer in layers if layer.inputs[0].gemm == PLAIN_GEMM} == plain
+
+
+@pytest.mark.parametrize(
+    ("quantization", "flag", "quant"),
+    [
+        (None, "w8a8_int8", "other"),
+        (compressed("int8"), "w8a8_int8", "other"),
+        (compressed("token"), "w8a8_fp8", TOKEN),
+        (fp8(), "nvfp4_online", GROUP),
+        (auto_round(), "auto-round", NONE),
+        (None, "unquant", NONE),
+    ],
+)
+def test_sglang_s_flag_may_name_or_replace_the_format(quantization, flag, quant):
+    assert set(quants(model(quantization), host="sglang", quantization=flag)) == {quant}
 
 
 def test_a_named_target_beats_the_class_wherever_it_is_listed():

@@ -138,6 +138,18 @@ def modelopt_file(algorithm, exclude=(), cache=None, **more):
     return {"producer": {"name": "modelopt"}, "quantization": settings}
 
 
+def auto_round(plain=(), **more):
+    """INT4 weights, but for the layers whose names or regexes are in `plain`."""
+    config = {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
+    return config | {"extra_config": {name: {"bits": 16} for name in plain}, **more}
+
+
+def rotated(target, location="input"):
+    """compressed-tensors' `transform_config` for a Hadamard rotation."""
+    step = {"targets": [target], "location": location, "inverse": False, "ignore": []}
+    return {"config_groups": {"r": {"type": "hadamard", "head_dim": 128, "apply": [step]}}}
+
+
 def write(folder, config, beside=None):
     Path(folder).mkdir(exist_ok=True)
     Path(folder, "config.json").write_text(json.dumps(config))

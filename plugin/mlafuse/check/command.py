@@ -12,7 +12,8 @@ from mlafuse import __version__
 from mlafuse.check.layer import Layer
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.fusions import Fusion
-from mlafuse.plan.backends import backend_for, backend_refusal, candidates
+from mlafuse.hardware import GPUS
+from mlafuse.plan.backends import backend_for, backend_refusal, candidates, rebuilding
 from mlafuse.prove import trials
 from mlafuse.runtime import backends, library
 from mlafuse.runtime.checks import name_of
@@ -39,6 +40,8 @@ def run() -> int:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     print(*_machine(device), sep="\n")
+    if kernels.failure or (gpu.known and gpu.architecture not in kernels.architectures):
+        print(f"\n{_without_native()}\n{rebuilding(gpu)}")
     failures, broken = 0, library.load_failure()
     for backend in candidates(Backend.AUTO):
         if against := backend_refusal(gpu, backend, kernels):
@@ -89,6 +92,12 @@ def _machine(device: torch.device) -> Iterator[str]:
     names = {f"MLAFUSE_{name.upper()}" for name in vars(Settings())} & set(os.environ)
     settings = [f"{name}={os.environ[name]}" for name in names]
     yield f"Settings: {' '.join(sorted(settings)) or 'none'}"
+
+
+def _without_native() -> str:
+    ops = {trial.op for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)}
+    names = ", ".join(sorted(op.name for op in ops if not op.triton))
+    return f"Without native kernels the ops run in Triton, which is slower and has no {names}."
 
 
 def _kernels(backend: Backend, device: torch.device) -> int:

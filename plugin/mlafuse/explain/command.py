@@ -4,24 +4,31 @@ import argparse
 import json
 import os
 import subprocess
-from dataclasses import fields
 
 from mlafuse.errors import InputError
+from mlafuse.explain.launch import explain_launch, words_of
 from mlafuse.explain.prediction import HOSTS, explain
 from mlafuse.explain.table import render
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import Gpu, by_architecture, by_name
-from mlafuse.hosts.options import Options, flag_of
+from mlafuse.hosts.line import is_on
+from mlafuse.hosts.options import FLAGS, Options, flag_of
 from mlafuse.settings import Settings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the flags."""
-    parser.add_argument("model", metavar="MODEL", help="a folder, a config.json or a hub id")
+    parser.usage = (
+        "%(prog)s [--gpu GPU] [--json] -- vllm serve MODEL ...\n"
+        "       %(prog)s [--gpu GPU] [--json] -- sglang serve MODEL ...\n"
+        "       %(prog)s [--gpu GPU] [--json] MODEL [host settings]"
+    )
+    what = "a folder, a config.json or a hub id; or after --, a whole launch"
+    parser.add_argument("model", metavar="MODEL", nargs="+", help=what)
     parser.add_argument("--gpu", help="a product or an architecture, such as H100 or gfx942")
     parser.add_argument("--json", action="store_true", help="print JSON")
     group = parser.add_argument_group("host settings")
-    for each in fields(Options):
+    for each in FLAGS:
         flag, default, help = flag_of(each.name), each.default, each.metadata["help"]
         if default is False:
             group.add_argument(flag, action="store_true", help=help)
@@ -36,13 +43,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print the plan and return the exit status."""
     gpu = _local_gpu() if arguments.gpu is None else by_name(arguments.gpu)
-    values = {each.name: getattr(arguments, each.name) for each in fields(Options)}
-    host = HOSTS.get(arguments.host)
-    switch = os.environ.get(host.MOE.aiter_switch, "") if host else ""
-    values["aiter"] |= gpu.is_rocm and switch.lower() in ("1", "true")
-    explanation = explain(
-        arguments.model, gpu, Options(**values), Settings.from_environment(Fusion)
-    )
+    values = {option.name: getattr(arguments, option.name) for option in FLAGS}
+    if words := words_of(arguments.model):
+        # The launch names its host, so --host is no mistake.
+        if given := [
+            it.name for it in FLAGS if values[it.name] != it.default and it.name != "host"
+        ]:
+            raise InputError(f"{flag_of(given[0])}: with a launch, the host's flags go inside it")
+        explanation = explain_launch(words, gpu, os.environ, quoted=len(arguments.model) == 1)
+    else:
+        host = HOSTS.get(arguments.host)
+        values["aiter"] |= bool(gpu.is_rocm and host and is_on(os.environ, host.MOE.aiter_switch))
+        settings = Settings.from_environment(Fusion)
+        explanation = explain(arguments.model[0], gpu, Options(**values), settings)
     print(json.dumps(explanation.as_json(), indent=2) if arguments.json else render(explanation))
     return 0
 

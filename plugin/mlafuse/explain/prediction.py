@@ -3,17 +3,18 @@
 import json
 import math
 import shlex
-from collections.abc import Iterable, Iterator
-from dataclasses import fields, replace
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 from mlafuse.errors import InputError, unknown
 from mlafuse.hardware import Gpu
-from mlafuse.hosts.options import Options, flag_of
+from mlafuse.hosts.options import FLAGS, Options, flag_of
 from mlafuse.hosts.prediction import Attention, Prediction
 from mlafuse.hosts.sglang.rules.prediction import Sglang
 from mlafuse.hosts.vllm.rules.prediction import Vllm
 from mlafuse.model.checkpoint import (
     LayerModules,
+    Method,
     Model,
     Module,
     Source,
@@ -23,8 +24,12 @@ from mlafuse.model.checkpoint import (
     read_model,
 )
 from mlafuse.model.checkpoint.indexers import index_head_dim
+from mlafuse.model.checkpoint.model import architecture_of
+from mlafuse.model.families import UNKNOWN, family_of
+from mlafuse.model.fields import excerpt
 from mlafuse.model.layer import Indexer, Layer, Mla, Projection
-from mlafuse.plan import Kernels, MoeChoice, Plan, decide
+from mlafuse.model.obstacles import Obstacle
+from mlafuse.plan import Kernels, Launch, MoeChoice, Plan, decide
 from mlafuse.plan.moe import Experts
 from mlafuse.plan.report import Explanation
 from mlafuse.settings import Backend, Settings
@@ -33,17 +38,24 @@ HOSTS: dict[str, type[Vllm | Sglang]] = {"vllm": Vllm, "sglang": Sglang}
 
 
 def explain(
-    name: str,
+    source: str | Source,
     gpu: Gpu,
     options: Options = Options(),  # noqa: B008  Frozen.
     settings: Settings = Settings(),  # noqa: B008
     kernels: Kernels = Kernels(),  # noqa: B008
+    any_family: bool = False,
 ) -> Explanation:
-    """The plan for the folder, config file or hub id `name`. Raises InputError for bad input."""
+    """The plan for a folder, a config file or a hub id. Raises InputError for bad input.
+
+    With `any_family`, a family outside the list is read as if it had DeepSeek's layers.
+    """
     _check(options, gpu)
-    files = read_files(Source(name))
-    model, method = read_model(files.config), read_method(files, HOSTS[options.host].READERS)
-    ranks = options.attention_ranks
+    files = read_files(Source(source) if isinstance(source, str) else source)
+    method = read_method(files, HOSTS[options.host].READERS)
+    name = architecture_of(files.config)
+    if family_of(name) == UNKNOWN and not any_family:
+        return _of_unknown_family(name, method, gpu, options)
+    model, ranks = read_model(files.config), options.attention_ranks
     if model.num_heads % ranks:
         cause = f"{model.num_heads} heads cannot be split by --tensor-parallel-size {ranks}"
         raise model.config["num_attention_heads"].error(cause)
@@ -53,17 +65,48 @@ def explain(
     layers = [_layer(host, model, each, attention) for each in modules]
     moe = _moe(host, (each.experts for each in modules if each.experts), settings)
     plan = decide(layers, gpu, host.launch(), settings, kernels, moe)
-    environment, words = host.command(files.model or "")
+    words = host.command(files.model or "")
     if not files.model:
         host.notes.append("there is no launch command: a host reads only a file named config.json")
-    assignments = (f"{key}={value}" for key, value in (_variables(settings) | environment).items())
+    supported = plan.fuses_anything and not host.refusal
+    whole = all(getattr(options, name) == getattr(Options(), name) for name in host.INCOMPLETE)
+    command = command_line(variables(settings) | host.variables(options), words)
     return Explanation(
         architecture=model.architecture,
         method=method.name if method else None,
         attention_backend=attention.backend if attention else None,
         plan=plan,
-        command=" ".join([*assignments, shlex.join(words)]) if files.model else "",
+        command=command if supported and whole and files.model else "",
         notes=tuple(dict.fromkeys(_notes(host, plan, settings))),
+        switch=shlex.join(host.SWITCH) if supported else "",
+        refusal=host.refusal,
+    )
+
+
+def _of_unknown_family(name: str, method: Method | None, gpu: Gpu, options: Options) -> Explanation:
+    name = excerpt(name) or "an unnamed architecture"
+    reason = f"{name} is of no model family that mlafuse knows"
+    launch = Launch(options.host, HOSTS[options.host].FUSIONS, obstacles=(Obstacle(reason),))
+    note = "nothing is predicted; in a server, the plugin fuses only layers that it recognises"
+    return Explanation(
+        architecture=name,
+        method=method.name if method else None,
+        attention_backend=None,
+        plan=decide([], gpu, launch, Settings(), Kernels()),
+        command="",
+        notes=(note,),
+        refusal=reason,
+    )
+
+
+def command_line(environment: Mapping[str, str], words: Iterable[str]) -> str:
+    """As a shell takes it. There, quotes around a whole assignment would make it a program."""
+    parts = (word.partition("=") for word in (*map("=".join, environment.items()), *words))
+    return " ".join(
+        f"{name}={shlex.quote(value)}"
+        if equals and name.isidentifier()
+        else shlex.quote(name + equals + value)
+        for name, equals, value in parts
     )
 
 
@@ -72,7 +115,7 @@ def _check(options: Options, gpu: Gpu) -> None:
         raise unknown("--host", options.host, HOSTS)
     if options.aiter and not gpu.is_rocm:
         raise InputError(f"--aiter: AITER needs an AMD GPU, not {gpu.architecture}")
-    for each in fields(options):
+    for each in FLAGS:
         flag, value = flag_of(each.name), getattr(options, each.name)
         if type(each.default) in (int, float) and not each.default <= value < math.inf:
             raise InputError(f"{flag}: expected at least {each.default:g}, got {value}")
@@ -121,6 +164,8 @@ def _moe(host: Prediction, modules: Iterable[Module], settings: Settings) -> Moe
     if scheme is None:
         return None
     options, method = host.options, host.method.name if host.method else "online"
+    if options.moe_backend not in ("auto", *host.MOE.backends):  # The host knows it, and decides.
+        return MoeChoice(selected=options.moe_backend, rejected={})
     experts = Experts(scheme.weights, scheme.inputs, method)  # type: ignore[arg-type]
     return host.MOE.choose(
         host.gpu,
@@ -139,12 +184,12 @@ def _notes(host: Prediction, plan: Plan, settings: Settings) -> Iterator[str]:
         yield str(config["q_lora_rank"].error(cause))
     if host.method:
         yield from host.method.warnings.values()
-    yield from host.notes
+    yield from filter(None, [host.refusal, *host.notes])
     if settings.strict and not plan.fuses_anything:
         yield "the host will not start: MLAFUSE_STRICT is set and nothing is fused"
 
 
-def _variables(settings: Settings) -> dict[str, str]:
+def variables(settings: Settings) -> dict[str, str]:
     """The environment that gives `settings`. Its values come from fixed lists of plain words."""
     variables = {
         "MLAFUSE_DISABLE": ",".join(sorted(settings.disable)),

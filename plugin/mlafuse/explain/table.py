@@ -21,15 +21,27 @@ def render(explanation: Explanation) -> str:
         f"{explanation.architecture} ({method} checkpoint) in {plan.launch.host} "
         f"on {plan.gpu.architecture} ({plan.gpu.fp8_dtype})"
     )
-    sections: list[Iterable[str]] = [
-        [title],
+    details = [
         *_layers(plan),
         ["FX patterns", *_verdicts(plan.patterns)],
         [*_cache(plan, explanation.attention_backend), *_moe(plan)],
+    ]
+    ignored = ", ".join(explanation.ignored_flags)
+    sections: list[Iterable[str]] = [
+        [explanation.verdict.summary],
+        [title],
+        *(details if plan.layers else ()),
         [f"Note: {note}" for note in explanation.notes],
-        ["Launch", f"  {explanation.command}"] if explanation.command else [],
+        [f"These flags change no plan: {ignored}"] if ignored else [],
+        _launch(explanation),
     ]
     return "\n\n".join("\n".join(map(printable, lines)) for lines in sections if lines)
+
+
+def _launch(explanation: Explanation) -> list[str]:
+    if explanation.command:
+        return ["Launch", f"  {explanation.command}"]
+    return ["Add to your launch", f"  {explanation.switch}"] if explanation.switch else []
 
 
 def _layers(plan: Plan) -> Iterator[list[str]]:
@@ -38,10 +50,12 @@ def _layers(plan: Plan) -> Iterator[list[str]]:
         kind = "Draft layer" if each.layer.draft else "Layer"
         key = (kind, _projections(each), *_verdicts(each.fusions))
         groups.setdefault(key, []).append(each.layer.index)
+    last = None
     for (kind, projections, *verdicts), indices in groups.items():
+        shown, last = ["  as above"] if verdicts == last else verdicts, verdicts
         yield [
             f"{kind}{'s' * (len(indices) > 1)} {_ranges(sorted(set(indices)))}: {projections}",
-            *verdicts,
+            *shown,
         ]
 
 
@@ -52,9 +66,13 @@ def _projections(plan: LayerPlan) -> str:
 
 
 def _verdicts(decisions: Mapping[Any, Decision]) -> list[str]:
+    """A line for each reason, those of what is on first."""
+    groups: dict[tuple[bool, str], list[str]] = {}
+    for name, decision in sorted(decisions.items(), key=lambda pair: not pair[1].enabled):
+        groups.setdefault((decision.enabled, decision.reason), []).append(name)
     return [
-        f"  {name:<16}  {'on' if each.enabled else 'off':<3}  {each.reason}"
-        for name, each in decisions.items()
+        f"  {', '.join(names) if len(groups) > 1 else 'all':<16}  {'on' if on else 'off':<3}  {why}"
+        for (on, why), names in groups.items()
     ]
 
 

@@ -1,6 +1,6 @@
 """The host settings that change a plan."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 
@@ -11,7 +11,7 @@ def _flag(default: object, help: str, host: str | None = None) -> Any:
 
 @dataclass(frozen=True)
 class Options:
-    """Each field is a flag of `mlafuse explain`, under vLLM's name where it has one."""
+    """Most fields are flags of `mlafuse explain`, under vLLM's name where it has one."""
 
     host: str = _flag("vllm", "vllm (the default) or sglang")
     dtype: str = _flag("auto", "the model's dtype")
@@ -39,6 +39,11 @@ class Options:
     moe_a2a_backend: str = _flag("none", "SGLang's all-to-all back end, such as deepep", "sglang")
     speculative_algorithm: str = _flag("", "SGLang's speculation, such as eagle", "sglang")
     speculative_eagle_topk: int = _flag(1, "SGLang's draft tokens for each step", "sglang")
+    # Only a launch in a host's own words sets these.
+    quantization_config: str = ""  # vLLM's, as JSON
+    prefill_attention_backend: str = ""
+    decode_attention_backend: str = ""
+    features: tuple[Any, ...] = ()  # further members of the host's `Feature`
 
     @property
     def attention_ranks(self) -> int:
@@ -46,6 +51,9 @@ class Options:
         # SGLang takes its prefill context-parallel ranks from among the tensor-parallel ones.
         context = self.prefill_context_parallel_size if self.host == "sglang" else 1
         return self.tensor_parallel_size // (self.attn_dp_size * context)
+
+
+FLAGS = tuple(option for option in fields(Options) if option.metadata)
 
 
 def flag_of(name: str) -> str:

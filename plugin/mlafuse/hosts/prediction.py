@@ -1,19 +1,21 @@
 """What a prediction needs to know of a host."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from mlafuse.errors import InputError, unknown
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.hosts.options import Options, flag_of
+from mlafuse.hosts.line import Line
+from mlafuse.hosts.options import FLAGS, Options, flag_of
 from mlafuse.model.checkpoint import Method, Model, Module, Readers, Scheme
 from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import Launch
 from mlafuse.plan.moe import MoeRules
+from mlafuse.plan.spec import Spec
 
 _DTYPES = {"half": "float16", "float": "float32"} | {
     name: name for name in ("auto", "bfloat16", "float16", "float32")
@@ -43,6 +45,11 @@ class Prediction(ABC):
     MOE: ClassVar[MoeRules]
     READERS: ClassVar[Readers]
     RENAMED: ClassVar[Mapping[str, str]] = {}  # its own names for modules
+    FUSIONS: ClassVar[tuple[Spec, ...]]
+    PROGRAMS: ClassVar[Collection[tuple[str, ...]]]  # the words that start it
+    SWITCH: ClassVar[tuple[str, ...]]  # the arguments that turn the plugin on
+    # Options with which it starts only beside further flags, which are the operator's to choose.
+    INCOMPLETE: ClassVar[Collection[str]]
     ONLINE: ClassVar[Mapping[str, Online]]
     # For options that name something: the host's valid names.
     CHOICES: ClassVar[Mapping[str, Collection[str]]]
@@ -54,10 +61,21 @@ class Prediction(ABC):
                 raise unknown(flag_of(name), value, valid)
         self.model, self.method, self.gpu, self.options = model, method, gpu, options
         self.notes: list[str] = []
+        self.refusal: str | None = None  # why the host will not start
         self.dtype = _DTYPES[options.dtype]
         if self.dtype == "auto":
             self.dtype = self._automatic_dtype()
         self.online = self._online()
+
+    @staticmethod
+    @abstractmethod
+    def read_line(words: Sequence[str], environ: Mapping[str, str]) -> Line:
+        """What the host makes of the arguments that follow its program."""
+
+    @staticmethod
+    @abstractmethod
+    def variables(options: Options) -> dict[str, str]:
+        """Those of the options that the host takes from the environment."""
 
     @abstractmethod
     def launch(self) -> Launch:
@@ -76,8 +94,8 @@ class Prediction(ABC):
         """The GEMM that the host picks for a linear layer, and what it accepts."""
 
     @abstractmethod
-    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
-        """The environment and arguments that serve `model`. Call it after every `scheme`."""
+    def command(self, model: str) -> list[str]:
+        """The words that serve `model`. Call it after every `scheme`."""
 
     @abstractmethod
     def _automatic_dtype(self) -> str: ...
@@ -122,7 +140,7 @@ def by_token_if(possible: bool, scheme: Scheme) -> Scheme:
 def arguments(options: Options, flags: Mapping[str, str | None]) -> list[str]:
     """The options that are set, as arguments. `flags` renames some, or with None drops them."""
     words = []
-    for each in fields(options):
+    for each in FLAGS:
         value, flag = getattr(options, each.name), flags.get(each.name, flag_of(each.name))
         if flag and value != each.default:
             text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)

@@ -21,6 +21,17 @@ def backend_refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
     return "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
 
 
+def rebuilding(gpu: Gpu) -> str:
+    """How to get the native kernels for `gpu`. The command fails if it finds no compiler."""
+    targets = ""
+    if gpu.is_rocm:
+        targets = f"PYTORCH_ROCM_ARCH={gpu.architecture} "
+    elif gpu.capability:
+        targets = f"TORCH_CUDA_ARCH_LIST={gpu.capability / 10} "
+    command = f"MLAFUSE_BACKEND=native {targets}pip install --force-reinstall --no-deps ."
+    return f"To build the native kernels, run this in mlafuse's source folder: {command}"
+
+
 def _refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
     if backend == Backend.REFERENCE:
         return None

@@ -4,19 +4,26 @@ import json
 import logging
 import os
 from collections import Counter, defaultdict
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
 from mlafuse import __version__
+from mlafuse.plan.backends import rebuilding
 from mlafuse.plan.decisions import Decision, Plan
+from mlafuse.plan.verdict import Verdict, verdict_on
+from mlafuse.settings import Backend
 
 
 def summary(plan: Plan) -> str:
-    """What is fused in how many layers, and what is not and why."""
+    """The verdict, then what is fused in how many layers, and what is not and why."""
     kernels = f"{plan.backend} kernels" if plan.backend else "no kernels"
     host = " ".join(filter(None, [plan.launch.host, plan.launch.version]))
-    lines = [f"mlafuse {__version__} in {host} on {plan.gpu.architecture}, {kernels}"]
+    place = f"mlafuse {__version__} in {host} on {plan.gpu.architecture}, {kernels}"
+    lines = [f"{place}. {verdict_on(plan).summary}"]
+    if plan.backend == Backend.TRITON:
+        lost = "Triton's kernels are slower, and the fusions that have none are off."
+        lines.append(f"  {lost} {rebuilding(plan.gpu)}")
     lines += [f"  the {op} op runs its {name} kernels" for op, name in plan.fallbacks.items()]
     for fusion in (spec.name for spec in plan.launch.fusions):
         verdicts = Counter(layer.fusions[fusion] for layer in plan.layers)
@@ -37,6 +44,11 @@ def summary(plan: Plan) -> str:
     return "\n".join(lines)
 
 
+def level(plan: Plan) -> int:
+    """For the summary: a plugin that does nothing is a warning."""
+    return logging.INFO if plan.fuses_anything else logging.WARNING
+
+
 @dataclass(frozen=True)
 class Explanation:
     """A plan, and what an operator needs beside it."""
@@ -47,11 +59,22 @@ class Explanation:
     plan: Plan
     command: str
     notes: tuple[str, ...]
+    switch: str = ""  # what turns the plugin on in this host
+    ignored_flags: tuple[str, ...] = ()
+    refusal: str | None = None  # why the launch is not supported, whatever the plan says
+
+    @property
+    def verdict(self) -> Verdict:
+        """What opens the explanation, and the host's log."""
+        return verdict_on(self.plan, self.refusal)
 
     def as_json(self) -> dict[str, Any]:
-        """The plan's data, with the rest beside it."""
-        names = [field.name for field in fields(self) if field.name != "plan"]
-        return self.plan.as_json() | {name: getattr(self, name) for name in names}
+        """The verdict and the plan's data, with the rest beside them."""
+        names = [field.name for field in fields(self) if field.name not in ("plan", "refusal")]
+        data = {"verdict": asdict(self.verdict)} | self.plan.as_json()
+        if not self.plan.layers:
+            data["kv_cache"]["reason"] = "no layer is known"
+        return data | {name: getattr(self, name) for name in names}
 
 
 def save(explanation: Explanation, name: str, stage: int, log: logging.Logger) -> None:

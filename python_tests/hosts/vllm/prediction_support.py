@@ -14,8 +14,11 @@ from mlafuse.hosts.vllm.rules.launch import cache_of
 from mlafuse.plan import Kernels, decide
 from mlafuse.settings import Settings
 
+# For the launches of which `explain` prints no command.
+_FLAGS = {"aiter": None, "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency"}
 
-def compare(gpus, cases):
+
+def compare(gpus, cases, hopper_only=()):
     """For each CUDA capability or AMD architecture, and each case: the prediction, and what the
     adapter says of the real thing. An AMD GPU needs the process to itself."""
     results = {}
@@ -26,6 +29,8 @@ def compare(gpus, cases):
             posing.pose_as_rocm(each, any(options.get("aiter") for _, options in cases.values()))
         gpu = by_architecture(f"sm{each}" if isinstance(each, int) else each)
         for name, (folder, options) in cases.items():
+            if name in hopper_only and each != 90:
+                continue
             command, predicted = _predict(folder, gpu, Options(**options))
             try:
                 built = _build(command, gpu)
@@ -37,16 +42,20 @@ def compare(gpus, cases):
 
 def _predict(folder, gpu, options):
     """The launch command, and the facts; None if vLLM is expected to refuse."""
+    plain = shlex.join(["vllm", "serve", folder, "--additional-config", "{}"])
+    plain += f" {shlex.join(arguments(options, _FLAGS))}"
     try:
         explanation = explain(folder, gpu, options)
     except InputError:
-        flags = arguments(options, {})
-        return shlex.join(["vllm", "serve", folder, "--additional-config", "{}", *flags]), None
-    if any("will not start" in note for note in explanation.notes):
-        return explanation.command, None
+        return plain, None
+    if explanation.refusal:
+        assert not explanation.command
+        return plain.replace(
+            f"--quantization {options.quantization}", ""
+        ) if explanation.method else plain, None
     drafts = "mtp" in options.speculative_config
     facts = _facts(explanation.plan, explanation.attention_backend, drafts)
-    return explanation.command, facts | {"cache": explanation.plan.kv_cache()["layout"]}
+    return explanation.command or plain, facts | {"cache": explanation.plan.kv_cache()["layout"]}
 
 
 def _build(command, gpu):

@@ -8,6 +8,7 @@ import pytest
 from configs import (
     A_PARTS,
     SHARED,
+    auto_round,
     compressed,
     fp8,
     llama,
@@ -16,6 +17,7 @@ from configs import (
     modelopt_file,
     names,
     quark,
+    rotated,
     write,
 )
 from hosts.vllm.prediction_support import compare
@@ -52,6 +54,7 @@ OWN = {
     "ct-int8": (model(compressed("int8")), {}),
     "quark": (model(quark("block", LAYER_1, {"*q_b_proj": "tensor"})), {}),
     "modelopt": (model(modelopt("FP8", ["model.layers.1.self_attn*"])), {}),
+    "modelopt-parts": (model(modelopt("FP8", [f"*.1.*.{part}" for part in A_PARTS])), {}),
     "modelopt-block": (model(modelopt("FP8_PB_WO")), {}),
     "modelopt-nvfp4": (model(modelopt("NVFP4")), {}),
     "modelopt-mxfp8": (model(modelopt("MXFP8")), {}),
@@ -71,6 +74,24 @@ OWN = {
     ),
     "sparse-shared": (model(compressed("token"), **SPARSE, **INDEXER, index_topk_pattern="FS"), {}),
     "llama": (llama(compressed("token")), NO_MLA),
+}
+# These are built for Hopper alone.
+LING = {"architectures": ["BailingMoeV3ForCausalLM"], "model_type": "bailing_hybrid"}
+LING |= {"layer_group_size": 2, "head_dim": 128, "q_lora_rank": None}
+LONGCAT = {"architectures": ["LongcatFlashForCausalLM"], "model_type": "longcat_flash"}
+LONGCAT |= {"num_layers": 2, "expert_ffn_hidden_size": 256, "moe_topk": 2, "zero_expert_num": 4}
+LONGCAT |= {"zero_expert_type": "identity"}
+AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
+ON_HOPPER = {
+    "rotated-input": (model(compressed("token", transform_config=rotated("re:.*a_proj"))), {}),
+    "rotated-output": (
+        model(compressed("token", transform_config=rotated("re:.*q_b_proj", "output"))),
+        {},
+    ),
+    "auto-round": (model(auto_round([*LAYER_1, r"1\.self_attn\.q_b"])), {}),
+    "awq": (model(AWQ | {"modules_to_not_convert": ["ers.1.self"]}), {}),
+    "ling": (model(**LING), {}),
+    "longcat-eager": (model(fp8(), **LONGCAT), {"enforce_eager": True}),
 }
 BESIDE = {"modelopt-file": modelopt_file("FP8_PER_CHANNEL_PER_TOKEN", LAYER_1, cache="FP8")}
 PUBLISHED = [
@@ -114,7 +135,7 @@ def results(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
     cases = {
         name: (write(root / name, shrunk(config), BESIDE.get(name)), options)
-        for name, (config, options) in OWN.items()
+        for name, (config, options) in (OWN | ON_HOPPER).items()
     }
     for name in PUBLISHED if SHARED.is_dir() else ():
         config, beside = (
@@ -124,8 +145,16 @@ def results(tmp_path_factory):
             write(root / name, shrunk(config), beside),
             NO_MLA if "Llama" in name else {},
         )
-    parts = [run_in_subprocess(compare, group, cases, env=NO_DRIVER) for group in GROUPS]
+    parts = [
+        run_in_subprocess(compare, group, cases, list(ON_HOPPER), env=NO_DRIVER) for group in GROUPS
+    ]
     return {key: result for part in parts for key, result in part.items()}
+
+
+@pytest.mark.parametrize("name", ON_HOPPER)
+def test_the_prediction_agrees_on_hopper(results, name):
+    predicted, built = results[f"{name} 90"]
+    assert built == predicted
 
 
 @pytest.mark.parametrize("capability", [each for group in GROUPS for each in group])

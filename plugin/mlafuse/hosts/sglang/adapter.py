@@ -11,7 +11,7 @@ from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.hooks import Hooks
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.plan import Plan, decide
-from mlafuse.plan.report import Explanation, save, summary
+from mlafuse.plan.report import Explanation, level, save, summary
 from mlafuse.prove import startup
 from mlafuse.runtime import library
 from mlafuse.runtime.backends import installed_kernels
@@ -53,9 +53,10 @@ def report(plan: Plan, runner: Any, described: describe.Description, settings: S
     """Log the plan, and save it if asked to, once for each pipeline stage."""
     if get_parallel().tp_rank != 0:
         return
-    logger.info("%s%s", "For the draft model, " * runner.is_draft_worker, summary(plan))
     if runner.is_draft_worker:
+        logger.info("For the draft model, %s", summary(plan))
         return
+    logger.log(level(plan), "%s", summary(plan))
     first = next((each.layer for each in plan.layers if each.layer.mla), None)
     if first and (note := rules.advice(first, plan.gpu, plan.launch, described.backend, False)):
         logger.info("mlafuse: %s", note)

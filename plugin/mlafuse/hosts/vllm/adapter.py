@@ -13,7 +13,7 @@ from mlafuse.hosts.vllm.blocks import linears
 from mlafuse.hosts.vllm.hooks import Hooks
 from mlafuse.hosts.vllm.passes import compilation
 from mlafuse.plan import Plan
-from mlafuse.plan.report import Explanation, save, summary
+from mlafuse.plan.report import Explanation, level, save, summary
 from mlafuse.prove import startup
 from mlafuse.settings import Settings
 
@@ -54,7 +54,7 @@ def fuse(
 def report(plan: Plan, described: describe.Description, config: Any, settings: Settings) -> None:
     """Log the plan, and save it if asked to, once for each pipeline stage."""
     if get_tp_group().is_first_rank:
-        _LOG.info("%s", summary(plan))
+        _LOG.log(level(plan), "%s", summary(plan))
         if settings.plan_file:
             names = config.model_config.architecture, config.model_config.quantization
             explanation = Explanation(*names, described.attention_backend, plan, "", ())

@@ -26,7 +26,6 @@ class Scheme:
     block: tuple[int, int] | None = None
     ue8m0: bool = False  # the checkpoint asks for power-of-two input scales
     open_scale: bool = False  # dynamic, and the host chooses between a scale a tensor and a token
-    transformed: bool = False  # the input or the output is rotated as the model runs
 
     @property
     def is_fp8(self) -> bool:

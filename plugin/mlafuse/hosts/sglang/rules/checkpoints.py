@@ -55,10 +55,9 @@ class _Untransformed(CompressedTensors):
         super().__init__(config, _COMPRESSED)
 
     def scheme(self, module: Module) -> Scheme:
-        scheme = super().scheme(module)
-        if scheme.transformed:
+        if self.transforms(module):
             self._misread(self._transforms, "applies no transform to", module)
-        return replace(scheme, transformed=False)
+        return super().scheme(module)
 
 
 def _modelopt(config: Field, files: Files) -> Method:

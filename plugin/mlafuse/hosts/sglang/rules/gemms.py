@@ -14,6 +14,7 @@ BLOCK_BACKENDS = {
     "flashinfer_deepgemm": ("sm90",),
     "flashinfer_trtllm": _SM10X,
     "flashinfer_cutlass": _BLACKWELL,
+    "flashinfer_cutedsl": _BLACKWELL,
     "cutlass": SM12X,
     "aiter": ("gfx942", "gfx950"),
     "triton": tuple(GPUS),

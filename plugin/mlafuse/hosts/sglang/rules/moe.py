@@ -44,6 +44,12 @@ _BACKENDS = {
         HOPPER, (BLOCK, STATIC), _NATIVE, scheme_methods=_BLOCKS, automatic=False
     ),
 }
+# SGLang's other names, which are for other formats or of which the guard knows nothing.
+OTHER_BACKENDS = (
+    *("experimental_sgl_marlin", "experimental_sgl_trtllm", "flashinfer_cutedsl"),
+    *("flashinfer_megamoe", "flashinfer_mxfp4", "gluon", "humming", "lora_cutedsl"),
+    *("lora_marlin", "lora_triton", "marlin", "megamoe"),
+)
 
 
 class _Rules(MoeRules):

@@ -10,11 +10,11 @@ from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Online, Prediction, arguments, by_token_if
-from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms
+from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms, line
 from mlafuse.hosts.sglang.rules import families as built
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
-from mlafuse.hosts.sglang.rules.moe import MOE
+from mlafuse.hosts.sglang.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights, schemes
 from mlafuse.model.checkpoint.methods.modelopt import ModelOpt
@@ -50,20 +50,14 @@ _ALL_TO_ALL = (
     *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
     *("mooncake", "mori", "nixl", "pplx"),
 )
+_ALGORITHMS = (
+    *("dflash", "dfly", "dspark", "eagle", "eagle3", "frozen_kv_mtp", "nextn", "ngram"),
+    *("standalone", "uno"),
+)
 _FLAGS = {
-    "host": None,
-    "aiter": None,
-    "enable_expert_parallel": None,
-    "linear_backend": "--fp8-gemm-backend",
-    "moe_backend": "--moe-runner-backend",
-    "enforce_eager": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
-    "tensor_parallel_size": "--tp-size",
-    "data_parallel_size": "--dp-size",
-    "decode_context_parallel_size": "--dcp-size",
-    "pipeline_parallel_size": "--pp-size",
-    "prefill_context_parallel_size": "--attn-cp-size",
-    "enable_dbo": "--enable-two-batch-overlap",
-    "batch_invariant": "--enable-deterministic-inference",
+    **dict.fromkeys(("host", "aiter", "enable_expert_parallel")),
+    **{name: flag for name, (_, flag, *_) in line.OPTIONS.items()},
+    "enforce_eager": " ".join(line.NO_GRAPHS),
 }
 
 
@@ -74,15 +68,27 @@ class Sglang(Prediction):
     MOE = MOE
     READERS = checkpoints.READERS
     RENAMED = checkpoints.RENAMED
+    FUSIONS = rules.FUSIONS
+    PROGRAMS = line.PROGRAMS
+    SWITCH = line.SWITCH
+    INCOMPLETE = (
+        *("enable_dbo", "enable_hisparse", "enable_lora", "batch_invariant", "moe_a2a_backend"),
+        *("decode_context_parallel_size", "prefill_context_parallel_size"),
+        *("speculative_algorithm", "speculative_eagle_topk"),
+    )
     ONLINE = _ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
         "quantization": (*_ONLINE, *_CHECKPOINT_METHODS),
         "kv_cache_dtype": attention.CACHE_DTYPES,
         "attention_backend": attention.BACKENDS,
+        "prefill_attention_backend": attention.BACKENDS,
+        "decode_attention_backend": attention.BACKENDS,
         "linear_backend": gemms.BLOCK_BACKENDS,
         "moe_a2a_backend": _ALL_TO_ALL,
-        "speculative_algorithm": ("eagle", "eagle3", "nextn", "ngram", "standalone"),
+        "speculative_algorithm": _ALGORITHMS,
+        "moe_backend": (*MOE.backends, *OTHER_BACKENDS),
     }
+    read_line = staticmethod(line.read)
 
     def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
         if options.kv_cache_dtype == "fp8":
@@ -96,6 +102,10 @@ class Sglang(Prediction):
                 f"{method.name}, and SGLang cannot quantise only the layers that it leaves out"
             )
 
+    @staticmethod
+    def variables(options: Options) -> dict[str, str]:
+        return {MOE.aiter_switch: "1"} if options.aiter else {}
+
     def launch(self) -> Launch:
         return self._launch
 
@@ -108,14 +118,15 @@ class Sglang(Prediction):
             Feature.TREE_DRAFTS: options.speculative_eagle_topk > 1,
             Feature.FLASHINFER_DRAFTS: options.speculative_algorithm
             and self.model.mla
-            and self.attention().backend == "flashinfer",
+            and "flashinfer" in self._backends(),
             Feature.HISPARSE: options.enable_hisparse,
             Feature.LORA: options.enable_lora,
             Feature.OFFLOAD: options.cpu_offload_gb,
             Feature.DETERMINISTIC: options.batch_invariant,
         }
         aiter_input_norm = options.aiter and self._aiter_takes_the_input_norm()
-        return rules.launch(filter(features.get, features), options.aiter, aiter_input_norm)
+        present = dict.fromkeys([*filter(features.get, features), *options.features])
+        return rules.launch(present, options.aiter, aiter_input_norm)
 
     def _aiter_takes_the_input_norm(self) -> bool:
         """On gfx950 it emits MXFP4, and FP8 groups unless their scales are `weight_scale_inv`."""
@@ -126,14 +137,23 @@ class Sglang(Prediction):
         inputs = {self.scheme(module, draft=False).inputs for module in fused}
         return Quant.MXFP4 in inputs or bool(groups and Quant.FP8_GROUP128 in inputs)
 
+    def _backends(self) -> list[str]:
+        """For prefill and for decode."""
+        options, default = self.options, self.options.attention_backend
+        if default == "auto":
+            heads = self.model.num_heads // options.attention_ranks
+            default = attention.default_backend(self.model, self.gpu, heads)
+        phases = options.prefill_attention_backend, options.decode_attention_backend
+        names = [name or default for name in phases]
+        for name in names:
+            attention.check(name, self.gpu)
+        # SGLang swaps fa3 even when it was asked for.
+        swaps = {"fa3": "triton"} if options.kv_cache_dtype == "fp8_e5m2" else {}
+        return [swaps.get(name, name) for name in names]
+
     def attention(self) -> Attention:
         model, options = self.model, self.options
-        backend = options.attention_backend
-        if backend == "auto":
-            heads = model.num_heads // options.attention_ranks
-            backend = attention.default_backend(model, self.gpu, heads)
-        if (backend, options.kv_cache_dtype) == ("fa3", "fp8_e5m2"):
-            backend = "triton"  # SGLang swaps it even when it was asked for.
+        backend = " and ".join(dict.fromkeys(self._backends()))
         declared = self.method.kv_cache if self.method else None
         cache = attention.cache(model, self.gpu, options.kv_cache_dtype, declared, options.aiter)
         return Attention(backend, cache)
@@ -213,16 +233,19 @@ class Sglang(Prediction):
             gemm = gemms.unblocked(gpu, quant, method, options.aiter)
         return Projection(module.name, quant, *gemm)
 
-    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+    def command(self, model: str) -> list[str]:
         options = self.options
-        words = ["sglang", "serve", "--model-path", model, "--enable-mlafuse"]
-        algorithm = options.speculative_algorithm.upper()
-        words += arguments(replace(options, speculative_algorithm=algorithm), _FLAGS)
-        if options.prefill_context_parallel_size > 1:
-            words += ["--enable-prefill-cp"]
+        words = [
+            "sglang",
+            "serve",
+            "--model-path",
+            model,
+            *self.SWITCH,
+            *arguments(options, _FLAGS),
+        ]
         if options.enable_expert_parallel:
             words += ["--ep-size", str(options.tensor_parallel_size)]
-        return {"SGLANG_USE_AITER": "1"} if options.aiter else {}, words
+        return words
 
     def _automatic_dtype(self) -> str:
         return "bfloat16" if self.model.dtype == "bfloat16" else "float16"

@@ -25,7 +25,14 @@ BACKENDS = {
     "FLASHINFER_MLA_SPARSE_SM120": ("auto", *_FP8, "fp8_ds_mla"),
     "ROCM_AITER_MLA_SPARSE": (*_PLAIN, *_FP8, "fp8_ds_mla", "mxfp4_mla"),
 }
-CACHE_DTYPES = (*_PLAIN, *_FP8, "fp8_e5m2", "fp8_ds_mla", "nvfp4_ds_mla", "mxfp4_mla", "nvfp4")
+CACHE_DTYPES = (
+    *(*_PLAIN, *_FP8, "fp8_e5m2", "fp8_ds_mla", "nvfp4_ds_mla", "mxfp4_mla", "nvfp4"),
+    # No MLA back end reads these, but another model's norms can be fused beside them.
+    *("fp8_inc", "fp8_per_token_head", "int4_per_token_head", "int8_per_token_head"),
+    *("nvfp4_4over6", "nvfp4_4over6_swa_fp8", "nvfp4_swa_fp8", "octave_k3v3", "octave_k3v4"),
+    *("octave_k3v3_compact", "turboquant_3bit_nc", "turboquant_4bit_nc", "turboquant_k3v4_nc"),
+    *("turboquant_k8v4", "ultraquant_4bit"),
+)
 
 
 def requested_dtype(model: Model, gpu: Gpu, flag: str, declared: str | None) -> tuple[str, str]:

@@ -8,7 +8,7 @@ from mlafuse.hardware.gpus import AITER_GPUS, SM12X
 from mlafuse.model.checkpoint import Scheme, Weights
 
 LINEAR_BACKENDS = (
-    *("auto", "aiter", "b12x", "conch", "cutlass", "deep_gemm", "emulation", "exllama", "fbgemm"),
+    *("auto", "aiter", "b12x", "conch", "cutlass", "deep_gemm", "emulation", "fbgemm"),
     *("flashinfer_b12x", "flashinfer_cudnn", "flashinfer_cutedsl", "flashinfer_cutlass"),
     *("flashinfer_trtllm", "humming", "machete", "marlin", "torch", "triton"),
 )

@@ -82,6 +82,7 @@ READABLE_GEMMS = (
     *("CutlassFp8LinearKernel", "CutlassFP8ScaledMMLinearKernel"),
 )
 SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
+TRANSFORMED = only(Fusion.PROJECTIONS, "a projection's input or output is transformed")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
 GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks gather the input norm's output in 16 bits")
 

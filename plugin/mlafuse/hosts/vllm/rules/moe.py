@@ -37,6 +37,14 @@ _BACKENDS = {
     "humming": MoeBackend(CUDA),
     "hpc": MoeBackend(HOPPER, (BLOCK, STATIC), automatic=False),
 }
+# vLLM's other names, which are for other formats or of which the guard knows nothing.
+OTHER_BACKENDS = (
+    *("aiter_flydsl_mxfp4_bf16", "aiter_mega_moe", "aiter_triton_mxfp4_bf16"),
+    *("aiter_triton_mxfp4_mxfp4", "aiter_triton_mxfp8_mxfp8", "b12x", "batched_triton"),
+    *("deep_gemm_mega_moe", "emulation", "flashinfer_b12x", "flashinfer_cutedsl"),
+    *("flashinfer_moe_ep_cutedsl", "flashinfer_moe_ep_mega_deep_gemm", "flydsl", "rdna3"),
+    *("rdna3_int4_int8", "rdna_hybrid", "triton_unfused"),
+)
 
 
 class _Rules(MoeRules):

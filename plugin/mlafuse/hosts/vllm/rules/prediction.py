@@ -11,14 +11,15 @@ from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
-from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, online
+from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, line, online
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
 from mlafuse.hosts.vllm.rules.families import COMPILED, PLAIN_DECODERS, WITH_WRAPPER
 from mlafuse.hosts.vllm.rules.launch import Feature
-from mlafuse.hosts.vllm.rules.moe import MOE
+from mlafuse.hosts.vllm.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights
+from mlafuse.model.checkpoint.modules import attention_module
 from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Obstacle, only
 from mlafuse.plan import Launch
@@ -29,10 +30,7 @@ _OWN_CACHES = {
     families.DEEPSEEK_V4: Cache("deepseek_v4", "the model has compressed caches of its own"),
     families.MINICPM3: Cache("per-head", "vLLM caches whole keys and values for this model"),
 }
-_FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant")) | {
-    "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency",  # it refuses its default
-    "enable_hisparse": '--attention-config {"hisparse_config":{}}',
-}
+_FLAGS = dict.fromkeys(("host", "aiter", "batch_invariant"))
 
 
 class Vllm(Prediction):
@@ -41,12 +39,21 @@ class Vllm(Prediction):
     TITLE = "vLLM"
     MOE = MOE
     READERS = checkpoints.READERS
+    FUSIONS = rules.FUSIONS
+    PROGRAMS = line.PROGRAMS
+    SWITCH = line.SWITCH
+    INCOMPLETE = (
+        *("enable_dbo", "enable_hisparse"),
+        *("decode_context_parallel_size", "prefill_context_parallel_size"),
+    )
     ONLINE = online.ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
         "quantization": (*online.ONLINE, *online.CHECKPOINT_METHODS),
         "kv_cache_dtype": attention.CACHE_DTYPES,
         "linear_backend": gemms.LINEAR_BACKENDS,
+        "moe_backend": (*MOE.backends, *OTHER_BACKENDS),
     }
+    read_line = staticmethod(line.read)
 
     def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
         super().__init__(model, method, gpu, options)
@@ -56,6 +63,17 @@ class Vllm(Prediction):
         swaps = bool(method and method.name == "compressed-tensors")
         self._site = gemms.Site(gpu, self.dtype, aiter, self._compiled, swaps, custom)
         self._targets: list[Module] = []
+        self._configured = online.Configured(options.quantization_config)
+        if self._configured.unfollowed:
+            self.notes.append("this plan follows only the shorthand names in --quantization-config")
+
+    @staticmethod
+    def variables(options: Options) -> dict[str, str]:
+        switches = {
+            "VLLM_ROCM_USE_AITER": options.aiter,
+            "VLLM_BATCH_INVARIANT": options.batch_invariant,
+        }
+        return {name: "1" for name, on in switches.items() if on}
 
     def launch(self) -> Launch:
         quantisers = frozenset(Pattern)
@@ -87,7 +105,7 @@ class Vllm(Prediction):
         usable = attention.usable(model, self.gpu, asked, heads, options.aiter)
         backend = self._named_backend(usable, asked) or next(iter(usable), None)
         if backend is None:
-            self.notes.append(
+            self.refusal = (
                 f"vLLM will not start: it has no attention back end for this model on "
                 f"{self.gpu.architecture} with the KV cache dtype {asked}"
             )
@@ -100,9 +118,7 @@ class Vllm(Prediction):
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
         model = self.model
         found = []
-        if model.family == families.UNKNOWN:
-            found.append(Obstacle(f"mlafuse does not know how vLLM builds {model.architecture}"))
-        elif model.family.sparse and attention and attention.backend:
+        if model.family.sparse and attention and attention.backend:
             pass  # see `completed`
         elif model.sparse and model.family != families.DEEPSEEK_V4:
             found.append(rules.SPARSE)
@@ -127,12 +143,15 @@ class Vllm(Prediction):
         backend = attention and attention.backend
         if not (layer.mla and backend):
             return layer
+        transformed = [rules.TRANSFORMED] if self._is_transformed(layer.index) else []
         if not self.model.family.sparse:
             found = {
                 rules.SCALED_QUERY: self.model.config["llama_4_scaling"].value,
                 rules.GATHERED_INPUT: self._gathers_input(layer.index),
             }
-            return replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))
+            return replace(
+                layer, obstacles=(*layer.obstacles, *transformed, *filter(found.get, found))
+            )
         own = sparse_rules.obstacles(
             layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
         )
@@ -140,12 +159,14 @@ class Vllm(Prediction):
         return replace(
             layer,
             inputs=(*layer.inputs, *reader),
-            obstacles=(*layer.obstacles, *own),
+            obstacles=(*layer.obstacles, *transformed, *own),
             needs=sparse_rules.needs(layer.mla),
         )
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
         scheme = super().scheme(module, draft)
+        if not self.method or scheme.weights == Weights.PLAIN:
+            scheme = self._configured.scheme(module, otherwise=scheme)
         if module.is_experts:
             return scheme
         if self.method and self.online and self.online.linear and scheme.weights == Weights.PLAIN:
@@ -154,8 +175,11 @@ class Vllm(Prediction):
         return by_token_if(self.gpu.fp8_gemm and not self.gpu.is_rocm, scheme)
 
     def projection(self, module: Module, scheme: Scheme) -> Projection:
-        if scheme.transformed:
-            return Projection(module.name, Quant.OTHER, "the transform around vLLM's GEMM")
+        found = self._projection(module, scheme)
+        rotated = self.method and "input" in self.method.transforms(module)
+        return replace(found, accepts=None) if rotated else found
+
+    def _projection(self, module: Module, scheme: Scheme) -> Projection:
         if scheme.weights == Weights.PLAIN:
             return Projection(module.name)
         backend, where = self.options.linear_backend, self.gpu.architecture
@@ -171,13 +195,13 @@ class Vllm(Prediction):
                 f"{scheme.inputs} input and weights of shape {module.shape}, on {where}"
             )
         if gemm is None or self._refuses(module, scheme, gemm):
-            self.notes.append(f"vLLM will not start: it has no GEMM for these weights on {where}")
+            self.refusal = f"vLLM will not start: it has no GEMM for these weights on {where}"
             return Projection(module.name, scheme.inputs, "no GEMM")
         return Projection(module.name, scheme.inputs, gemm.name, gemm.accepts)
 
-    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+    def command(self, model: str) -> list[str]:
         options = self.options
-        words = ["vllm", "serve", model, "--additional-config", '{"mlafuse": true}']
+        words = ["vllm", "serve", model, *self.SWITCH]
         if self._targets:
             layers = self.model.layers + self.model.draft_layers
             config = online.targets_config(options.quantization, self._targets, layers)
@@ -191,12 +215,7 @@ class Vllm(Prediction):
             options = replace(options, quantization="")
         if options.attention_backend != "auto":
             options = replace(options, attention_backend=options.attention_backend.upper())
-        switches = {
-            "VLLM_ROCM_USE_AITER": options.aiter,
-            "VLLM_BATCH_INVARIANT": options.batch_invariant,
-        }
-        words += arguments(options, _FLAGS)
-        return {name: "1" for name, on in switches.items() if on}, words
+        return words + arguments(options, _FLAGS)
 
     def _automatic_dtype(self) -> str:
         return "float16" if self.model.dtype == "float16" else "bfloat16"
@@ -206,6 +225,12 @@ class Vllm(Prediction):
         if self.method is None or module in self._targets[-1:]:
             return scheme.weights == Weights.CHANNEL and gemm.backend == "marlin"
         return self.method.name == "quark" and not self.gpu.fp8_gemm and not self.gpu.is_rocm
+
+    def _is_transformed(self, index: int) -> bool:
+        family = self.model.family
+        names = (*family.a_proj[1:], family.q_b_proj)
+        modules = (attention_module(self.model, index, name) for name in names)
+        return bool(self.method and any(map(self.method.transforms, modules)))
 
     def _gathers_input(self, index: int) -> bool:
         """Whether the layer is one of sequence-parallel MoE, whose ranks norm a share each."""
@@ -240,4 +265,4 @@ def _features(options: Options) -> list[Feature]:
         Feature.OFFLOAD: options.cpu_offload_gb,
         Feature.BATCH_INVARIANT: options.batch_invariant,
     }
-    return [feature for feature, on in features.items() if on]
+    return [feature for feature, on in features.items() if on or feature in options.features]

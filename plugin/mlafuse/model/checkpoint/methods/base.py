@@ -41,6 +41,10 @@ class Method:
         """The module's scheme. Raises InputError if its parts differ."""
         return PLAIN if self._ignores(module) else self._scheme(module)
 
+    def transforms(self, module: Module) -> set[str]:
+        """Which of the module's "input" and "output" are rotated as the model runs."""
+        return set()
+
     def _scheme(self, module: Module) -> Scheme:
         return self._default
 

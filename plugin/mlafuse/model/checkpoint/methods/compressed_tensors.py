@@ -1,7 +1,5 @@
 """compressed-tensors. Its own library imports torch, so its config is read here."""
 
-from dataclasses import replace
-
 from mlafuse.formats import Quant
 from mlafuse.model.checkpoint import schemes
 from mlafuse.model.checkpoint.methods.base import Method, Reading, agreed
@@ -35,19 +33,19 @@ class CompressedTensors(Method):
         self._transforms = transforms = config["transform_config"]["config_groups"]
         # The others are folded into the weights.
         self._online = [
-            (_patterns(step["targets"]), _patterns(step["ignore"]))
+            (step["location"].word(), _patterns(step["targets"]), _patterns(step["ignore"]))
             for name in transforms.members()
             for step in transforms[name]["apply"].items()
             if step["location"].word() in ("input", "output")
         ]
 
-    def scheme(self, module: Module) -> Scheme:
+    def transforms(self, module: Module) -> set[str]:
         names = [name for part in module.parts for name in module.spellings(part)]
-        transformed = any(
-            ("Linear" in targets or targets.first(names)) and not ignore.first(names)
-            for targets, ignore in self._online
-        )
-        return replace(super().scheme(module), transformed=transformed and not module.is_experts)
+        return {
+            location
+            for location, targets, ignore in self._online
+            if ("Linear" in targets or targets.first(names)) and not ignore.first(names)
+        }
 
     def _scheme(self, module: Module) -> Scheme:
         targets = [self._targets.first(module.spellings(part)) for part in module.parts]

@@ -1,0 +1,37 @@
+"""What has been run and timed on real GPUs. benchmarks/report.py writes the file of timings."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlafuse.plan.decisions import Plan
+
+# By architecture, the GPU on which the kernels have run.
+RUN_ON = {"sm90": "H100"}
+FILE = Path(__file__).with_name("whole_steps.json")
+
+
+@dataclass(frozen=True, kw_only=True)
+class WholeStep:
+    """A benchmarked launch. `ratios` has, by case, the best stock time over that with mlafuse."""
+
+    title: str  # the model, the host and the GPU
+    host: str
+    architecture: str
+    sparse: bool
+    world_size: int
+    fusions: list[str]
+    ratios: dict[str, float]
+
+
+def nearest(plan: Plan) -> WholeStep | None:
+    """Of those in the plan's host and on its architecture, the one that is most like it."""
+    latent = [layer.layer.mla for layer in plan.layers if layer.layer.mla]
+    sparse = any(mla.selects for mla in latent)
+    steps = (WholeStep(**entry) for entry in json.loads(FILE.read_text()))
+    place = plan.launch.host, plan.gpu.architecture
+    return min(
+        (step for step in steps if latent and (step.host, step.architecture) == place),
+        key=lambda step: (step.sparse != sparse, len(plan.enabled ^ set(step.fusions))),
+        default=None,
+    )
