@@ -64,7 +64,8 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
         return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla)
     # Hopper's layouts are those that the ops write, whatever the GPU.
     options = Options(tensor_parallel_size=ranks, kv_cache_dtype=cache)
-    layers = (each.layer for each in explain(model, GPUS["sm90"], options).plan.layers)
+    plan = explain(model, GPUS["sm90"], options, any_family=True).plan
+    layers = (each.layer for each in plan.layers)
     layer = next((each for each in layers if each.mla), None)
     if not layer or not layer.mla or not isinstance(layer.mla.cache.layout, CacheLayout):
         raise InputError(f"{model}: it has no MLA layer whose cache mlafuse writes")
