@@ -99,6 +99,9 @@ TOOLKITS = {
     "hip": (find("hipcc", "ROCM_PATH", "/opt/rocm"), hip_command),
 }
 if not any(compiler for compiler, _ in TOOLKITS.values()):
+    # Pip shows what a build prints only when it fails.
+    if os.environ.get("MLAFUSE_BACKEND", "").strip().lower() == "native":
+        sys.exit("mlafuse found no nvcc or hipcc. Set CUDA_HOME or ROCM_PATH to a toolkit.")
     print("mlafuse found no nvcc or hipcc, so it will run its Triton kernels.", file=sys.stderr)
 
 
