@@ -48,7 +48,7 @@ def test_check(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "line", [each for each in LINES if each.startswith(("mlafuse bench", "python benchmarks/"))]
+    "line", [each for each in LINES if each.startswith(("mlafuse bench", "mlafuse compare", "python benchmarks/"))]
 )
 def test_a_command_for_the_gpu_has_the_flags_shown(line):
     command = line.split("#")[0].split()
