@@ -13,4 +13,7 @@ struct Model { int hidden, q_latent, nope; };
 constexpr Model kDeepSeek{7168, 1536, 128}, kGlm5{6144, 2048, 192}, kGlmFlash{2048, 768, 192};
 constexpr Model kModels[] = {kDeepSeek, kGlm5, kGlmFlash};
 
+// The MoE block has kernels for the same hidden sizes.
+constexpr int kMaxMoeTokens = 64, kMaxTopK = 8, kMaxExpertGroups = 8;
+
 }  // namespace mlafuse

@@ -195,15 +195,4 @@ struct StreamingGemm {
   }
 };
 
-// Lays out a block's shared memory. The launcher uses the total, and the kernel the offsets.
-struct SharedLayout {
-  int bytes = 0;
-
-  __host__ __device__ int take(int size) {
-    const int offset = bytes;
-    bytes += (size + 15) & ~15;
-    return offset;
-  }
-};
-
 }  // namespace mlafuse

@@ -11,12 +11,23 @@ struct LaunchShape {
 
 constexpr int kMaxSharedBytes = 227 << 10;
 
+// Lays out a block's shared memory. The launcher uses the total, and the kernel the offsets.
+struct SharedLayout {
+  int bytes = 0;
+
+  __host__ __device__ int take(int size) {
+    const int offset = bytes;
+    bytes += (size + 15) & ~15;
+    return offset;
+  }
+};
+
 #if defined(__HIP__)
 template <int kBlocks>
 struct ClusterExchange;  // named, but never used
 #elif defined(__CUDACC__)
 
-// The projections have a body for sm90 alone: elsewhere they have not been measured.
+// Kernels that stream weights have a body for sm90 alone: elsewhere they have not been measured.
 #if !defined(__CUDA_ARCH__) || __CUDA_ARCH__ == 900
 #define MLAFUSE_FOR_SM90 true
 #else
@@ -39,6 +50,30 @@ MLAFUSE_DEVICE Value shuffle(Value value, int lane) {
 }
 
 MLAFUSE_DEVICE void sync_warp() { __syncwarp(); }
+
+MLAFUSE_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
+MLAFUSE_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xffffffffu, value); }
+MLAFUSE_DEVICE uint32_t warp_min(uint32_t value) { return __reduce_min_sync(0xffffffffu, value); }
+MLAFUSE_DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(0xffffffffu, value); }
+
+MLAFUSE_DEVICE float fast_exp(float x) { return __expf(x); }
+
+// Bytes kFirst and kFirst + 1 of a word, as two int16.
+template <int kFirst>
+MLAFUSE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
+  uint32_t pair;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x9180 + 0x1111 * kFirst));
+  return pair;
+}
+
+// Eight bfloat16 values times a factor that bfloat16 holds.
+MLAFUSE_DEVICE uint4 times_bf16(uint4 values, float factor) {
+  const auto times = [both = __float_as_uint(factor) >> 16 | __float_as_uint(factor)](uint32_t pair) {
+    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(both));
+    return pair;
+  };
+  return {times(values.x), times(values.y), times(values.z), times(values.w)};
+}
 
 // True in one lane of a converged warp. The compiler then issues TMA loads without a lane loop.
 MLAFUSE_DEVICE bool elect_one() {
@@ -104,6 +139,19 @@ struct Mbarrier {
     asm volatile(
         "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];"
         ::"r"(shared_address(to)), "l"(from), "r"(bytes), "r"(shared_address(this)) : "memory");
+  }
+
+  // The same, for memory that is read only once: L2 evicts it first.
+  MLAFUSE_DEVICE void tma_stream(void* to, const void* from, uint32_t bytes) {
+#ifdef NO_EVICT
+    return tma_load(to, from, bytes);
+#endif
+    uint64_t policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    asm volatile(
+        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+        " [%0], [%1], %2, [%3], %4;" ::"r"(shared_address(to)), "l"(from), "r"(bytes),
+        "r"(shared_address(this)), "l"(policy) : "memory");
   }
 
   // Stores at `to` in the cluster's block `rank`. The bytes complete on that block's mbarrier.
@@ -178,6 +226,11 @@ struct ClusterExchange {
     return lane < kBlocks * warps ? pairs[lane] : float2{};
   }
 };
+
+// Has TMA fetch memory into L2. A hint only, so it may precede pdl_wait.
+MLAFUSE_DEVICE void tma_prefetch(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
 
 MLAFUSE_DEVICE void prefetch_l1(const void* from) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(from));

@@ -35,6 +35,8 @@ def of_kinds(named: dict[str, Any], kinds: dict[str, Any]) -> None:
             tensor(name, value)
         elif kind is float and not isinstance(value, _NUMBERS):
             raise mismatch(name, "a number", _kind(value))
+        elif kind is int and not isinstance(value, (int, torch.SymInt)):
+            raise mismatch(name, "an integer", _kind(value))
         elif kind is bool and not isinstance(value, int):  # The string "false" would count as on.
             raise mismatch(name, "True or False", _kind(value))
         elif kind is None and value is not None and not isinstance(value, Tensor):

@@ -30,6 +30,13 @@ def gpu_of(device: torch.device) -> Gpu:
     return by_architecture(f"sm{properties.major}{properties.minor}")
 
 
+def multiprocessors(device: torch.device) -> int:
+    """The device's SMs. A build for the CPU gets a few, which divide no amount of work."""
+    if device.type != "cuda":
+        return 7
+    return torch.cuda.get_device_properties(device).multi_processor_count
+
+
 class Stream(NamedTuple):
     """The struct that precedes an entry's own."""
 

@@ -22,11 +22,11 @@ class Scratch:
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
 
-    def random(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+    def random(self, *size: int, dtype: torch.dtype | None = None, spread: float = 1.0) -> Tensor:
         count = math.prod(size)
         draws = min(count, _PERIOD)
         values = torch.randn(draws, generator=self._generator, dtype=self.dtype, device="cpu")
-        values = values.to(dtype or self.dtype).to(self.device)
+        values = (values * spread).to(dtype or self.dtype).to(self.device)
         if count > draws:
             values = values.view(torch.uint8).repeat(count // draws + 1).view(values.dtype)
         return values[:count].view(size)

@@ -4,14 +4,18 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 #include <vector>
 
-#define __host__
 #define __grid_constant__
 #define __maxnreg__(registers)
 #define MLAFUSE_FOR_SM90 true
 
-using std::min;
+using std::max, std::min;
+
+inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
+inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
+inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 
 namespace emulation {
 
@@ -43,6 +47,32 @@ inline bool elect_one() { return threadIdx.x % kWarpSize == 0; }
 inline void fence_proxy_async() {}
 inline void sync_warp() { emulation::share(0); }
 inline void sync_cluster() { emulation::cluster.wait(); }
+inline float fast_exp(float x) { return std::exp(x); }
+
+inline uint32_t warp_max(uint32_t value) {
+  const uint32_t* lanes = emulation::share(value);
+  return *std::max_element(lanes, lanes + kWarpSize);
+}
+
+inline uint32_t warp_sum(uint32_t value) {
+  const uint32_t* lanes = emulation::share(value);
+  return std::accumulate(lanes, lanes + kWarpSize, 0u);
+}
+
+inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
+inline uint32_t ballot(bool vote) { return warp_sum(uint32_t(vote) << threadIdx.x % kWarpSize); }
+
+template <int kFirst>
+uint32_t sign_extend_bytes(uint32_t word) {
+  return uint16_t(int8_t(word >> 8 * kFirst)) | uint32_t(int8_t(word >> 8 * (kFirst + 1))) << 16;
+}
+
+inline uint4 times_bf16(uint4 values, float factor) {
+  const auto times = [=](uint32_t pair) {
+    return pack(Bf16{}, unpack(Bf16{}, pair).x * factor, unpack(Bf16{}, pair).y * factor);
+  };
+  return {times(values.x), times(values.y), times(values.z), times(values.w)};
+}
 
 template <int kThreads>
 void sync_first_threads() {
@@ -81,6 +111,8 @@ struct Mbarrier {
     complete_tx(size);
   }
 
+  void tma_stream(void* to, const void* from, uint32_t size) { tma_load(to, from, size); }
+
   template <class Word>
   void store_remote(void* to, Word word, uint32_t rank) {
     const auto there = [&](void* here) {
@@ -105,6 +137,7 @@ struct ClusterExchange {
 };
 
 inline void prefetch_l1(const void*) {}
+inline void tma_prefetch(const void*, uint32_t) {}
 inline void cp_async_wait_all() { emulation::land(emulation::started[emulation::thread]); }
 
 inline void cp_async(uint4* to, const void* from) {

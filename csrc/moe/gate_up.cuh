@@ -1,0 +1,225 @@
+// The second kernel: silu(gate) x up x gain, for every visit.
+//
+// A tile is 8 rows of an expert's gate and the same 8 of its up projection. It streams through the
+// ring in steps, and each warp multiplies one group of a step. So a warp always meets the same
+// columns, and keeps a visit's tokens in registers.
+#pragma once
+
+#include "ring.cuh"
+#include "routing.cuh"
+
+namespace mlafuse::moe {
+
+constexpr int kGateRows = 8;
+
+struct GateUp {
+  Block block;
+  int32_t buffers;     // at most a tile's steps
+  int32_t lead_steps;  // The down kernel starts when every block has so few steps left.
+  int32_t knobs;
+};
+
+template <class Format>
+struct GateUpMemory {
+  static constexpr int kStepBytes = kWarps * Format::kGroupBytes;
+  static constexpr int kPitch = kStepBytes + kBankPadding, kBufferBytes = 2 * kGateRows * kPitch;
+
+  SharedLayout layout;
+  int ring, barriers, sums, routing;
+
+  __host__ __device__ GateUpMemory(const GateUp& p)
+      : ring(layout.take(p.buffers * kBufferBytes)),
+        barriers(layout.take(p.buffers * sizeof(Mbarrier))),
+        sums(layout.take(kWarps * p.block.columns() * kGateRows * sizeof(float2))),
+        routing(layout.take(Routing::bytes(p.block))) {}
+};
+
+template <class Format, int kHidden>
+struct GateUpBlock {
+  using Memory = GateUpMemory<Format>;
+  using Operand = typename Format::Operand;
+  static constexpr int kSteps = kHidden / (kWarps * Format::kGroup);
+  static_assert(kSteps * kWarps * Format::kGroup == kHidden && 2 * kSteps <= kWarpSize);
+
+  // The block's share of the shared expert's tiles, or of the routed ones'.
+  struct Share {
+    bool routed;
+    int first, stride, count;
+  };
+
+  struct Tile {
+    int visit, row;
+    const uint8_t* weights;  // the gate's row that this warp loads
+    float scale;             // Lane 2i has the gate's for step i, and lane 2i + 1 the up's.
+  };
+
+  const GateUp& arguments;
+  const Block& p = arguments.block;
+  const Memory memory{arguments};
+  const Routing routing{p, shared_memory() + memory.routing};
+  Ring ring{reinterpret_cast<Mbarrier*>(shared_memory() + memory.barriers),
+            shared_memory() + memory.ring, arguments.buffers, Memory::kBufferBytes};
+  const int warp = warp_index(), lane = threadIdx.x % kWarpSize, quad = lane / 4;
+  const int tiles_a_visit = p.width / kGateRows;
+
+  // The shared expert needs no routing, so it runs while the router does.
+  MLAFUSE_DEVICE void run() {
+    ring.init(warp);
+    __syncthreads();
+    if (!p.router.experts) pdl_wait();
+    const int block = blockIdx.x, blocks = gridDim.x;
+    const int shared_tiles = p.shared_visits() * tiles_a_visit;
+    Share share{false, block, blocks, (shared_tiles + blocks - 1 - block) / blocks};
+    if (p.router.experts && shared_tiles && (arguments.knobs & 1)) prefetch_shared_down();
+#pragma unroll 1
+    while (true) {
+      if (share.count) stream(share);
+      if (share.routed || !p.router.experts) return;
+      pdl_wait();
+      const int tiles = routing.route(warp) * tiles_a_visit - shared_tiles;
+      // The first blocks had the shared tiles, so the last ones take the remainder.
+      const int each = tiles / blocks, plain_blocks = blocks - tiles % blocks;
+      share = {true, shared_tiles + block * each + max(block - plain_blocks, 0), 1,
+               each + (block >= plain_blocks)};
+    }
+  }
+
+ private:
+  // Memory would idle until the routing is known.
+  MLAFUSE_DEVICE void prefetch_shared_down() const {
+    const View& down = p.shared.down.weights;
+    const int row_bytes = p.width / Format::kGroup * Format::kGroupBytes;
+    constexpr int kRows = 16;
+    const int row = (warp * gridDim.x + blockIdx.x) * kRows;
+    if (row < kHidden && down.inner == row_bytes && elect_one()) {
+      tma_prefetch(down.at<uint8_t>(0, row), kRows * row_bytes);
+    }
+  }
+
+  MLAFUSE_DEVICE Tile tile_of(const Share& share, int i) const {
+    // Blocks that run side by side share a tile of the shared expert, which L2 then serves.
+    const uint32_t index = share.first + i * share.stride;
+    const uint32_t divisor = share.routed ? tiles_a_visit : p.shared_visits();
+    const int high = index / divisor, low = index % divisor;
+    const int visit = share.routed ? high : low, row = (share.routed ? low : high) * kGateRows;
+    const int expert = routing.visits[visit].expert, step = min(lane / 2, kSteps - 1);
+    const Matrices& matrices = matrices_of(share);
+    return {visit, row, matrices.weights.at<uint8_t>(expert, row + warp),
+            Format::scale(matrices, expert, row + lane % 2 * p.width, step * kWarps + warp)};
+  }
+
+  MLAFUSE_DEVICE const Matrices& matrices_of(const Share& share) const {
+    return share.routed ? p.routed.gate_up : p.shared.gate_up;
+  }
+
+  MLAFUSE_DEVICE void fill(int buffer, const uint8_t* gate, int64_t up_offset) const {
+    if (!elect_one()) return;
+    uint8_t* to = ring.buffer(buffer) + warp * Memory::kPitch;
+    Mbarrier& full = ring.full[buffer];
+    full.arrive_expect_tx(2 * Memory::kStepBytes);
+    full.tma_stream(to, gate, Memory::kStepBytes);
+    full.tma_stream(to + kGateRows * Memory::kPitch, gate + up_offset, Memory::kStepBytes);
+  }
+
+  MLAFUSE_DEVICE void stream(const Share& share) {
+    const int64_t up_offset = p.width * matrices_of(share).weights.inner;
+    const bool is_last = share.routed || !p.router.experts;
+    Tile next = tile_of(share, 0);
+#pragma unroll 1
+    for (int step = 0; step < ring.buffers; ++step) {
+      fill(ring.ahead(step), next.weights + step * Memory::kStepBytes, up_offset);
+    }
+    int done = 0;
+#pragma unroll 1
+    while (done < share.count) {
+      const int visit_index = next.visit;
+      const Visit visit = routing.visits[visit_index];
+      Operand x[kSteps][2];
+      read_tokens(visit, x);
+#pragma unroll 1
+      do {
+        const Tile tile = next;
+        const int tiles_left = share.count - ++done;
+        if (tiles_left) next = tile_of(share, done);
+        float sums[4]{};
+#pragma unroll
+        for (int step = 0; step < kSteps; ++step) {
+          if (is_last && (tiles_left + 1) * kSteps - step <= arguments.lead_steps) {
+            pdl_launch_dependents();
+          }
+          multiply(sums, x[step], tile.scale, step);
+          if (step == kSteps - 1) publish(sums, visit.count);
+          Ring::release();
+          const int later = step + ring.buffers;
+          if (later < kSteps || tiles_left) {
+            const uint8_t* row = later < kSteps ? tile.weights : next.weights - kSteps * Memory::kStepBytes;
+            fill(ring.index, row + later * Memory::kStepBytes, up_offset);
+          }
+          ring.advance();
+        }
+        activate(visit, tile, share.routed);
+      } while (done < share.count && next.visit == visit_index);
+    }
+  }
+
+  // A column without a token repeats the last one, and its sums are dropped.
+  MLAFUSE_DEVICE void read_tokens(const Visit& visit, Operand (&x)[kSteps][2]) const {
+    const uint16_t* token = p.x.at<uint16_t>(visit.token(min(quad, visit.count - 1)));
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      const int half_group = 2 * (i / 2 * kWarps + warp) + i % 2;
+      x[i / 2][i % 2] = Format::read(token + half_group * (Format::kGroup / 2));
+    }
+#pragma unroll
+    for (int i = 0; i < 2 * kSteps; ++i) {
+      Operand& values = x[i / 2][i % 2];
+      values.first = times_bf16(values.first, Format::kActivationFactor);
+      values.second = times_bf16(values.second, Format::kActivationFactor);
+    }
+  }
+
+  MLAFUSE_DEVICE void multiply(float (&sums)[4], const Operand (&x)[2], float scales,
+                               int step) const {
+    const uint8_t* gate = ring.acquire() + quad * Memory::kPitch + warp * Format::kGroupBytes;
+    const uint8_t* up = gate + kGateRows * Memory::kPitch;
+    float products[4]{};
+    Format::multiply(products, gate, up, x[0]);
+    Format::multiply(products, gate + Format::kGroupBytes / 2, up + Format::kGroupBytes / 2, x[1]);
+    const float gate_scale = shuffle(scales, 2 * step), up_scale = shuffle(scales, 2 * step + 1);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = fmaf(products[i], i < 2 ? gate_scale : up_scale, sums[i]);
+  }
+
+  // [columns, warps, rows] of a gate's and an up projection's sum
+  MLAFUSE_DEVICE float2* partial_sums(int column) const {
+    return reinterpret_cast<float2*>(shared_memory() + memory.sums) + column * kWarps * kGateRows;
+  }
+
+  MLAFUSE_DEVICE void publish(const float (&sums)[4], int count) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int column = lane % 4 * 2 + i;
+      if (column < count) partial_sums(column)[warp * kGateRows + quad] = {sums[i], sums[i + 2]};
+    }
+  }
+
+  // A warp takes a column, and each of its quads a row.
+  MLAFUSE_DEVICE void activate(const Visit& visit, const Tile& tile, bool routed) const {
+    static_assert(kWarps == kTileTokens && kWarps == 2 * 4);
+    if (warp >= visit.count) return;
+    const float2* terms = partial_sums(warp) + lane % 4 * kGateRows + quad;
+    const float2 first = terms[0], second = terms[4 * kGateRows];
+    const float gain = routed ? routing.gain(visit.token(warp), visit.expert) : 1.0f;
+    const float gate = reduce_lanes<4>(first.x + second.x, Sum{}) * Format::kScaleFactor;
+    const float up = reduce_lanes<4>(first.y + second.y, Sum{}) * Format::kScaleFactor;
+    const float value = gate * sigmoid(gate) * up * gain * Format::kActivationFactor;
+    if (lane % 4 == 0) p.activations_of(tile.visit, warp)[tile.row + quad] = pack(Bf16{}, value, 0);
+  }
+};
+
+template <class Format, int kHidden>
+__global__ void __maxnreg__(kGateUpRegisters) gate_up_kernel(const __grid_constant__ GateUp p) {
+  if constexpr (MLAFUSE_FOR_SM90) GateUpBlock<Format, kHidden>{p}.run();
+}
+
+}  // namespace mlafuse::moe

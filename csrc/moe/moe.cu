@@ -1,0 +1,77 @@
+// A small batch's MoE block or dense MLP. docs/architecture.md has its design.
+//
+// Each kernel lets the next one start only after its own pdl_wait. So the gate-up kernel may read
+// anything but the logits at once, and the down kernel anything but the activations.
+#ifndef __HIP__  // AMD builds have no such entry
+
+#include <algorithm>
+#include <iterator>
+
+#include "../common/entry.cuh"
+#include "block_fp8.cuh"
+#include "down.cuh"
+#include "gate_up.cuh"
+#include "router.cuh"
+
+namespace mlafuse {
+namespace moe {
+
+using GateUpKernel = void (*)(GateUp);
+
+template <class Format, size_t kIndex = 0>
+GateUpKernel find_gate_up_kernel(int hidden) {
+  if constexpr (kIndex == std::size(kModels)) return nullptr;
+  else if (hidden == kModels[kIndex].hidden) return gate_up_kernel<Format, kModels[kIndex].hidden>;
+  else return find_gate_up_kernel<Format, kIndex + 1>(hidden);
+}
+
+inline const char* launch_router(const Block& p, const Stream& stream) {
+  const int warps = p.hidden / kRouterSplits / kRouterWarpColumns;
+  const int tiles = p.router.experts / kRouterRows * ceil_div(p.tokens, kTileTokens);
+  const int bytes = warps * kRouterSums * sizeof(float);
+  return launch_max_shared(router_kernel, {tiles * kRouterSplits, warps * kWarpSize, bytes}, stream, p);
+}
+
+// The ring takes the shared memory that the gate-up kernel leaves, so that it can fill early. With
+// fewer SMs than blocks it must leave room for a second block too.
+template <class Format>
+const char* launch_down(const Block& p, const Stream& stream, int gate_up_bytes, Tuning tuning) {
+  void (*const kernels[kMaxSliceGroups])(Down) = {down_kernel<Format, 1>, down_kernel<Format, 2>,
+                                                  down_kernel<Format, 3>, down_kernel<Format, 4>};
+  int slice_groups = kMaxSliceGroups;
+  while (p.width / Format::kGroup % slice_groups) --slice_groups;
+  const int blocks = p.hidden / kDownRows;
+  int room = kSharedBytesPerSm - gate_up_bytes - 2 * kReservedBytesPerBlock;
+  if (blocks > p.multiprocessors) room = std::min(room, kSharedBytesPerSm / 2 - kReservedBytesPerBlock);
+  Down down{p, tuning.down_buffers};
+  const auto bytes = [&] { return DownMemory<Format>(down, slice_groups).layout.bytes; };
+  while (down.buffers > 2 && bytes() > room) --down.buffers;
+  return launch_max_shared(kernels[slice_groups - 1], {blocks, kThreads, bytes()}, stream, down);
+}
+
+template <class Format>
+const char* launch_block(const Block& p, const Stream& stream, Tuning tuning = {}) {
+  const GateUpKernel kernel = find_gate_up_kernel<Format>(p.hidden);
+  if (!kernel || p.tokens > kMaxMoeTokens) return "there is no kernel for this shape";
+  if (p.router.experts) {
+    if (const char* error = launch_router(p, stream)) return error;
+  }
+  const int steps = p.hidden / (kWarps * Format::kGroup);
+  const GateUp gate_up{p, std::min(steps, tuning.gate_up_buffers), tuning.lead_steps, tuning.knobs};
+  const int bytes = GateUpMemory<Format>(gate_up).layout.bytes;
+  const char* error = launch_max_shared(kernel, {p.multiprocessors, kThreads, bytes}, stream, gate_up);
+  return error ? error : launch_down<Format>(p, stream, bytes, tuning);
+}
+
+}  // namespace moe
+
+using MoeBlock = moe::Block;
+
+inline const char* moe_block(const MoeBlock& p, const Stream& stream) {
+  return p.tokens ? moe::launch_block<moe::BlockFp8>(p, stream) : nullptr;
+}
+
+}  // namespace mlafuse
+
+MLAFUSE_ENTRY(moe_block, MoeBlock)
+#endif

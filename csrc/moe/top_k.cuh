@@ -1,0 +1,115 @@
+// A warp chooses one token's experts. Each lane holds kPerLane neighbouring ones.
+#pragma once
+
+#include "arguments.cuh"
+
+namespace mlafuse::moe {
+
+// Lane k has the token's k-th choice. Later lanes have none.
+struct Choice {
+  int expert = -1;
+  float gain = 0;
+};
+
+template <int kPerLane>
+struct TopK {
+  // Keys order as their scores do. These two lie below every score's.
+  static constexpr uint32_t kTaken = 0, kExcluded = 1;
+
+  const Router& router;
+  const int lane = threadIdx.x % kWarpSize;
+  const bool present = lane * kPerLane < router.experts;
+  const int first = present ? lane * kPerLane : 0;
+
+  // Ties go to the lower index. NaN scores still give distinct experts, with NaN gains.
+  MLAFUSE_DEVICE Choice choose(int token) const {
+    float scores[kPerLane], biased[kPerLane];
+    read_scores(token, scores, biased);
+    const bool allowed = (router.groups == 1 || in_best_groups(biased)) && present;
+    uint32_t keys[kPerLane];
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) keys[i] = allowed ? key_of(biased[i]) : kExcluded;
+
+    Choice choice;
+#pragma unroll 1
+    for (int k = 0; k < router.top_k; ++k) {
+      uint32_t best = kTaken, index = 0;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) best = max(best, keys[i]);
+#pragma unroll
+      for (int i = kPerLane - 1; i; --i) index = keys[i] == best ? i : index;
+      index = keys[0] == best ? 0 : index;
+      const uint32_t winner = warp_min(best == warp_max(best) ? lane * kPerLane + index : ~0u);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) keys[i] = winner == lane * kPerLane + i ? kTaken : keys[i];
+      if (lane == k) choice.expert = winner;
+    }
+
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      const float score = shuffle(scores[i], max(choice.expert, 0) / kPerLane);
+      if (choice.expert % kPerLane == i) choice.gain = score;
+    }
+    const float total = reduce_lanes<kMaxTopK>(choice.gain, Sum{});
+    choice.gain *= router.scale * (router.renormalise ? fast_reciprocal(total + 1e-20f) : 1.0f);
+    return choice;
+  }
+
+ private:
+  static MLAFUSE_DEVICE uint32_t key_of(float score) {
+    const uint32_t bits = __float_as_uint(score);
+    return max(bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000), kExcluded + 1);
+  }
+
+  MLAFUSE_DEVICE void read_scores(int token, float (&scores)[kPerLane],
+                                  float (&biased)[kPerLane]) const {
+    struct alignas(16) Four { float value[4]; };
+    const float* logits = router.logits + token * kRouterSplits * router.experts + first;
+    Four parts[kPerLane / 4][kRouterSplits], bias[kPerLane / 4];
+#pragma unroll
+    for (int i = 0; i < kPerLane / 4; ++i) {
+      bias[i] = reinterpret_cast<const Four*>(router.bias + first)[i];
+#pragma unroll
+      for (int split = 0; split < kRouterSplits; ++split) {
+        parts[i][split] = reinterpret_cast<const Four*>(logits + split * router.experts)[i];
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      float logit = parts[i / 4][0].value[i % 4];
+#pragma unroll
+      for (int split = 1; split < kRouterSplits; ++split) logit += parts[i / 4][split].value[i % 4];
+      if (router.round_logits) logit = unpack(Bf16{}, pack(Bf16{}, 0, logit)).y;
+      scores[i] = sigmoid(logit);
+      biased[i] = scores[i] + bias[i / 4].value[i % 4];
+    }
+  }
+
+  // A group's score is the sum of its best two.
+  MLAFUSE_DEVICE bool in_best_groups(const float (&biased)[kPerLane]) const {
+    const int lanes = router.experts / kPerLane / router.groups;  // a power of two
+    float best = -INFINITY, second = -INFINITY;
+#pragma unroll
+    for (int i = 0; i < kPerLane; ++i) {
+      second = fmaxf(second, fminf(best, biased[i]));
+      best = fmaxf(best, biased[i]);
+    }
+#pragma unroll 1
+    for (int mask = 1; mask < lanes; mask *= 2) {
+      const float their_best = shuffle_xor(best, mask), their_second = shuffle_xor(second, mask);
+      second = fmaxf(fminf(best, their_best), fmaxf(second, their_second));
+      best = fmaxf(best, their_best);
+    }
+    const uint32_t own = key_of(best + second);
+    int better = 0;
+#pragma unroll
+    for (int group = 0; group < kMaxExpertGroups; ++group) {
+      const uint32_t theirs = shuffle(own, group * lanes % kWarpSize);
+      const bool earlier = (group + 1) * lanes <= lane;
+      better += group < router.groups && (theirs > own || (theirs == own && earlier));
+    }
+    return better < router.top_groups;
+  }
+};
+
+}  // namespace mlafuse::moe

@@ -1,0 +1,67 @@
+"""`moe_block` and `mlp` in plain PyTorch."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from mlafuse.formats.moe import BLOCK
+from mlafuse.fusions.moe.call import Block, Mlp, Router
+
+
+def _project(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    blocks = weight.float().unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
+    return x.float() @ blocks.mul_(scale[..., None, :, None]).view(weight.shape).mT
+
+
+def _through(mlp: Mlp, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
+    """Activations are never quantised. Those between the projections are rounded to 16 bits."""
+    gate, up = _project(x, mlp.gate_up, mlp.gate_up_scale).chunk(2, -1)
+    return _project((silu(gate) * up * gain).to(x.dtype), mlp.down, mlp.down_scale)
+
+
+def _best(scores: Tensor, count: int) -> Tensor:
+    """Ties go to the lower index."""
+    return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
+
+
+def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
+    """Each token's experts, the best first, and the gains of their outputs."""
+    routing, logits = router.routing, x.float() @ router.weight.float().T
+    scores = (logits.to(x.dtype).float() if routing.round_logits else logits).sigmoid()
+    biased = scores + router.bias
+    if routing.groups > 1:
+        groups = biased.unflatten(1, (routing.groups, -1))
+        merits = groups.topk(2).values.sum(-1)
+        kept = torch.zeros_like(merits, dtype=torch.bool)
+        kept.scatter_(1, _best(merits, routing.top_groups), True)
+        biased = groups.where(kept[..., None], -torch.inf).flatten(1)
+    ids = _best(biased, routing.top_k)
+    gains = scores.gather(1, ids)
+    if routing.renormalise:
+        gains = gains / (gains.sum(1, keepdim=True) + 1e-20)
+    return ids, gains * routing.scale
+
+
+def _expert_rows(weight: Tensor, ids: Tensor) -> Tensor:
+    return weight.view(torch.uint8)[ids].view(weight.dtype) if weight.itemsize == 1 else weight[ids]
+
+
+def moe_block(call: Block) -> None:
+    """The experts are summed in float32. A padded row chooses none, and gives zeros."""
+    x, router = call.x, call.router
+    total = _through(call.shared, x) if call.shared else torch.zeros_like(x, dtype=torch.float32)
+    if router and call.routed:
+        ids, gains = route(x, router)
+        for token, chosen in enumerate(ids):
+            experts = Mlp(*(_expert_rows(weight, chosen) for weight in call.routed))
+            total[token] += _through(experts, x[token, None], gains[token, :, None, None]).sum(
+                (0, 1)
+            )
+        padded = torch.zeros(len(x), dtype=torch.bool, device=x.device)
+        if router.is_padding is not None:
+            padded |= router.is_padding
+        if router.real_tokens is not None:
+            padded |= torch.arange(len(x), device=x.device) >= router.real_tokens.view(1)
+        router.ids.copy_(ids.masked_fill(padded[:, None], -1))
+        total.masked_fill_(padded[:, None], 0)
+    call.out.copy_(total)
