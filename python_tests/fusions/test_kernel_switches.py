@@ -38,8 +38,8 @@ SWEEP = *range(1, 70), *(edge + step for edge in EDGES for step in (-1, 0, 1))
 
 
 @pytest.fixture(scope="module")
-def built(tmp_path_factory):
-    return Census(tmp_path_factory.mktemp("census"))
+def built():
+    return Census()
 
 
 @pytest.fixture

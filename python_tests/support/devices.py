@@ -4,13 +4,13 @@ On the CPU, csrc is compiled for waves of 32 and of 64 lanes, and Triton is inte
 """
 
 import functools
-import subprocess
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 import torch
 
+from emulation.compiling import compile_library
 from mlafuse.runtime import backends, registry
 from mlafuse.runtime.library import Library
 from mlafuse.settings import Backend
@@ -19,26 +19,15 @@ ROOT = Path(__file__).parents[2]
 ON_GPU = {"gpu": Backend.NATIVE, "gpu-triton": Backend.TRITON}
 
 
-def _emulation(folders, *options):
-    library = folders.mktemp("emulation") / "libmlafuse_cpu.so"
-    flags = (
-        "-O1 -std=c++17 -shared -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
-    )
-    include, units = Path(__file__).parent / "emulation", sorted(ROOT.glob("csrc/*/*.cu"))
-    command = ["c++", *flags.split(), *options, f"-I{include}", "-xc++", *units, "-o", library]
-    subprocess.run(command, check=True)
-    return Library(library)
+@pytest.fixture(scope="session")
+def emulated():
+    return Library(compile_library("emulated", "-O1"))
 
 
 @pytest.fixture(scope="session")
-def emulated(tmp_path_factory):
-    return _emulation(tmp_path_factory)
-
-
-@pytest.fixture(scope="session")
-def wave64(tmp_path_factory):
+def wave64():
     """As on AMD's data-centre GPUs: two warps to a wave, and no matrix instruction."""
-    return _emulation(tmp_path_factory, "-DEMULATED_WAVE=64")
+    return Library(compile_library("wave64", "-O1", "-DEMULATED_WAVE=64"))
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,10 @@ The choice of kernel is the host code's, so it is the one that a GPU would get, 
 import ctypes
 import re
 import subprocess
-from pathlib import Path
 
+from emulation.compiling import compile_library
 from mlafuse.runtime.library import Library
 
-HERE = Path(__file__).parent
 ENTRY = "emulation_take_launched"
 
 
@@ -22,13 +21,9 @@ def _symbols(path):
 
 
 class Census(Library):
-    def __init__(self, folder):
-        path, units = folder / "libmlafuse_census.so", sorted(HERE.parents[2].glob("csrc/*/*.cu"))
+    def __init__(self):
         # Unoptimised, so that no two kernels are merged.
-        flags = "-O0 -std=c++17 -shared -fPIC -fvisibility=hidden -DEMULATED_CENSUS"
-        subprocess.run(
-            ["c++", *flags.split(), f"-I{HERE}", "-xc++", *units, "-o", path], check=True
-        )
+        path = compile_library("census", "-O0", "-DEMULATED_CENSUS")
         super().__init__(path)
         self._take = getattr(ctypes.CDLL(str(path)), ENTRY)
         self._take.restype = ctypes.c_void_p

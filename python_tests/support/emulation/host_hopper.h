@@ -69,9 +69,7 @@ struct Mbarrier {
   void arrive_expect_tx(uint32_t extra_bytes) { --missing, complete_tx(-int(extra_bytes)); }
 
   void wait(uint32_t parity) {
-    while (phase == parity) {
-      swapcontext(&emulation::threads[emulation::thread], &emulation::scheduler);
-    }
+    while (phase == parity) emulation::yield();
     emulation::land(emulation::fetched[index]);
     ++emulation::progress;
   }

@@ -44,11 +44,24 @@ namespace emulation {
 
 constexpr int kMaxThreads = 4096, kMaxBlocks = 8, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
 inline uint32_t thread;  // that is running, counted over its cluster
-inline ucontext_t scheduler, threads[kMaxThreads];
 inline std::function<void()> body;
 inline uint64_t progress;
 inline bool finished[kMaxThreads];
 inline uint32_t shared_at[2][kMaxThreads];  // the generation in which a lane last showed a value
+
+// glibc's swapcontext makes a system call at every switch, so ucontext only starts a coroutine.
+using Context = void* [5];
+inline Context scheduler, threads[kMaxThreads];
+
+// The compiler takes no __builtin_longjmp in a function that has a __builtin_setjmp.
+[[noreturn, gnu::noinline]] inline void resume(Context to) { __builtin_longjmp(to, 1); }
+
+[[gnu::noinline]] inline void switch_context(Context from, Context to) {
+  if (!__builtin_setjmp(from)) resume(to);
+}
+
+// Lets the other threads run. A thread that waits must call this in a loop.
+inline void yield() { switch_context(threads[thread], scheduler); }
 
 struct Barrier {
   uint32_t participants, arrived, generation;
@@ -58,7 +71,7 @@ struct Barrier {
     ++progress, ++arrived;
     while (generation == mine) {
       if (arrived == participants) arrived = 0, ++generation;
-      else swapcontext(&threads[thread], &scheduler);
+      else yield();
     }
   }
 };
@@ -97,24 +110,31 @@ const char* record_launch(Kernel* kernel) {
 
 inline uint32_t rank() { return thread / blockDim.x; }
 
+// Makes the coroutine of `thread`, which then runs one kernel after another.
+[[gnu::noinline]] inline void create_thread() {
+  // The extra cache line keeps the tops of the stacks in different cache sets.
+  static char stacks[kMaxThreads][kStackBytes + 64];
+  static ucontext_t start;
+  getcontext(&start);
+  start.uc_stack = {stacks[thread], 0, kStackBytes};
+  makecontext(&start, [] { while (true) yield(), body(), finish(); }, 0);
+  if (!__builtin_setjmp(scheduler)) setcontext(&start);
+}
+
 // Runs `count` blocks side by side. False when some thread waits for one that will never come.
 inline bool run_blocks(uint32_t first, uint32_t count = 1) {
-  static char stacks[kMaxThreads * kStackBytes];
   for (Barrier& block : blocks) block = {blockDim.x, 0, 0};
   for (Barrier& wave : waves) wave = {0, 0, wave.generation + 2};
-  for (uint32_t i = 0; i < count * blockDim.x; ++i) {
-    getcontext(&threads[i]);
-    threads[i].uc_stack = {&stacks[i * kStackBytes], 0, kStackBytes};
-    threads[i].uc_link = &scheduler;
-    finished[i] = false, ++waves[i / kWave].participants;
-    makecontext(&threads[i], [] { body(), finish(); }, 0);
+  for (thread = 0; thread < count * blockDim.x; ++thread) {
+    if (!finished[thread]) create_thread();  // It has never run, or was left in a deadlock.
+    finished[thread] = false, ++waves[thread / kWave].participants;
   }
   for (bool running = true; running;) {
     const uint64_t before = progress;
     running = false;
     for (thread = 0; thread < count * blockDim.x; ++thread) {
       threadIdx.x = thread % blockDim.x, blockIdx.x = first + rank();
-      if (!finished[thread]) swapcontext(&scheduler, &threads[thread]);
+      if (!finished[thread]) switch_context(scheduler, threads[thread]);
       running |= !finished[thread];
     }
     if (running && progress == before) return false;
