@@ -35,7 +35,7 @@ def shell(command, folder, **environment):
     return done.stdout
 
 
-@pytest.mark.parametrize("line", [each for each in LINES if each.startswith("mlafuse explain")])
+@pytest.mark.parametrize("line", [line for line in LINES if line.startswith("mlafuse explain")])
 def test_explain(line, tmp_path):
     cache_as(HUB_ID, tmp_path, model(fp8()))
     output = shell(line.replace("MODEL", HUB_ID), tmp_path, HF_HUB_CACHE=str(tmp_path))
@@ -43,12 +43,12 @@ def test_explain(line, tmp_path):
 
 
 def test_check(tmp_path):
-    [line] = {each.split("#")[0].strip() for each in LINES if each.startswith("mlafuse check")}
+    [line] = {line.split("#")[0].strip() for line in LINES if line.startswith("mlafuse check")}
     assert "fused" in shell(line, tmp_path)
 
 
 @pytest.mark.parametrize(
-    "line", [each for each in LINES if each.startswith(("mlafuse bench", "python benchmarks/"))]
+    "line", [line for line in LINES if line.startswith(("mlafuse bench", "python benchmarks/"))]
 )
 def test_a_command_for_the_gpu_has_the_flags_shown(line):
     command = line.split("#")[0].split()
@@ -56,11 +56,11 @@ def test_a_command_for_the_gpu_has_the_flags_shown(line):
     assert all(flag in usage for flag in ["usage", *(it for it in command if it.startswith("--"))])
 
 
-@pytest.mark.parametrize("code", [each for each in blocks("python") if each.startswith("import")])
+@pytest.mark.parametrize("code", [code for code in blocks("python") if code.startswith("import")])
 def test_python(code):
     names = {}
     exec(code, names)
-    assert any(hasattr(each, "shape") for each in names.values())
+    assert any(hasattr(value, "shape") for value in names.values())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

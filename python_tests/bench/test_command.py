@@ -24,8 +24,8 @@ SHAPE = MlaShape(2, 128, 512, 128, 64, 128)
 def times(ours, **peers):
     given = {"mlafuse": ours} | peers
     return {
-        name: {"median": each, "spread": 0.1} if each else {"missing": "it has no such kernel"}
-        for name, each in given.items()
+        name: {"median": median, "spread": 0.1} if median else {"missing": "it has no such kernel"}
+        for name, median in given.items()
     }
 
 
@@ -66,7 +66,7 @@ def test_the_chart_names_each_op_and_contender(tmp_path):
     ],
 )
 def test_bad_input_is_refused(flags, message, tmp_path, capsys):
-    flags = [each if isinstance(each, str) else str(write(tmp_path, each)) for each in flags]
+    flags = [flag if isinstance(flag, str) else str(write(tmp_path, flag)) for flag in flags]
     assert main(["bench", *flags]) == 2
     assert message in capsys.readouterr().err
 

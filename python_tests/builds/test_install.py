@@ -19,13 +19,13 @@ FIND = """
 import json, sys
 from importlib.metadata import distributions, entry_points
 [plugin] = entry_points(group=sys.argv[1], name="mlafuse")
-own = sorted({each.name for each in distributions(path=[sys.argv[2]])} - {"pip", "setuptools"})
+own = sorted({found.name for found in distributions(path=[sys.argv[2]])} - {"pip", "setuptools"})
 print(json.dumps([sys.modules[plugin.load().__module__].__file__, own]))
 """
 
 
 def run(*command, cwd=None, check=True, **variables):
-    inherited = {name: each for name, each in os.environ.items() if name != "PYTHONPATH"}
+    inherited = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     done = subprocess.run(command, cwd=cwd, env=inherited | variables, **pipes)
     assert (done.returncode == 0) == check, done.stdout[-4000:]
@@ -65,9 +65,9 @@ def venv(tmp_path):
     """An environment that has all of this one's packages but mlafuse."""
     run(sys.executable, "-m", "venv", tmp_path / "venv")
     (tmp_path / "host").mkdir()
-    for each in Path(sysconfig.get_path("purelib")).iterdir():
-        if "mlafuse" not in each.name:
-            (tmp_path / "host" / each.name).symlink_to(each)
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if "mlafuse" not in entry.name:
+            (tmp_path / "host" / entry.name).symlink_to(entry)
     [packages] = tmp_path.glob("venv/lib/*/site-packages")
     (packages / "host.pth").write_text(str(tmp_path / "host"))
     return tmp_path / "venv/bin", packages

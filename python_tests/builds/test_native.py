@@ -80,7 +80,7 @@ def test_hip_kernels_use_no_scratch_and_move_16_bytes(rocm, hip_library, archite
     )
     for field, wanted in (fields | {"wavefront_size": wave}).items():
         values = map(int, re.findall(rf"\.{field}: +(\d+)", notes))
-        wrong = [name for name, each in zip(kernels, values, strict=True) if each != wanted]
+        wrong = [name for name, value in zip(kernels, values, strict=True) if value != wanted]
         assert not wrong, field
     for name in kernels:
         body = listing.partition(f"<{name}>:")[2].partition("\n\n")[0]
@@ -91,7 +91,9 @@ def test_hip_kernels_use_no_scratch_and_move_16_bytes(rocm, hip_library, archite
 def test_the_installed_cuda_library_holds_what_it_names():
     require("The CUDA library", lambda: "cuda" in library.PATH.name and library.PATH.exists())
     tool = Path(require("Triton", lambda: __import__("triton")).__path__[0], CUOBJDUMP)
-    held = {f"sm{each}" for each in re.findall(r"\.sm_(\d+)\.", run(tool, "-lelf", library.PATH))}
+    held = {
+        f"sm{number}" for number in re.findall(r"\.sm_(\d+)\.", run(tool, "-lelf", library.PATH))
+    }
     assert held >= library.installed().architectures
     if os.environ.get("CI"):
         assert library.installed().architectures >= NVIDIA

@@ -71,7 +71,7 @@ def assert_lean(kernel):
 @pytest.mark.parametrize("architecture", TARGETS)
 def test_every_kernel_compiles(architecture):
     kernels = compiled_for(architecture)
-    assert {each.name for each in kernels} == {
+    assert {kernel.name for kernel in kernels} == {
         f"{trial.op.entry}_kernel"
         for trial in trials.every_kernel(GPUS[architecture], Backend.TRITON)
     }
@@ -90,7 +90,7 @@ def _compile_some(architecture):
     kernels = compiled_for(architecture, r"swap_ab|nvfp4|gather|concat|rope.*fp8\)|indexer")
     for kernel in kernels:
         assert_lean(kernel)
-    return len({each.name for each in kernels})
+    return len({kernel.name for kernel in kernels})
 
 
 @IN_SGLANGS
@@ -154,7 +154,7 @@ def _launch_twice():
             ]:
                 keys = ops.concat_k(nope, rope)
                 views = [
-                    each for t in (nope, rope, keys) for each in (t.data_ptr(), *t.stride()[:2])
+                    word for t in (nope, rope, keys) for word in (t.data_ptr(), *t.stride()[:2])
                 ]
                 wanted.append([3, *views, 3, 2, 16, 16])
     return seen, wanted

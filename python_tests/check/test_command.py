@@ -66,9 +66,9 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):
     every = [
-        each
-        for each in trials.every_kernel(GPUS["gfx942"], Backend.NATIVE)
-        if "gather" in str(each)
+        trial
+        for trial in trials.every_kernel(GPUS["gfx942"], Backend.NATIVE)
+        if "gather" in str(trial)
     ]
     with (
         distorted(Library, "gather_kv", lambda call: None),

@@ -18,8 +18,10 @@ def ones(*size, dtype=torch.bfloat16, device="cpu"):
 
 
 def refused(op, arguments, message):
-    tensors = [each for each in arguments.values() if torch.is_tensor(each) and not each.is_meta]
-    before = [each.clone() for each in tensors]
+    tensors = [
+        value for value in arguments.values() if torch.is_tensor(value) and not value.is_meta
+    ]
+    before = [tensor.clone() for tensor in tensors]
     with pytest.raises(ValueError, match=message):
         op(**arguments)
     assert all(torch.equal(a.float(), b.float()) for a, b in zip(tensors, before, strict=True))
@@ -166,9 +168,9 @@ def every_argument(name):
     rope = rope_arguments() | outputs | scales | {"decode_query": ones(1, 4, 576, dtype=FP8)}
     if name == "decode_prologue":
         rest = {
-            each: rope[each] for each in rope.keys() - {"query", "latent", "rope", "weight", "eps"}
+            key: rope[key] for key in rope.keys() - {"query", "latent", "rope", "weight", "eps"}
         }
-        rows = {each: ones(2, 256) for each in ("x", "residual", "normed_out")}
+        rows = {key: ones(2, 256) for key in ("x", "residual", "normed_out")}
         weights = layers.layer(layers.Widths(256, 128, 128), 4, ("fp8-group128",) * 2, "cpu")
         return rest | rows | weights | {"q_latent_out": ones(2, 128)}
     return {
@@ -176,8 +178,8 @@ def every_argument(name):
         "store_kv": store_arguments() | {"scale": scales["scale"]},
         "rope_store": rope,
         "indexer": {
-            **{each: rope[each] for each in ("eps", "positions", "cos_sin", "slots")},
-            **{each: ones(128, dtype=floats) for each in ("norm_weight", "norm_bias")},
+            **{key: rope[key] for key in ("eps", "positions", "cos_sin", "slots")},
+            **{key: ones(128, dtype=floats) for key in ("norm_weight", "norm_bias")},
             "query": ones(2, 4, 128),
             "key": ones(2, 128),
             "weights": ones(2, 4),
@@ -199,7 +201,7 @@ def parameters_of(name):
     return inspect.signature(getattr(ops, name)).parameters
 
 
-PARAMETERS = [(name, each) for name in ops.__all__ for each in parameters_of(name)]
+PARAMETERS = [(name, parameter) for name in ops.__all__ for parameter in parameters_of(name)]
 NORMS = "input_norm", "q_norm", "kv_norm"
 
 
@@ -213,7 +215,7 @@ def test_an_argument_of_another_type_is_named(name, parameter, wrong):
 
 @pytest.mark.parametrize(
     ("name", "parameter"),
-    [each for each in PARAMETERS if "None" not in str(parameters_of(each[0])[each[1]].annotation)],
+    [pair for pair in PARAMETERS if "None" not in str(parameters_of(pair[0])[pair[1]].annotation)],
 )
 def test_so_is_none_where_it_is_no_choice(name, parameter):
     refused(getattr(ops, name), every_argument(name) | {parameter: None}, f"^{parameter}: ")
@@ -248,7 +250,7 @@ def test_the_indexers_softmax_scale_is_finite():
     refused(ops.indexer, given, "^softmax_scale: expected a number that is finite")
 
 
-SCALES = [each for each in PARAMETERS if each[1] in ("scale", "query_scale")]
+SCALES = [pair for pair in PARAMETERS if pair[1] in ("scale", "query_scale")]
 
 
 @pytest.mark.parametrize(("name", "parameter"), SCALES)

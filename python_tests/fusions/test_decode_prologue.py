@@ -66,12 +66,12 @@ def outputs(given):
 def run(given, decodes=None, op=ops.decode_prologue):
     whole, tokens = outputs(given), len(given["x"])
     sizes = {"cache": None, "decode_query": tokens if decodes is None else decodes}
-    got = {name: each[: sizes.get(name, tokens)] for name, each in whole.items()}
+    got = {name: output[: sizes.get(name, tokens)] for name, output in whole.items()}
     if given["residual"] is not None:
         got["residual"] = given["residual"].clone()
     op(**given | got)
-    for name, each in whole.items():
-        assert not each[len(got[name]) :].view(torch.uint8).any(), name
+    for name, output in whole.items():
+        assert not output[len(got[name]) :].view(torch.uint8).any(), name
     return got
 
 
@@ -263,7 +263,7 @@ def test_graphs_on_two_streams_give_the_same_bytes_every_time(device, tokens):
         given = inputs(device, DEEPSEEK, heads, tokens=tokens)
         want, weight = run(given), given["a_proj"][0].view(torch.uint8)
         source, graph = weight.clone(), torch.cuda.CUDAGraph()
-        got = {name: torch.zeros_like(each) for name, each in want.items()}
+        got = {name: torch.zeros_like(output) for name, output in want.items()}
         with torch.cuda.graph(graph):
             got["residual"].copy_(given["residual"])
             torch.bitwise_or(source, 0, out=weight)
@@ -344,12 +344,15 @@ def _part(name, index, change):
 )
 def test_bad_input_is_named_before_anything_is_written(device, spoil, message):
     given = inputs(device)
-    written, before = {name: each[:3] for name, each in outputs(given).items()}, given["residual"]
+    written, before = (
+        {name: output[:3] for name, output in outputs(given).items()},
+        given["residual"],
+    )
     given["residual"] = before.clone()
     with pytest.raises(InputError, match=message):
         ops.decode_prologue(**given | written | spoil(given))
     assert_same_bytes(given["residual"], before)
-    assert not any(each.view(torch.uint8).any() for each in written.values())
+    assert not any(output.view(torch.uint8).any() for output in written.values())
 
 
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)

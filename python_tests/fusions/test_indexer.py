@@ -151,7 +151,7 @@ def test_no_cache_and_no_tokens(device, by_reference):
     got = ops.indexer(**given)
     with by_reference():
         assert_same_bytes(got[0], ops.indexer(**given)[0])
-    assert [each.shape for each in ops.indexer(**arguments(device, 0))] == [(0, 5, 128), (0, 5)]
+    assert [output.shape for output in ops.indexer(**arguments(device, 0))] == [(0, 5, 128), (0, 5)]
 
 
 @pytest.mark.gpu

@@ -79,14 +79,14 @@ def step(census, widths, weights, tokens, fp8_query=True, by_column=False, weigh
         ops.decode_prologue(
             blank(tokens, widths.hidden), positions=index, **weights | store | decode
         )
-        return {(0, each) for each in census.launched()}
+        return {(0, kernel) for kernel in census.launched()}
     inputs = blank(tokens, heads, widths.nope + 64), *keys, *weights["kv_norm"]
     for options in {}, decode:
         ops.rope_store(*inputs, positions=index, cos_sin=weights["cos_sin"], **store | options)
-    kernels = {(0, each) for each in census.launched()}
+    kernels = {(0, kernel) for kernel in census.launched()}
     for width in widths.hidden, widths.q_latent:
         ops.norm_quant(blank(tokens, width), blank(width, dtype=weight_dtype), 1e-6, FORM)
-        kernels |= {(width, each) for each in census.launched()}
+        kernels |= {(width, kernel) for kernel in census.launched()}
     return kernels
 
 
@@ -101,20 +101,20 @@ def launched_by(census, trial):
 @pytest.mark.parametrize("widths", [layers.DEEPSEEK, layers.GLM_5])
 def test_the_batches_reach_every_kernel_and_none_can_be_spared(census, widths):
     weights, kernels = layers.layer(widths, 64, (str(FORM),) * 2, CPU), {}
-    for tokens in sorted({*BATCHES, *(each for each in SWEEP if each < 10_000)}):
+    for tokens in sorted({*BATCHES, *(size for size in SWEEP if size < 10_000)}):
         kernels[tokens] = step(census, widths, weights, tokens)
         kernels[tokens].add((tokens <= MAX_TOKENS, FORM.for_tokens(tokens)))
 
     def reached(batches):
-        return set().union(*(kernels[each] for each in batches))
+        return set().union(*(kernels[batch] for batch in batches))
 
     assert sorted(set(BATCHES)) == list(BATCHES)
     assert reached(BATCHES) == reached(kernels)
     # Each batch runs something of its own, and no other size runs that for two of them.
-    own = [reached([each]) - reached({*BATCHES} - {each}) for each in BATCHES]
+    own = [reached([batch]) - reached({*BATCHES} - {batch}) for batch in BATCHES]
     assert all(own)
     for first, second in itertools.combinations(own, 2):
-        assert not [each for each in kernels if first | second <= kernels[each]]
+        assert not [batch for batch in kernels if first | second <= kernels[batch]]
 
 
 def start_up_trials(widths, heads):
@@ -124,7 +124,7 @@ def start_up_trials(widths, heads):
     layer = Layer(0, widths.hidden, "bfloat16", (projection,), mla)
     plan = decide([layer], GPUS["sm90"], Launch("vllm", specs(*Fusion)), Settings(), Kernels())
     fusions = plan.layers[0].fusions
-    everything = {name: replace(each, enabled=True) for name, each in fusions.items()}
+    everything = {name: replace(decision, enabled=True) for name, decision in fusions.items()}
     everything[Fusion.INDEXER] = Decision(False, "the layer has none")
     return trials.of_plan(replace(plan, layers=(replace(plan.layers[0], fusions=everything),)))
 
@@ -135,14 +135,14 @@ def start_up_trials(widths, heads):
 def test_the_start_up_trials_reach_every_kernel_that_serving_can(census, widths, heads):
     weights = layers.layer(widths, heads, (str(FORM),) * 2, CPU)
     calls = itertools.product(SWEEP, (False, True), (False, True), (BF16, torch.float32))
-    served = {kernel for each in calls for _, kernel in step(census, widths, weights, *each)}
-    tried = set().union(*(launched_by(census, each) for each in start_up_trials(widths, heads)))
+    served = {kernel for call in calls for _, kernel in step(census, widths, weights, *call)}
+    tried = set().union(*(launched_by(census, trial) for trial in start_up_trials(widths, heads)))
     assert served - tried == set()
 
 
 def test_check_runs_every_kernel_in_the_library(census):
     tried = set().union(
-        *(launched_by(census, each) for each in trials.every_kernel(GPUS["sm90"], Backend.NATIVE))
+        *(launched_by(census, trial) for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE))
     )
     # Only gfx942's own FP8 reaches these.
     fnuz = {f"gather_kv_kernel<{dtype}, true>" for dtype in ("Bf16", "Fp16")}
@@ -160,48 +160,48 @@ def calls_of(name):
 
 def trial_of(name):
     return next(
-        each
-        for each in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)
-        if str(each).startswith(name)
+        trial
+        for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)
+        if str(trial).startswith(name)
     )
 
 
 @pytest.mark.parametrize("name", ["rope_store", "indexer"])
 def test_both_tables_meet_both_styles_of_rope(census, name):
-    rotaries = [each.rotary for each in calls_of(name)]
-    assert {each.table.dtype for each in rotaries} == {BF16, torch.float32}
-    assert {each.neox for each in rotaries} == {False, True}
+    rotaries = [call.rotary for call in calls_of(name)]
+    assert {rotary.table.dtype for rotary in rotaries} == {BF16, torch.float32}
+    assert {rotary.neox for rotary in rotaries} == {False, True}
 
 
 def test_each_batch_of_the_projections_meets_each_entry_layout_and_table(census):
     calls = calls_of("decode_prologue")
-    for tokens in (each for each in BATCHES if each <= MAX_TOKENS):
-        own = [each for each in calls if len(each.x) == tokens]
-        assert {each.a.norm_weight is None for each in own} == {False, True}
-        assert {each.rest.decode.w_uk.stride(2) == 1 for each in own} == {False, True}
-        assert {each.rest.rotary.table.dtype for each in own} == {BF16, torch.float32}
-    assert {each.rest.decode.out.dtype for each in calls} == {BF16, FP8}
+    for tokens in (batch for batch in BATCHES if batch <= MAX_TOKENS):
+        own = [call for call in calls if len(call.x) == tokens]
+        assert {call.a.norm_weight is None for call in own} == {False, True}
+        assert {call.rest.decode.w_uk.stride(2) == 1 for call in own} == {False, True}
+        assert {call.rest.rotary.table.dtype for call in own} == {BF16, torch.float32}
+    assert {call.rest.decode.out.dtype for call in calls} == {BF16, FP8}
 
 
 def test_each_back_end_both_multiplies_by_w_uk_and_leaves_it_to_a_gemm(census):
     native, triton = (Target(backend, has_mma=True) for backend in (Backend.NATIVE, Backend.TRITON))
     calls = calls_of("rope_store")
-    decodes = [each.decode for each in calls if each.decode]
+    decodes = [call.decode for call in calls if call.decode]
     sizes = [
         (len(out) * len(w_uk), w_uk.shape[1], scale is not None) for w_uk, out, scale in decodes
     ]
-    assert {(absorbs(native, *each), each[2]) for each in sizes} == {
+    assert {(absorbs(native, *size), size[2]) for size in sizes} == {
         (True, True),
         (True, False),
         (False, False),
     }
-    assert len({(absorbs(triton, *each), each[2]) for each in sizes}) == 4
+    assert len({(absorbs(triton, *size), size[2]) for size in sizes}) == 4
 
 
 def test_the_gather_passes_the_rows_that_its_grid_takes_at_once(census):
     """That switch is on the device. A block has eight warps, and there are 528."""
     calls = calls_of("gather_kv")
-    sizes = [(int(each.starts[-1]), each.cache[..., 0].numel()) for each in calls]
+    sizes = [(int(call.starts[-1]), call.cache[..., 0].numel()) for call in calls]
     assert len({(live > 8 * 528, live >= slots) for live, slots in sizes}) == 4
 
 

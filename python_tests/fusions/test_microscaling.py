@@ -74,7 +74,7 @@ def test_shapes(name, values, scales, dtype):
     got = ops.norm_quant(x, x[0], 0.0, name, fp8_dtype=torch.float8_e4m3fnuz)
     assert (got[0].shape, got[1].shape, got[1].dtype) == (values, scales, dtype)
     assert got[0].dtype == (torch.uint8 if "fp4" in name else torch.float8_e4m3fn)
-    assert [len(each) for each in ops.norm_quant(x[:0], x[0], 0.0, name)] == [0, 0]
+    assert [len(output) for output in ops.norm_quant(x[:0], x[0], 0.0, name)] == [0, 0]
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])

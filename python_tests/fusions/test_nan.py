@@ -61,8 +61,8 @@ def test_a_nan_in_the_weight_reaches_every_row(device, by_reference, name):
     results = [ops.norm_quant(x, weight, 1e-6, name, **options)]
     with by_reference():
         results += [ops.norm_quant(x, weight, 1e-6, name, **options)]
-    for each in results:
-        assert torch.equal(nans_of(name, *each), around_column(name).expand(2, -1))
+    for result in results:
+        assert torch.equal(nans_of(name, *result), around_column(name).expand(2, -1))
 
 
 @pytest.mark.parametrize(("name", "code"), [("mxfp8", 0xFF), ("mxfp4", 0xFF), ("nvfp4", 0x7F)])
@@ -107,7 +107,7 @@ def test_the_indexer_keeps_nan(device, by_reference):
             fp8_dtype=FP8,
         )
         keys, scales = index_keys(cache.cpu())
-        return [each.cpu().float() for each in (outputs[0], keys.view(FP8), outputs[1], scales)]
+        return [tensor.cpu().float() for tensor in (outputs[0], keys.view(FP8), outputs[1], scales)]
 
     got = prepared()
     with by_reference():
@@ -115,4 +115,4 @@ def test_the_indexer_keeps_nan(device, by_reference):
     for values in *got[:2], *want[:2]:
         assert values[1].isnan().all() and not values[0].isnan().any()
     assert max(map(relative_error, got[2:], want[2:])) < 1e-6
-    assert all(each.isfinite().all() for each in got[2:])
+    assert all(tensor.isfinite().all() for tensor in got[2:])

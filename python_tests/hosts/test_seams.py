@@ -111,7 +111,7 @@ def test_a_new_override_is_a_change(tmp_path):
 def test_a_seam_must_be_one_releases_as_a_whole(tmp_path):
     mixed = SOURCE.replace("1e-6", "1e-5")
     releases = {"1": SOURCE, "2": mixed.replace("16", "32")}
-    assert [differing(tmp_path, releases, each) for each in releases.values()] == [{}, {}]
+    assert [differing(tmp_path, releases, release) for release in releases.values()] == [{}, {}]
     assert list(differing(tmp_path, releases, mixed)) == ["rope_store"]
     assert list(differing(tmp_path, releases, SOURCE, not_in=("1",))) == ["rope_store"]
 

@@ -32,8 +32,8 @@ def test_fp8_on_a100_keeps_16_bit_input(quantization, host):
     for projection in (layer.layer.inputs[0], layer.layer.mla.q_b_proj):
         assert projection.gemm.startswith(("Marlin", "Humming"))
         assert projection.accepts is None
-    assert not any(each.emits for each in layer.fusions.values())
-    assert not any(each.enabled for each in plan.patterns.values())
+    assert not any(decision.emits for decision in layer.fusions.values())
+    assert not any(decision.enabled for decision in plan.patterns.values())
 
 
 def test_an_fp8_cache_on_a100_is_not_written():
@@ -45,8 +45,8 @@ def test_an_fp8_cache_on_a100_is_not_written():
 def test_capabilities_80_and_89_differ_only_where_fp8_is_needed():
     ampere, ada = (explained(model(compressed("token")), gpu).plan for gpu in ("sm80", "sm89"))
     fusions = [plan.layers[0].fusions for plan in (ampere, ada)]
-    assert [each[Fusion.INPUT_NORM_QUANT].enabled for each in fusions] == [False, True]
-    assert [each[Fusion.ROPE_STORE].enabled for each in fusions] == [True, True]
+    assert [decisions[Fusion.INPUT_NORM_QUANT].enabled for decisions in fusions] == [False, True]
+    assert [decisions[Fusion.ROPE_STORE].enabled for decisions in fusions] == [True, True]
     assert (ampere.moe.selected, ada.moe.selected) == ("marlin", "triton")
 
 

@@ -68,7 +68,7 @@ def test_aiter_s_block_gemm_gets_no_quantised_input_in_vllm():
 @each_format
 def test_ignoring_layer_3_leaves_layers_4_and_30_quantised(ignoring):
     found = quants(model(ignoring(names(3, *A_PARTS)), num_hidden_layers=40))
-    assert [index for index, each in enumerate(found) if each == "none"] == [3]
+    assert [index for index, quant in enumerate(found) if quant == "none"] == [3]
 
 
 @each_format
@@ -77,7 +77,7 @@ def test_ignoring_layer_3_leaves_layers_4_and_30_quantised(ignoring):
 def test_ignoring_only_one_part_names_both(ignoring, part, host):
     with pytest.raises(InputError, match=r"config\.json.*layers\.3") as raised:
         explained(model(ignoring(names(3, part))), host=host)
-    assert all(f" {each} " in str(raised.value) for each in A_PARTS)
+    assert all(f" {part} " in str(raised.value) for part in A_PARTS)
 
 
 @each_format

@@ -50,9 +50,9 @@ launches = st.fixed_dictionaries(
 
 
 def check(plan):
-    assert all(each.reason for each in plan.patterns.values())
-    for each in plan.layers:
-        layer, verdicts = each.layer, each.fusions
+    assert all(decision.reason for decision in plan.patterns.values())
+    for planned in plan.layers:
+        layer, verdicts = planned.layer, planned.fusions
         absent = set() if plan.launch.host == "sglang" else {Fusion.STORE_KV, Fusion.GATHER_KV}
         assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())

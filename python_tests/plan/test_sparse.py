@@ -18,7 +18,7 @@ def sparse(quantization=None, **changes):
 
 
 def verdicts(config, *args, **options):
-    return [each.fusions for each in explained(config, *args, **options).plan.layers]
+    return [planned.fusions for planned in explained(config, *args, **options).plan.layers]
 
 
 def fused(fusions):
@@ -36,7 +36,9 @@ def test_on_hopper_all_is_fused_but_the_first_input_norm(cache):
 
 def test_an_unquantised_indexer_gets_a_copy_of_the_q_norm():
     layers = verdicts(sparse(fp8(ignored_layers=names(1, "indexer.wq_b"))))
-    copies = ["wq_b gets a 16-bit copy" in each[Fusion.Q_NORM_QUANT].reason for each in layers]
+    copies = [
+        "wq_b gets a 16-bit copy" in fusions[Fusion.Q_NORM_QUANT].reason for fusions in layers
+    ]
     assert copies == [False, True, False, False, False, False]
 
 
@@ -51,8 +53,8 @@ def test_an_unquantised_indexer_gets_a_copy_of_the_q_norm():
 )
 def test_layers_that_reuse_a_selection_fuse_the_rest(changes, selecting):
     layers = verdicts(sparse(**changes))
-    assert [i for i, each in enumerate(layers) if each[Fusion.INDEXER].enabled] == selecting
-    assert all(each[Fusion.ROPE_STORE].enabled for each in layers)
+    assert [i for i, fusions in enumerate(layers) if fusions[Fusion.INDEXER].enabled] == selecting
+    assert all(fusions[Fusion.ROPE_STORE].enabled for fusions in layers)
 
 
 def test_a_list_of_indexers_must_cover_every_layer():

@@ -110,7 +110,7 @@ def test_disabling_all_fuses_nothing_even_in_strict_mode(monkeypatch, caplog):
 
 def test_a_kinds_first_layer_gets_every_batch_and_the_rest_both_ways_through_their_weights():
     kinds = Kinds()
-    first, (small, large), other = (kinds.batches(each) for each in "aab")
+    first, (small, large), other = (kinds.batches(kind) for kind in "aab")
     assert first == other == BATCHES
     assert small <= MAX_TOKENS < large
 
@@ -134,4 +134,4 @@ def test_every_rank_stands_down_for_one(tmp_path):
         ranks = [pool.submit(run_in_subprocess, _one_rank, it, tmp_path / "s") for it in range(2)]
     expected = {"miss": ["concat_k"], "seam": ["decode_query"], "described": None}
     expected["failure"] = "on rank 1, division by zero"
-    assert [each.result() for each in ranks] == [expected] * 2
+    assert [future.result() for future in ranks] == [expected] * 2

@@ -57,10 +57,10 @@ def machine(device, gpu="sm90", **implementations):
             stack.enter_context(patch.object(library, "gpu_of", return_value=GPUS[gpu]))
             stack.enter_context(patch.object(library, "installed")).return_value = Kernels()
 
-        def prove(each=None, compiled=False, pooled=False, group=None, **settings):
+        def prove(described=None, compiled=False, pooled=False, group=None, **settings):
             launch = Launch("vllm", specs(*Fusion) if pooled else FUSIONS, compiled)
             return startup.fuse(
-                *([each or layer()], launch, NO_HOOKS),
+                *([described or layer()], launch, NO_HOOKS),
                 changed=(),
                 moe=None,
                 settings=Settings(**settings),
@@ -78,7 +78,7 @@ def prove(request):
     both = {}
     if request.param == "cpu":
         fixtures = {"native": "emulated", "triton": "interpreted"}
-        both = {name: request.getfixturevalue(each) for name, each in fixtures.items()}
+        both = {name: request.getfixturevalue(fixture) for name, fixture in fixtures.items()}
     with machine(torch.device("cpu" if both else "cuda:0"), **both) as run:
         yield run
 
@@ -94,7 +94,7 @@ def test_right_kernels_pass(prove, layout, rope):
 def test_they_pass_in_the_formats_of_other_gpus(wave64, gpu):
     with machine(torch.device("cpu"), gpu, native=wave64) as prove:
         plan = prove(compiled=True, pooled=True, strict=True)
-        tried = {each.shapes[1].quant for each in backend._asked if "norm_quant" in str(each)}
+        tried = {trial.shapes[1].quant for trial in backend._asked if "norm_quant" in str(trial)}
     assert plan.backend == Backend.NATIVE
     assert {quant for quant in tried if quant.block_size} == GPUS[gpu].microscaling
 
@@ -145,7 +145,7 @@ def test_a_kernel_that_is_wrong_in_both_back_ends_costs_only_its_fusions(prove, 
     assert plan.enabled == EVERY_FUSION - FUSED_BY[op]
     for fusion in FUSED_BY[op] - {"decode_query"}:
         assert plan.layers[0].fusions[fusion].reason.count(f"the start-up check of {op}") == 2
-    assert [each.message.split(":")[0] for each in caplog.records] == [
+    assert [record.message.split(":")[0] for record in caplog.records] == [
         f"mlafuse drops the native kernels of {op}",
         f"mlafuse drops the triton kernels of {op}",
     ]
@@ -244,7 +244,7 @@ def test_one_ranks_miss_moves_every_rank(tmp_path, strict, outcome):
             pool.submit(run_in_subprocess, _one_rank, rank, tmp_path / "store", strict)
             for rank in range(2)
         ]
-    assert [each.result()[: len(outcome)] for each in ranks] == [outcome] * 2
+    assert [future.result()[: len(outcome)] for future in ranks] == [outcome] * 2
 
 
 def serve(device, fp8, layout):
@@ -295,7 +295,7 @@ def serve(device, fp8, layout):
 
 
 @pytest.mark.parametrize(
-    ("gpu", "layout"), [*(("sm90", each) for each in CacheLayout), ("gfx942", CacheLayout.FP8)]
+    ("gpu", "layout"), [*(("sm90", layout) for layout in CacheLayout), ("gfx942", CacheLayout.FP8)]
 )
 def test_triton_compiles_nothing_after_the_check(interpreted, gpu, layout):
     from interpreter import Interpreter

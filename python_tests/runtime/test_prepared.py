@@ -25,7 +25,7 @@ def step(device, seed, decodes=2, query_dtype=torch.float8_e4m3fn, nope=32):
     torch.manual_seed(seed)
     sizes = (3, 256), (3, 256), (256,), (3, 2, nope + 16), (8, 16), (2, nope, 64)
     x, residual, weight, query, table, w_uk = (
-        torch.randn(each).bfloat16().to(device) for each in sizes
+        torch.randn(size).bfloat16().to(device) for size in sizes
     )
     scale, query_scale = (torch.rand(1).to(device) for _ in "ab")
     slots, positions = (torch.randperm(8)[:3].to(device) for _ in "ab")
@@ -53,7 +53,7 @@ def step(device, seed, decodes=2, query_dtype=torch.float8_e4m3fn, nope=32):
 def test_new_tensors_get_their_own_results(request, device, query_dtype, nope, in_kernel):
     """A width of 24 makes `rope_store` run a GEMM first, which each call must repeat."""
     first = step(device, 0, 2, query_dtype, nope)
-    kept = [each.clone() for each in first]
+    kept = [tensor.clone() for tensor in first]
     with (
         patch.object(norm_quant, "check_norm_quant", side_effect=AssertionError),
         patch.object(rope_store, "check_rope_store", wraps=check_rope_store) as vetted,

@@ -22,7 +22,7 @@ def with_changed_method(root, symbol, statement):
         source, copy = source / part, copy / part
     found = tree = ast.parse(source.read_bytes())
     for part in name.split("."):
-        [found] = [each for each in found.body if getattr(each, "name", None) == part]
+        [found] = [node for node in found.body if getattr(node, "name", None) == part]
     found.body[:0] = ast.parse(statement).body
     copy.write_text(ast.unparse(tree))
     return {"PYTHONPATH": os.pathsep.join(filter(None, [str(root), os.getenv("PYTHONPATH")]))}

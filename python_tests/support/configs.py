@@ -118,7 +118,7 @@ def quark(kind, exclude=(), overrides=None):
         "quant_method": "quark",
         "global_quant_config": QUARK[kind],
         "exclude": list(exclude),
-        "layer_quant_config": {glob: QUARK[each] for glob, each in (overrides or {}).items()},
+        "layer_quant_config": {glob: QUARK[scheme] for glob, scheme in (overrides or {}).items()},
         "layer_type_quant_config": {},
         "export": {"kv_cache_group": [], "pack_method": "reorder"},
     }
@@ -126,7 +126,7 @@ def quark(kind, exclude=(), overrides=None):
 
 def modelopt(algorithm, ignore=(), layers=None, **more):
     """ModelOpt as config.json holds it."""
-    listed = {name: {"quant_algo": each} for name, each in (layers or {}).items()}
+    listed = {name: {"quant_algo": algorithm} for name, algorithm in (layers or {}).items()}
     config = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": list(ignore), **more}
     return config | ({"quantized_layers": listed} if layers else {})
 
@@ -165,7 +165,9 @@ def explained(config, gpu="H100", beside=None, given=None, **options):
 
 def quants(config, *args, **options):
     """The input_quant of each layer."""
-    return [each["input_quant"] for each in explained(config, *args, **options).as_json()["layers"]]
+    return [
+        layer["input_quant"] for layer in explained(config, *args, **options).as_json()["layers"]
+    ]
 
 
 def first(config, *args, **options):

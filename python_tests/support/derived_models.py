@@ -26,7 +26,7 @@ def in_kimis_wrapper(model):
     config |= {"text_config": text}
     config |= {"vision_config": vision | {"text_hidden_size": text["hidden_size"]}}
     tensors = load_file(model / "model.safetensors")
-    tensors = {f"language_model.{name}": each for name, each in tensors.items()}
+    tensors = {f"language_model.{name}": tensor for name, tensor in tensors.items()}
     folder = model.with_name(f"{model.name}-kimi")
     return _write(folder, "config.json", config, "model.safetensors", tensors)
 
@@ -40,8 +40,8 @@ def lora_of(model):
             rows, columns = weight.shape
             down = torch.randn(_RANK, columns, generator=generator) * columns**-0.5
             up = torch.randn(rows, _RANK, generator=generator) * 0.2
-            for part, each in ("A", down), ("B", up):
-                tensors[f"base_model.model.{module}.lora_{part}.weight"] = each.bfloat16()
+            for part, matrix in ("A", down), ("B", up):
+                tensors[f"base_model.model.{module}.lora_{part}.weight"] = matrix.bfloat16()
     config = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK, "target_modules": _ADAPTED}
     folder = model.with_name(f"{model.name}-lora")
     return _write(folder, "adapter_config.json", config, "adapter_model.safetensors", tensors)

@@ -60,11 +60,11 @@ def _reduce_by_halves(self, tensors):
     """For vectors. The interpreter's own loop takes one value at a time."""
     while (half := tensors[0].handle.data.size // 2) > 0:
         low, high = (
-            [self.to_tensor(each.handle.data[part], each.dtype) for each in tensors]
+            [self.to_tensor(tensor.handle.data[part], tensor.dtype) for tensor in tensors]
             for part in (slice(half), slice(half, None))
         )
         tensors = self.combine_fn(*low, *high)
-    return [self.to_tensor(each.handle.data[0], each.dtype) for each in tensors]
+    return [self.to_tensor(tensor.handle.data[0], tensor.dtype) for tensor in tensors]
 
 
 _REPAIRS = {

@@ -53,7 +53,11 @@ def traffic(count, longest, vocabulary):
 
 def sample(requests):
     """By index. They are spread over the whole run."""
-    return {i: each for i, each in enumerate(requests) if i % _SAMPLE == 0 and not each.cancelled}
+    return {
+        i: request
+        for i, request in enumerate(requests)
+        if i % _SAMPLE == 0 and not request.cancelled
+    }
 
 
 async def run(send, requests, clients, memory_log=None):
@@ -69,7 +73,7 @@ async def run(send, requests, clients, memory_log=None):
         results += await asyncio.gather(*map(client, requests[start : start + size]))
         if memory_log:
             await asyncio.sleep(1)
-            memory.append([int(each) >> 20 for each in memory_log.read_text().split()[-2:]])
+            memory.append([int(size) >> 20 for size in memory_log.read_text().split()[-2:]])
     return results, memory
 
 

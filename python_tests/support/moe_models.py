@@ -101,7 +101,7 @@ FORMATS = {
 
 def write_models(root):
     """Give `root` a config folder for each format, and one named bf16."""
-    quantisations = {name: {"quantization_config": each} for name, (each, _) in FORMATS.items()}
+    quantisations = {name: {"quantization_config": config} for name, (config, _) in FORMATS.items()}
     for name, quantisation in (quantisations | {"bf16": {}}).items():
         (root / name).mkdir()
         (root / name / "config.json").write_text(json.dumps(_MODEL | quantisation))

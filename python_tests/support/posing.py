@@ -228,9 +228,9 @@ def _forget_gpu():
 
     gc.unfreeze()
     cached = type(functools.cache(print))
-    for each in gc.get_objects():
-        if type(each) is cached and (each.__module__ or "").startswith("vllm."):
-            each.cache_clear()
+    for candidate in gc.get_objects():
+        if type(candidate) is cached and (candidate.__module__ or "").startswith("vllm."):
+            candidate.cache_clear()
     DeepGemmQuantScaleFMT._oracle_cache = None
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and "CUTLASS_BLOCK_FP8_SUPPORTED" in vars(module):

@@ -51,22 +51,22 @@ def log_probabilities(engine, cases=CASES, vocabulary=4096, evict=0):
                 engine.generate(input_ids=filler, sampling_params={"max_new_tokens": 1})
         sampling = {"temperature": 0, "max_new_tokens": _STEPS + 1, "ignore_eos": True}
         replies = engine.generate(
-            input_ids=[prefix + each for each in tokens(requests, own)],
-            sampling_params=[sampling | {"logit_bias": {str(each): 30}} for each in forced],
+            input_ids=[prefix + suffix for suffix in tokens(requests, own)],
+            sampling_params=[sampling | {"logit_bias": {str(token): 30}} for token in forced],
             return_logprob=True,
             logprob_start_len=shared + max(own - 256, 0),
             token_ids_logprob=[list(range(_PROBES))] * requests,
         )
-        assert [set(each["output_ids"]) for each in replies] == [{each} for each in forced]
-        found = [each["meta_info"] for each in replies]
+        assert [set(reply["output_ids"]) for reply in replies] == [{token} for token in forced]
+        found = [reply["meta_info"] for reply in replies]
         # With MTP, a cached token must be followed by the same one.
         # Under DP attention, only one rank has the prefix.
-        assert max(each["cached_tokens"] for each in found) >= shared - 1
+        assert max(info["cached_tokens"] for info in found) >= shared - 1
         if evict and shared:
-            assert max(each["cached_tokens_details"]["host"] for each in found) >= shared - 1
-        prefill = [entry[0] for each in found for entry in each["input_token_logprobs"][1:]]
+            assert max(info["cached_tokens_details"]["host"] for info in found) >= shared - 1
+        prefill = [entry[0] for info in found for entry in info["input_token_logprobs"][1:]]
         # The first output is still prefill's. Normalising over the probes takes the bias out.
-        steps = [step for each in found for step in each["output_token_ids_logprobs"][1:]]
+        steps = [step for info in found for step in info["output_token_ids_logprobs"][1:]]
         decode = torch.tensor([[entry[0] for entry in step] for step in steps]).log_softmax(1)
         results[case] = {"prefill": prefill, "decode": decode.flatten().tolist()}
     return results
@@ -141,7 +141,7 @@ def steer_drafts():
                 proposal.positions[:: tokens.shape[1]].tolist(), tokens.tolist(), strict=True
             )
             with open(os.environ["DRAFTS"], "a") as file:
-                file.writelines(json.dumps([at, *each]) + "\n" for at, each in steps)
+                file.writelines(json.dumps([at, *drafts]) + "\n" for at, drafts in steps)
             tokens[:, 1:3] = tokens[:, :1].clone()
         return proposal
 
@@ -158,7 +158,7 @@ def disagreement(left, right):
     """For each draft position, the share of steps at which two engines proposed other tokens."""
     steps = sorted(left.keys() & right.keys())
     assert len(steps) > 0.8 * len(left)
-    one, other = (torch.tensor([each[step] for step in steps]) for each in (left, right))
+    one, other = (torch.tensor([side[step] for step in steps]) for side in (left, right))
     return (one != other).float().mean(0).tolist()
 
 

@@ -40,7 +40,7 @@ def _rms_norm(module):
 
 
 def _rope(rotary):
-    return lambda positions, *parts: tuple(rotated(each, rotary, positions) for each in parts)
+    return lambda positions, *parts: tuple(rotated(part, rotary, positions) for part in parts)
 
 
 def _by_tile(x, floor=0.0, power_of_two=False):
@@ -52,7 +52,7 @@ def _by_tile(x, floor=0.0, power_of_two=False):
 
 
 def _scaled_rows(latent, rope, scale_ue8m0):
-    parts = [each.view(torch.uint8) for each in _by_tile(latent, power_of_two=scale_ue8m0)]
+    parts = [part.view(torch.uint8) for part in _by_tile(latent, power_of_two=scale_ue8m0)]
     return torch.cat(parts, -1), rope.contiguous().view(torch.uint8)
 
 
@@ -94,7 +94,7 @@ def stand_ins(decoder, absorb):
 
     def rope_and_cast(nope, q_rope, latent, k_rope, positions, *_):
         q_rope, k_rope = _rope(layer.rotary_emb)(positions, q_rope, k_rope)
-        return (each.to(FP8) for each in (torch.cat([nope, q_rope], -1), latent, k_rope))
+        return (part.to(FP8) for part in (torch.cat([nope, q_rope], -1), latent, k_rope))
 
     def rope_and_store(nope, q_rope, latent, k_rope, cache, slots, positions, *_, **given):
         q_rope, k_rope = _rope(layer.rotary_emb)(positions, q_rope, k_rope)
@@ -144,8 +144,8 @@ def stand_ins(decoder, absorb):
     for module in by_module.keys() & sys.modules.keys():
         for name, replacement in by_module[module].items():
             yield patch.object(sys.modules[module], name, replacement, create=True)
-    for each in decoder.input_layernorm, layer.q_a_layernorm, layer.kv_a_layernorm:
-        yield patch.object(each, "_forward_method", _rms_norm(each))
+    for layernorm in decoder.input_layernorm, layer.q_a_layernorm, layer.kv_a_layernorm:
+        yield patch.object(layernorm, "_forward_method", _rms_norm(layernorm))
     for owner in filter(None, (layer, indexer)):
         yield patch.object(owner.rotary_emb, "forward", _rope(owner.rotary_emb))
     if indexer:

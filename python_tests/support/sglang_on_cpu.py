@@ -32,13 +32,13 @@ def _join(outputs, tokens):
 
 def _ragged(q, k, v, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
     parts = _split(q, cu_seqlens_q), _split(k, cu_seqlens_k), _split(v, cu_seqlens_k)
-    return _join([_attend(*each, softmax_scale) for each in zip(*parts, strict=True)], len(q))
+    return _join([_attend(*request, softmax_scale) for request in zip(*parts, strict=True)], len(q))
 
 
 def _paged(q, qv, k_cache, v_cache, page_table, cache_seqlens, cu_seqlens_q, softmax_scale, **_):
     outputs, queries = [], _split(torch.cat([qv, q], -1), cu_seqlens_q)
     for query, pages, length in zip(queries, page_table, cache_seqlens, strict=True):
-        latent, rope = (each[pages].flatten(0, 1)[:length] for each in (v_cache, k_cache))
+        latent, rope = (cache[pages].flatten(0, 1)[:length] for cache in (v_cache, k_cache))
         outputs.append(_attend(query, torch.cat([latent, rope], -1), latent, softmax_scale))
     return _join(outputs, len(q))
 
@@ -51,8 +51,8 @@ def _quantise(x, size, **_):
 def _multiply(values, weight, scales, weight_scales, block, output_dtype):
     weight_scales = weight_scales.repeat_interleave(block[0], 0)[: len(weight)]
     x, weight = (
-        each.float() * factors.repeat_interleave(block[1], 1)
-        for each, factors in ((values, scales), (weight, weight_scales))
+        codes.float() * factors.repeat_interleave(block[1], 1)
+        for codes, factors in ((values, scales), (weight, weight_scales))
     )
     return (x @ weight.T).to(output_dtype)
 

@@ -38,21 +38,21 @@ def speculated(llm, longest=700, requests=192):
 
     generator, vocabulary = random.Random(0), llm.model_config.get_vocab_size()
     lengths = [longest, longest // 2, *(5 + i % 23 for i in range(requests))]
-    prompts = [generator.choices(range(vocabulary), k=each) for each in lengths]
+    prompts = [generator.choices(range(vocabulary), k=length) for length in lengths]
     options = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "detokenize": False}
     outputs = llm.generate(
-        [{"prompt_token_ids": each} for each in prompts],
+        [{"prompt_token_ids": prompt} for prompt in prompts],
         [SamplingParams(max_tokens=13 - i % 8, **options) for i in range(len(prompts))],
         use_tqdm=False,
     )
-    outputs = [each.outputs[0] for each in outputs]
-    whole = [[*prompt, *each.token_ids] for prompt, each in zip(prompts, outputs, strict=True)]
+    outputs = [request.outputs[0] for request in outputs]
+    whole = [[*prompt, *output.token_ids] for prompt, output in zip(prompts, outputs, strict=True)]
     prefill, verify = [], []
-    for prompt, each, scores in zip(prompts, outputs, prompt_scores(llm, whole), strict=True):
+    for prompt, output, scores in zip(prompts, outputs, prompt_scores(llm, whole), strict=True):
         prefill += scores[: len(prompt) - 1]
-        steps = zip(each.token_ids, each.logprobs, scores[len(prompt) - 1 :], strict=True)
+        steps = zip(output.token_ids, output.logprobs, scores[len(prompt) - 1 :], strict=True)
         verify += [abs(step[token].logprob - score) for token, step, score in steps][1:]
-    first = [list(each.token_ids[:3]) for each in outputs]
+    first = [list(output.token_ids[:3]) for output in outputs]
     return {"prefill": prefill, "verify": sum(verify) / len(verify), "first": first}
 
 

@@ -13,14 +13,14 @@ def prompt_scores(llm, prompts):
 
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     outputs = llm.generate(
-        [{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False
+        [{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False
     )
     return [
         [
             step[token].logprob
-            for token, step in zip(prompt[1:], each.prompt_logprobs[1:], strict=True)
+            for token, step in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
         ]
-        for prompt, each in zip(prompts, outputs, strict=True)
+        for prompt, output in zip(prompts, outputs, strict=True)
     ]
 
 
@@ -30,15 +30,15 @@ def _forced_scores(llm, starts, forced):
 
     options = {"logprobs": 0, "ignore_eos": True, "detokenize": False}
     decoded = llm.generate(
-        [{"prompt_token_ids": each} for each in starts],
+        [{"prompt_token_ids": start} for start in starts],
         [SamplingParams(max_tokens=len(it), trace_decode_token_ids=it, **options) for it in forced],
         use_tqdm=False,
     )
     assert [list(output.outputs[0].token_ids) for output in decoded] == forced
     scores = [
         step[token].logprob
-        for output, each in zip(decoded, forced, strict=True)
-        for token, step in zip(each, output.outputs[0].logprobs, strict=True)
+        for output, tokens in zip(decoded, forced, strict=True)
+        for token, step in zip(tokens, output.outputs[0].logprobs, strict=True)
     ]
     return scores, sum(output.num_cached_tokens for output in decoded)
 
@@ -56,7 +56,7 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
 
     llm.reset_prefix_cache(reset_connector=evict)
     prompts = [tokens(length) for length in (5, longest, longest // 9, longest // 2, 19)]
-    prefill = [score for each in prompt_scores(llm, prompts) for score in each]
+    prefill = [score for scores in prompt_scores(llm, prompts) for score in scores]
     if evict:  # Steps go by until the connector has finished with the blocks.
         assert any(prompt_scores(llm, [[1, 2]]) and llm.reset_prefix_cache() for _ in range(50))
         [restored] = llm.generate(
@@ -81,7 +81,7 @@ def continued(llm):
     """Forced continuations of prompts that a KV connector may hold, with 215 tokens in all."""
     generator, vocabulary = random.Random(1), range(llm.model_config.get_vocab_size())
     starts = [generator.choices(vocabulary, k=length) for length in (70, 45, 100)]
-    scores, cached = _forced_scores(llm, starts, [each[:24] for each in starts])
+    scores, cached = _forced_scores(llm, starts, [start[:24] for start in starts])
     return {"decode": scores, "cached": cached}
 
 
@@ -107,7 +107,7 @@ def biased_scores(llm, requests):
 
     options = {"temperature": 0, "logprobs": 0, "detokenize": False}
     outputs = llm.generate(
-        [{"prompt_token_ids": each.prompt} for each in requests],
+        [{"prompt_token_ids": request.prompt} for request in requests],
         [
             SamplingParams(max_tokens=it.steps, logit_bias={it.forced: 100}, **options)
             for it in requests

@@ -8,8 +8,8 @@ from mlafuse import ops
 def assert_same_bytes(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     left, right = (
-        each.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-        for each in (got, want)
+        tensor.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        for tensor in (got, want)
     )
     wrong = (left != right).nonzero().flatten()
     assert not len(wrong), (
@@ -41,4 +41,4 @@ def quantised_as_is(blocks, name, device):
     ones = torch.ones_like(weights[:1])
     parts = zip(*(ops.norm_quant(ones, weight, 0.0, name) for weight in weights), strict=True)
     rows = weights.numel() // blocks.shape[1]
-    return [torch.cat(each).cpu().view(rows, -1)[: len(blocks)] for each in parts]
+    return [torch.cat(pieces).cpu().view(rows, -1)[: len(blocks)] for pieces in parts]

@@ -113,9 +113,9 @@ def load(folder, shape="deepseek", weights="bf16", layers=1, changes=None, **arg
         model = initialize_model(config)
         for module in model.modules():
             _randomise(module)
-        for linear in (each for each in model.modules() if isinstance(each, LinearBase)):
+        for linear in (module for module in model.modules() if isinstance(module, LinearBase)):
             linear.quant_method.process_weights_after_loading(linear)
-        for layer in (each for each in model.modules() if isinstance(each, MLAAttention)):
+        for layer in (module for module in model.modules() if isinstance(module, MLAAttention)):
             sizes = layer.num_heads, layer.qk_nope_head_dim, layer.kv_lora_rank, layer.v_head_dim
             layer.W_UK_T = torch.randn(sizes[:3]) / 11
             layer.W_UV = torch.randn(sizes[0], *sizes[2:]) / 22
@@ -176,7 +176,10 @@ def hook_unproven(model, config, settings=REFERENCE):
 
 def fused(plan, layer=0):
     """Each fusion of a layer: True, or the reason against it."""
-    return {name: each.enabled or each.reason for name, each in plan.layers[layer].fusions.items()}
+    return {
+        name: decision.enabled or decision.reason
+        for name, decision in plan.layers[layer].fusions.items()
+    }
 
 
 @contextlib.contextmanager
@@ -211,7 +214,7 @@ def forward(config, model, tokens, decodes):
     from vllm.model_executor.layers.attention import MLAAttention
     from vllm.models.deepseek_v32 import attention as sparse
 
-    layers = [each for each in model.modules() if isinstance(each, MLAAttention)]
+    layers = [module for module in model.modules() if isinstance(module, MLAAttention)]
     metadata = SimpleNamespace(
         **dict.fromkeys(("num_decodes", "num_decode_tokens"), decodes),
         num_actual_tokens=tokens,

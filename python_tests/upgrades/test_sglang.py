@@ -76,7 +76,7 @@ def engines(tmp_path_factory):
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_layer_gives_stocks_query_and_cache(installed, name):
     errors = installed[name]["errors"]
-    assert all(each < LIMIT for each in errors.values()), errors
+    assert all(error < LIMIT for error in errors.values()), errors
 
 
 @pytest.mark.parametrize("name", LAUNCHES)
@@ -87,7 +87,7 @@ def test_a_layer_has_all_its_fusions(installed, name):
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_changed_function_runs_and_costs_only_the_fusions_that_bypass_it(changed, name):
     found = changed[name]
-    assert all(each < LIMIT for each in found["errors"].values()), found["errors"]
+    assert all(error < LIMIT for error in found["errors"].values()), found["errors"]
     assert set(found["on"]) == LAUNCHES[name][1] - PROLOGUE, found["off"]
     assert "DeepseekMLAForwardMixin.prepare_mla_qkv" in found["off"]["rope_store"]
 

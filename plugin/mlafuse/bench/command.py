@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure and print. Everything that can be refused is, before the first measurement."""
-    if wrong := [each for each in arguments.tokens if not 1 <= each <= _SIZES[-1]]:
+    if wrong := [size for size in arguments.tokens if not 1 <= size <= _SIZES[-1]]:
         raise InputError(f"--tokens: expected sizes from 1 to {_SIZES[-1]}, got {wrong[0]}")
     if chart := arguments.plot:
         if chart.suffix.lower() not in _CHARTS or not chart.parent.is_dir():
@@ -64,8 +64,8 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
         return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla)
     # Hopper's layouts are those that the ops write, whatever the GPU.
     options = Options(tensor_parallel_size=ranks, kv_cache_dtype=cache)
-    layers = (each.layer for each in explain(model, GPUS["sm90"], options).plan.layers)
-    layer = next((each for each in layers if each.mla), None)
+    layers = (planned.layer for planned in explain(model, GPUS["sm90"], options).plan.layers)
+    layer = next((layer for layer in layers if layer.mla), None)
     if not layer or not layer.mla or not isinstance(layer.mla.cache.layout, CacheLayout):
         raise InputError(f"{model}: it has no MLA layer whose cache mlafuse writes")
     if against := layer.mla.shape.refusal():

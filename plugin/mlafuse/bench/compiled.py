@@ -37,7 +37,7 @@ def _norm_quant(
 def _store(layout: CacheLayout, cache: Tensor, slots: Tensor, latent: Tensor, rope: Tensor) -> None:
     if layout == CacheLayout.DS_MLA:
         parts = *_quantised(latent, TILE, torch.float8_e4m3fn), rope.contiguous()
-        rows = torch.cat([each.view(torch.uint8) for each in parts], 1)
+        rows = torch.cat([part.view(torch.uint8) for part in parts], 1)
     else:
         rows = torch.cat([latent, rope], 1)
     cache[slots] = reference.to_fp8(rows, cache.dtype) if layout == CacheLayout.FP8 else rows
@@ -100,8 +100,8 @@ class Compiled(Steps):
 
     def _normed(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> tuple[Tensor, ...]:
         # A model's widths are constants to its compiler.
-        for each in filter(torch.is_tensor, (x, weight, residual)):
-            torch._dynamo.mark_static(each, each.dim() - 1)
+        for tensor in filter(torch.is_tensor, (x, weight, residual)):
+            torch._dynamo.mark_static(tensor, tensor.dim() - 1)
         return self._norm_quant(self.work, x, weight, residual)
 
     def norm_quant(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:

@@ -30,7 +30,7 @@ _CALLS, _TOKENS = 24, 32768
 def measure(work: Workload, sizes: Sequence[int]) -> dict[str, Any]:
     """`results` has a row for each op and size, and `missing` the reason for each absent peer."""
     peers = {name: _load(work, *PEERS[name]) for name in PEERS}
-    present = {name: each for name, each in peers.items() if not isinstance(each, str)}
+    present = {name: peer for name, peer in peers.items() if not isinstance(peer, str)}
     rows = []
     # Large first, so that torch.compile tunes its dynamic kernels for a large batch.
     cases = list(product(ops_of(work), sorted(set(sizes), reverse=True)))
@@ -42,7 +42,7 @@ def measure(work: Workload, sizes: Sequence[int]) -> dict[str, Any]:
         rows.append({"op": op, "tokens": tokens, "times": times})
     return {
         "copy_gb_per_s": timing.copy_bandwidth(),
-        "missing": {name: each for name, each in peers.items() if isinstance(each, str)},
+        "missing": {name: peer for name, peer in peers.items() if isinstance(peer, str)},
         "results": sorted(rows, key=lambda row: (ops_of(work).index(row["op"]), row["tokens"])),
     }
 
@@ -58,7 +58,7 @@ def _load(work: Workload, package: str, module: str) -> list[Steps] | str:
 
 def _time(steps: Steps, op: str, batches: Sequence[Inputs]) -> timing.Time:
     with torch.no_grad():
-        return timing.time_calls([partial(getattr(steps, op), each) for each in batches])
+        return timing.time_calls([partial(getattr(steps, op), batch) for batch in batches])
 
 
 def _best(variants: Sequence[Steps], op: str, batches: Sequence[Inputs]) -> dict[str, Any]:

@@ -11,10 +11,10 @@ OURS = "mlafuse"
 def verdict(times: dict[str, Any]) -> tuple[float | None, bool]:
     """The best peer's time over ours, and whether we lose by more than the two spreads."""
     ours = times[OURS]
-    timed = [each for name, each in times.items() if name != OURS and "median" in each]
+    timed = [time for name, time in times.items() if name != OURS and "median" in time]
     if not timed:
         return None, False
-    best = min(timed, key=lambda each: each["median"])
+    best = min(timed, key=lambda time: time["median"])
     loses = ours["median"] - best["median"] > ours["spread"] + best["spread"]
     return best["median"] / ours["median"], loses
 

@@ -52,4 +52,4 @@ def copy_bandwidth() -> float:
     target = torch.empty_like(source)
     # Inside a graph `copy_` goes to the slower copy engines, so a kernel gets its chance too.
     copies = partial(target.copy_, source), partial(torch.neg, source, out=target)
-    return 2 * source.nbytes / min(time_calls([each] * 4).median for each in copies) / 1e3
+    return 2 * source.nbytes / min(time_calls([copy] * 4).median for copy in copies) / 1e3

@@ -100,7 +100,7 @@ class Inputs:
         if self.work.quant == Quant.NONE:
             return [None, None]
         blocks = self.work.quant.group_size
-        shapes = (each.shape for each in self.projections)
+        shapes = (weight.shape for weight in self.projections)
         sizes = [(-(-n // BLOCK), k // BLOCK) if blocks else (n,) for n, k in shapes]
         return [torch.ones(size, device=self.work.device) for size in sizes]
 
@@ -147,7 +147,7 @@ class Inputs:
         """The indexer's query, key, head weights, norm weight and bias, RoPE table and cache."""
         heads, size = self.work.index_heads or 0, (len(self.cache), PAGE, TOKEN_BYTES)
         return (
-            *(self.random(self.tokens, *each) for each in ((heads, WIDTH), (WIDTH,), (heads,))),
+            *(self.random(self.tokens, *shape) for shape in ((heads, WIDTH), (WIDTH,), (heads,))),
             *(self.random(WIDTH, dtype=torch.float32) for _ in range(2)),
             self.random(_POSITIONS, ROPE_WIDTH),
             torch.zeros(size, dtype=torch.uint8, device=self.work.device),

@@ -150,8 +150,10 @@ def test_all_ranks_stand_down_when_one_cannot_describe_its_layers(runs, folder):
         assert_nearer_than_a_16_bit_cache(engine.call(log_probabilities, CASES), runs)
     warnings = re.findall(r"mlafuse \d.*", (folder / "odd rank").read_text())
     assert len(warnings) == 2
-    assert all(re.search("fuses nothing: .*'rocm_fused_decode_mla'", each) for each in warnings)
-    assert any("on rank 1, " in each for each in warnings)
+    assert all(
+        re.search("fuses nothing: .*'rocm_fused_decode_mla'", warning) for warning in warnings
+    )
+    assert any("on rank 1, " in warning for warning in warnings)
 
 
 def test_pool_and_staging_buffer_together_fill_the_hosts_budget(runs):

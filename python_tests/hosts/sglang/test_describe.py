@@ -89,7 +89,7 @@ def describe_everything(folders):
         arguments = ServerArgs(model_path="dummy", device="cpu", **flags)
         publish(arguments, role="scheduler", ranks=SpawnRanks(0))
         obstacles = describe.describe_launch(torch.nn.Module(), sized_late=False).obstacles
-        found[name] = [each.reason for each in obstacles]
+        found[name] = [obstacle.reason for obstacle in obstacles]
 
     init_distributed_environment(1, 0, f"file://{tempfile.mkdtemp()}/store", 0, "gloo")
     initialize_model_parallel("gloo")
@@ -107,7 +107,9 @@ def describe_everything(folders):
         ((_, decoder),) = describe.decoders(built)
         layer = described(decoder, config)
         found[name] = repr((layer.inputs, layer.mla.q_b_proj, layer.mla.shape))
-        found[f"{name} norms"] = [each.reason for each in layer.obstacles if "norm" in each.reason]
+        found[f"{name} norms"] = [
+            obstacle.reason for obstacle in layer.obstacles if "norm" in obstacle.reason
+        ]
         if name == "block":
             decoder.self_attn.w_kc = torch.empty(0)
             rivalled = decoder, config
@@ -164,7 +166,7 @@ def beside_rivals(decoder, config):
 @pytest.fixture(scope="module")
 def found(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    folders = {name: write(root / name, each) for name, each in MODELS.items()}
+    folders = {name: write(root / name, config) for name, config in MODELS.items()}
     return run_in_subprocess(describe_everything, folders)
 
 
@@ -173,7 +175,7 @@ def test_nothing_stands_down(found, name):
     assert found[name] == []
 
 
-@pytest.mark.parametrize("feature", FLAGS, ids=lambda each: each.name)
+@pytest.mark.parametrize("feature", FLAGS, ids=lambda feature: feature.name)
 def test_a_feature_is_named(found, feature):
     assert found[feature] == [feature]
 
@@ -189,5 +191,5 @@ def test_built_projections_are_the_predicted_ones(found, name):
 def test_another_plugin_keeps_what_it_owns(found, deed):
     assert found[deed].keys() - {"input_norm", "indexer"} == RIVALS[deed]
     said = "Other is not a class" if deed == "subclassed the layer" else "another plugin"
-    reasons = [found[deed][each] for each in RIVALS[deed]]
-    assert all(said in each or each.startswith("it needs") for each in reasons)
+    reasons = [found[deed][fusion] for fusion in RIVALS[deed]]
+    assert all(said in reason or reason.startswith("it needs") for reason in reasons)

@@ -34,7 +34,7 @@ EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
 
 def ignoring(*names):
     """Per-token FP8 but for these projections of layer 1. Elsewhere W_UK stays FP8."""
-    ignore = ["lm_head", *(f"model.layers.1.self_attn.{each}" for each in names)]
+    ignore = ["lm_head", *(f"model.layers.1.self_attn.{name}" for name in names)]
     return {"weights": "token", "quantization_config": WEIGHTS["token"] | {"ignore": ignore}}
 
 
@@ -190,7 +190,7 @@ def ratios(name, ours, stock, other):
 def assert_planned(name, folder, log):
     launch, fused = EVERY[name], forcing.fused_layers(log)
     layers = LAYERS + ("speculative_algorithm" in launch.arguments)
-    assert {each for each in fused if fused[each] == layers} == launch.fused
+    assert {fusion for fusion in fused if fused[fusion] == layers} == launch.fused
     assert fused == forcing.predicted_layers(folder, GPUS["sm90"], launch.arguments)
 
 

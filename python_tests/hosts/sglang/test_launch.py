@@ -120,7 +120,7 @@ def switch_on_in_steps():
                 prepare_server_args(["--model-path", "dummy", "--enable-mlafuse"])
             except SystemExit as error:
                 stopped = str(error)
-        hooks = sorted({installed(each) for each in moe.patches(Settings())})
+        hooks = sorted({installed(hook) for hook in moe.patches(Settings())})
         return {"stopped": stopped, "warnings": warning.call_count, "hooks": hooks}
 
     with patch.object(ModelRunner, "init_attention_backends", None):

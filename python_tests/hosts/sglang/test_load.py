@@ -36,6 +36,6 @@ def test_thousands_of_mixed_requests(tmp_path):
         engine = SglangEngine(model, log, environment, load.watch_memory, **ENGINE | CRAMPED)
         with contextlib.closing(engine):
             found = engine.call(under_load, requests, CLIENTS, memory_log)
-        load.assert_sound(requests, *found, *(each.result() for each in peers))
+        load.assert_sound(requests, *found, *(peer.result() for peer in peers))
     assert all(fused_layers(log.read_text())[it] == LAYERS for it in ("projections", "gather_kv"))
     assert not re.search("ERROR|Traceback", log.read_text())

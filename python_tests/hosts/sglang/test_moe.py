@@ -80,7 +80,7 @@ def launch_everything(root):
         install(patches)
         for capability in [*(gpu.capability for gpu in CUDA), UNKNOWN]:
             major, minor = divmod(capability, 10)
-            families = {f"is_sm{each}0": major == each for each in (9, 10, 11, 12)}
+            families = {f"is_sm{family}0": major == family for family in (9, 10, 11, 12)}
             with (
                 override_platform(
                     is_cuda=True, device_sm=capability, device_capability=(major, minor), **families
@@ -94,8 +94,8 @@ def launch_everything(root):
                     except (ValueError, AssertionError) as error:
                         outcome = {"error": str(error)}
                     outcomes[f"{mode} {capability} {name} {request}"] = outcome
-        for each in patches:
-            setattr(each.owner, each.name, getattr(each.owner, each.name).__wrapped__)
+        for hook in patches:
+            setattr(hook.owner, hook.name, getattr(hook.owner, hook.name).__wrapped__)
     return outcomes
 
 

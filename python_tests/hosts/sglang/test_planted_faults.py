@@ -64,7 +64,7 @@ def runs(request, tmp_path_factory):
         path = stack.enter_context(pytest.MonkeyPatch.context())
         path.syspath_prepend(folder / "host")
         engines = {name: stack.enter_context(start(name, plants[name])) for name in plants}
-        answers = {name: each.call(log_probabilities, CASES) for name, each in engines.items()}
+        answers = {name: engine.call(log_probabilities, CASES) for name, engine in engines.items()}
     log, served, _ = (folder / "mlafuse").read_text().partition("Prefill batch")
     assert served
     print(*(line for line in log.splitlines() if "mlafuse" in line), sep="\n")

@@ -47,8 +47,8 @@ def pools(host, device):
         fixed = {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "layer_num": 1, "page_size": 1}
         fixed |= {"device": str(device), "enable_memory_saver": False}
         pair = [MLATokenToKVPool(size, **fixed, **KINDS[kind] | changes) for _ in "ab"]
-        for each in pair:
-            raw(each).fill_(SENTINEL)
+        for pool in pair:
+            raw(pool).fill_(SENTINEL)
         layout = hooks.describe_cache(pair[1], SHAPE, torch.bfloat16, GPUS[gpu]).layout
         assert layout == kind
         hooks.fuse_store(pair[1], layout, Edits())
@@ -86,8 +86,8 @@ UNSCALED = pytest.mark.parametrize("kind", ["16-bit", "fp8"])
 def test_unscaled_rows_equal_the_hosts(pools, device, kind, door):
     need_the_host_kernel(device, kind)
     pair, rows = pools(kind), torch.randn(5, 576) * 40
-    for each in pair:
-        write(each, [9, 1, 64, 33, 2], rows, door)
+    for pool in pair:
+        write(pool, [9, 1, 64, 33, 2], rows, door)
     assert_same_bytes(raw(pair[1]), raw(pair[0]))
 
 
@@ -96,15 +96,15 @@ def test_scaled_rows_equal_the_hosts(pools, device, ue8m0):
     need_the_host_kernel(device, "fp8_ds_mla")
     pair = pools("fp8_ds_mla", size=4096)
     rows = torch.randn(4096, 576) * torch.logspace(-4, 4, 4096)[:, None]
-    for each in pair:
-        each.kv_scale_ue8m0 = ue8m0
-        write(each, torch.arange(1, 4097), rows)
+    for pool in pair:
+        pool.kv_scale_ue8m0 = ue8m0
+        write(pool, torch.arange(1, 4097), rows)
     assert_same_bytes(raw(pair[1]), raw(pair[0]))
 
 
 @pytest.mark.parametrize(
     ("kind", "door"),
-    [*((each, "set_mla_kv_buffer") for each in KINDS), ("fp8", "set_kv_buffer")],
+    [*((kind, "set_mla_kv_buffer") for kind in KINDS), ("fp8", "set_kv_buffer")],
 )
 def test_slot_0_and_slots_outside_the_pool_stay_unchanged(pools, kind, door):
     _, pool = pools(kind)

@@ -259,7 +259,7 @@ def run_pose(architecture, folders):
 @pytest.fixture(scope="module")
 def posed(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    folders = {name: write(root / name, each) for name, each in MODELS.items()}
+    folders = {name: write(root / name, config) for name, config in MODELS.items()}
     return functools.cache(lambda gpu: run_in_subprocess(run_pose, gpu, folders))
 
 

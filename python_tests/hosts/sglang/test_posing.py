@@ -152,7 +152,7 @@ def run_pose(architecture, aiter, folders):
 @pytest.fixture(scope="module")
 def posed(tmp_path_factory):
     root = tmp_path_factory.mktemp("models")
-    folders = {name: write(root / name, each) for name, each in MODELS.items()}
+    folders = {name: write(root / name, config) for name, config in MODELS.items()}
     return functools.cache(lambda pose: run_in_subprocess(run_pose, *pose, folders))
 
 
@@ -164,7 +164,7 @@ def test_a_layer_under_another_gpu(posed, pose, index):
     assert found["decided"].keys() == fused | {"layout"}
     assert found["decided"] == found["predicted"]
     readers = {"input_norm_quant": "fused_qkv_a_proj_with_mqa", "q_norm_quant": "q_b_proj"}
-    assert set(found["quantised"]) == {readers[each] for each in fused & readers.keys()}
+    assert set(found["quantised"]) == {readers[fusion] for fusion in fused & readers.keys()}
     # FP4 has one bit of mantissa, FP8 three. A second rotation would be off by about 1.
     limit = 0.25 if case.model.endswith("fp4") else 0.08
     for mode, (errors, writes) in found["runs"].items():

@@ -19,19 +19,19 @@ def compare(gpus, cases):
     """For each CUDA capability or AMD architecture, and each case: the prediction, and what the
     adapter says of the real thing. An AMD GPU needs the process to itself."""
     results = {}
-    for each in gpus:
-        if isinstance(each, int):
-            posing.pose_as_cuda(each)
+    for target in gpus:
+        if isinstance(target, int):
+            posing.pose_as_cuda(target)
         else:
-            posing.pose_as_rocm(each, any(options.get("aiter") for _, options in cases.values()))
-        gpu = by_architecture(f"sm{each}" if isinstance(each, int) else each)
+            posing.pose_as_rocm(target, any(options.get("aiter") for _, options in cases.values()))
+        gpu = by_architecture(f"sm{target}" if isinstance(target, int) else target)
         for name, (folder, options) in cases.items():
             command, predicted = _predict(folder, gpu, Options(**options))
             try:
                 built = _build(command, gpu)
             except Exception:
                 built = traceback.format_exc()
-            results[f"{name} {each}"] = [predicted, built]
+            results[f"{name} {target}"] = [predicted, built]
     return results
 
 
@@ -77,7 +77,9 @@ def _build(command, gpu):
             else None
         )
         found = describe.describe(model, draft, config)
-    attention = next((each for each in model.modules() if isinstance(each, MLAAttention)), None)
+    attention = next(
+        (module for module in model.modules() if isinstance(module, MLAAttention)), None
+    )
     plan = decide([*found.layers.values()], gpu, found.launch, Settings(), Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout
     return _facts(plan, found.attention_backend, drafts) | {"cache": cache}
@@ -93,8 +95,8 @@ def _parser():
 
 def _facts(plan, backend, drafts):
     facts = {"compiled": plan.launch.compiled, "backend": backend}
-    for each in plan.layers:
-        layer, mla = each.layer, each.layer.mla
+    for planned in plan.layers:
+        layer, mla = planned.layer, planned.layer.mla
         if layer.draft and not drafts:
             continue
         indexer = mla and mla.indexer
@@ -110,5 +112,5 @@ def _facts(plan, backend, drafts):
             facts[f"{layer.index} mla"] = f"{mla.shape} {mla.cache.layout}"
         if indexer:
             facts[f"{layer.index} indexer"] = f"{indexer.num_heads} {indexer.head_dim}"
-        facts[f"{layer.index} fused"] = " ".join(k for k, v in each.fusions.items() if v.enabled)
+        facts[f"{layer.index} fused"] = " ".join(k for k, v in planned.fusions.items() if v.enabled)
     return facts

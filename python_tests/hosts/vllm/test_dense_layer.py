@@ -170,7 +170,7 @@ def results(tmp_path_factory):
         processes.setdefault((isinstance(gpu, int) or gpu, aiter), []).append(name)
     eager = {"TORCH_COMPILE_DISABLE": "1"}
     parts = [
-        posing.run_in_subprocess(compare, root, each, env=eager) for each in processes.values()
+        posing.run_in_subprocess(compare, root, names, env=eager) for names in processes.values()
     ]
     return {name: result for part in parts for name, result in part.items()}
 
@@ -188,9 +188,9 @@ def test_each_token_is_rotated_and_stored_once(results, name):
 
 def test_what_another_plugin_owns_stands_down_with_its_reason(tmp_path):
     results = posing.run_in_subprocess(take_over, tmp_path)
-    reasons = {name: each[Fusion.ROPE_STORE] for name, each in results.items()}
+    reasons = {name: result[Fusion.ROPE_STORE] for name, result in results.items()}
     assert reasons.pop("nothing") is reasons.pop("the query") is True
     assert "has hooked MLAAttention" in results["the query"][Fusion.DECODE_QUERY]
     assert "Other is not a class that mlafuse hooks" in reasons.pop("a subclass")
-    assert all("has hooked" in each for each in reasons.values())
+    assert all("has hooked" in reason for reason in reasons.values())
     assert results["the store"][Fusion.CONCAT_K] is True

@@ -100,9 +100,9 @@ def test_same_answers(runs, name, ours, stock):
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
     print(
         f"\n{name}, {ours}: noise",
-        *(f"{noise(runs, name, each):.4f}" for each in PHASES),
+        *(f"{noise(runs, name, phase):.4f}" for phase in PHASES),
         "ratios",
-        *(f"{each:.2f}" for each in ratios),
+        *(f"{ratio:.2f}" for ratio in ratios),
     )
     assert all(0 < ratio <= 2 for ratio in ratios)
     assert got["launches"] == {
@@ -117,5 +117,5 @@ def test_same_answers(runs, name, ours, stock):
 def test_a_planted_fault_is_caught(runs, name, ours, fault):
     got, want = runs[name, ours].result()[fault], runs[name, "stock-eager"].result()
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
-    print(f"\n{fault}: ratios", *(f"{each:.2f}" for each in ratios))
+    print(f"\n{fault}: ratios", *(f"{ratio:.2f}" for ratio in ratios))
     assert max(ratios) > 2

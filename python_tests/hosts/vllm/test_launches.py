@@ -104,4 +104,6 @@ def test_the_adapter_decides_what_explain_predicts(results, name):
 def test_deterministic_mode_keeps_only_the_op_that_copies():
     for config in (R1, GLM):
         for layer in explained(config, batch_invariant=True).plan.layers:
-            assert [name for name, each in layer.fusions.items() if each.enabled] == ["concat_k"]
+            assert [name for name, decision in layer.fusions.items() if decision.enabled] == [
+                "concat_k"
+            ]

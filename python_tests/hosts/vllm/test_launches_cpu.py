@@ -38,7 +38,7 @@ def _data_parallel_ranks():
     for rank in range(2):
         group = {"MASTER_IP": "127.0.0.1", "MASTER_PORT": port, "SIZE": 2}
         variables = group | {"RANK": rank, "RANK_LOCAL": rank}
-        environment = {f"VLLM_DP_{name}": str(each) for name, each in variables.items()}
+        environment = {f"VLLM_DP_{name}": str(value) for name, value in variables.items()}
         yield OURS | EXPERTS | {"environment": environment}
 
 

@@ -121,7 +121,9 @@ def runs(request, tmp_path_factory):
         if item.module is request.module:
             run = Run(item.callspec.params["model"], item.callspec.params["launch"])
             peer = run if run.launch in OWN_PEERS else Run(run.model, "default")
-            peers = (peer._replace(variant=each) for each in ("stock", "stock-eager", "mlafuse"))
+            peers = (
+                peer._replace(variant=variant) for variant in ("stock", "stock-eager", "mlafuse")
+            )
             wanted |= dict.fromkeys([*peers, run])
     folder = tmp_path_factory.mktemp("models")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -133,7 +135,7 @@ def runs(request, tmp_path_factory):
 
 
 def peers(runs, model, launch="default"):
-    return [runs[model, launch, each].result() for each in ("stock", "stock-eager")]
+    return [runs[model, launch, variant].result() for variant in ("stock", "stock-eager")]
 
 
 def assert_close(runs, model, label, got, want=None):
@@ -171,7 +173,7 @@ def test_a_prefix_restored_from_the_cpu(runs, model, launch):
 @pytest.mark.parametrize("launch", ["trainer"])
 @pytest.mark.parametrize("model", MODELS)
 def test_sleep_and_other_weights_give_a_fresh_engines_answers(runs, model, launch):
-    got, fresh = (runs[model, each, "mlafuse"].result() for each in (launch, "default"))
+    got, fresh = (runs[model, name, "mlafuse"].result() for name in (launch, "default"))
     assert_fused(got["log"], LAYERS)
     assert distance(got, fresh, "decode") > 0.5
     assert_close(runs, model, "woken against before", got["woken"], got)

@@ -78,11 +78,11 @@ def test_thousands_of_mixed_requests(tmp_path):
     env = ENVIRONMENT | {"MEMORY_LOG": str(memory_log), "PYTHONPATH": os.pathsep.join(paths)}
     with ThreadPoolExecutor() as pool:
         variants, sample = ("stock", "stock-eager"), load.sample(requests)
-        peers = [pool.submit(stock_scores, model, each, sample) for each in variants]
+        peers = [pool.submit(stock_scores, model, variant, sample) for variant in variants]
         with serving(model, log, *flags, env=env) as url:
             start = log.read_text()
             found = asyncio.run(drive(url, requests, memory_log))
-        load.assert_sound(requests, *found, *(each.result() for each in peers))
+        load.assert_sound(requests, *found, *(peer.result() for peer in peers))
     assert f"projections: fused in {LAYERS} of {LAYERS} layers" in log.read_text()
     # Without a tokenizer, stock's start prints tracebacks as warnings.
     assert "ERROR" not in log.read_text() and "Traceback" not in log.read_text()[len(start) :]

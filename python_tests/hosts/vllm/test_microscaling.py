@@ -100,8 +100,8 @@ def _fused_model(gpu, quantization, backend, eager):
         built = initialize_model(config)
         for linear in built.modules():
             if hasattr(linear, "input_size_per_partition") and hasattr(linear, "weight_scale"):
-                for name, each in linear.named_parameters(recurse=False):
-                    each.data.fill_(1 if "scale" in name else 0)
+                for name, parameter in linear.named_parameters(recurse=False):
+                    parameter.data.fill_(1 if "scale" in name else 0)
                 linear.quant_method.process_weights_after_loading(linear)
     posed = GPUS[gpu if isinstance(gpu, str) else f"sm{gpu}"]
     with set_current_vllm_config(config), patch.object(library, "gpu_of", return_value=posed):
@@ -147,7 +147,9 @@ def _survey(names):
         with set_current_vllm_config(config):
             tokens = torch.arange(8)
             graph, _ = _after_passes(config, _uncompiled(built), tokens.int(), tokens)
-        planned = {str(each.emits) for layer in plan.layers for each in layer.fusions.values()}
+        planned = {
+            str(decision.emits) for layer in plan.layers for decision in layer.fusions.values()
+        }
         results[name] = _census(graph) | {"planned": sorted(planned)}
         built, config, _ = _fused_model(gpu, quantization, backend, eager=True)
         with set_current_vllm_config(config):
@@ -164,7 +166,7 @@ def survey():
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_the_pass_takes_every_norm_before_a_gemm(survey, name):
     form, found = LAUNCHES[name][3], survey[name]
-    assert [(each["form"], each["keep_normed"]) for each in found["ours"]] == [(form, False)] * 3
+    assert [(call["form"], call["keep_normed"]) for call in found["ours"]] == [(form, False)] * 3
     assert found["planned"] == ["None", form]
     # Of the layer's five GEMMs, o_proj and down_proj follow no norm.
     left = sum(count for op, count in found["others"].items() if re.search(QUANTISERS, op))

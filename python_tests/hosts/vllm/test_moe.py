@@ -59,8 +59,8 @@ def build_everything(root):
                 )
         except (ValueError, NotImplementedError) as error:
             return {"error": str(error)}
-        methods = (getattr(each, "quant_method", None) for each in layer.modules())
-        members = {each.fp8_backend.name for each in methods if hasattr(each, "fp8_backend")}
+        methods = (getattr(module, "quant_method", None) for module in layer.modules())
+        members = {method.fp8_backend.name for method in methods if hasattr(method, "fp8_backend")}
         choice = moe.chosen(layer)
         return {"member": members.pop() if members else None, "chosen": choice and asdict(choice)}
 
@@ -74,8 +74,8 @@ def build_everything(root):
             for (name, config), request in itertools.product(configs.items(), REQUESTS):
                 if name != "bf16" or request == "auto":
                     outcomes[f"{mode} {capability} {name} {request}"] = build(config, request)
-            for each in patches:
-                setattr(each.owner, each.name, getattr(each.owner, each.name).__wrapped__)
+            for hook in patches:
+                setattr(hook.owner, hook.name, getattr(hook.owner, hook.name).__wrapped__)
     return outcomes
 
 
@@ -113,7 +113,7 @@ def test_the_guard_removes_nothing_that_works(outcome, capability):
 def test_a_refusal_names_exactly_what_works(outcome, gpu, mode):
     for name in FORMATS:
         built = {request: outcome(mode, gpu.capability, name, request) for request in MEMBERS}
-        working = {request for request, each in built.items() if "member" in each}
+        working = {request for request, result in built.items() if "member" in result}
         for request in built.keys() - working:
             advice = re.search(r"Use --moe-backend (.*)\.$", built[request]["error"])
             assert set(advice[1].split(" or ")) == working, built[request]

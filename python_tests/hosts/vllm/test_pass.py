@@ -127,8 +127,8 @@ def _after_passes(config, function, *inputs, results=None):
         "fx_graph_cache": False,
     }
     torch.compiler.reset()
-    for each in inputs:
-        torch._dynamo.maybe_mark_dynamic(each, 0)
+    for tensor in inputs:
+        torch._dynamo.maybe_mark_dynamic(tensor, 0)
     compiled = torch.compile(
         function, backend=functools.partial(compile_fx, config_patches=options), fullgraph=True
     )
@@ -138,7 +138,7 @@ def _after_passes(config, function, *inputs, results=None):
         except Exception:
             if results is not None or not graphs:
                 raise
-    return graphs[0], [type(each).__name__ for each in manager.passes]
+    return graphs[0], [type(graph_pass).__name__ for graph_pass in manager.passes]
 
 
 def _census(graph):
@@ -232,8 +232,8 @@ def _near_misses(config):
         "another floor": lambda x: per_token_group_quant_fp8(norm(x), 128, 1e-4, use_ue8m0=False),
     }
     return {
-        name: _census(_after_passes(config, each, torch.ones(5, 256).bfloat16())[0])["ours"]
-        for name, each in functions.items()
+        name: _census(_after_passes(config, function, torch.ones(5, 256).bfloat16())[0])["ours"]
+        for name, function in functions.items()
     }
 
 
@@ -362,9 +362,9 @@ def survey():
 def test_match_counts(survey, name):
     (_, _, _, disable, model, _), form, count = MODELS[name]
     result = survey[name]
-    assert [each["form"] for each in result["ours"]] == [form] * count
-    assert all(each["keep_normed"] == (form == "none") for each in result["ours"])
-    assert {each["eps"] for each in result["ours"]} <= {
+    assert [call["form"] for call in result["ours"]] == [form] * count
+    assert all(call["keep_normed"] == (form == "none") for call in result["ours"])
+    assert {call["eps"] for call in result["ours"]} <= {
         model.get("rms_norm_eps", 1e-5 if "llama" in MODELS[name][0] else 1e-6)
     }
     # What finally runs is ours, not the host's fused kernel.
@@ -404,7 +404,7 @@ def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
 
 
 def test_sums_overwrite_a_spent_addend(survey):
-    assert [each["in_place"] for each in survey["any epsilon"]["ours"]] == [False, True, True, True]
+    assert [call["in_place"] for call in survey["any epsilon"]["ours"]] == [False, True, True, True]
 
 
 def test_our_op_splits_the_graph_where_attention_did(survey):
@@ -422,7 +422,7 @@ def test_our_pass_runs_just_before_the_hosts(survey):
 @pytest.mark.parametrize("name", ["token", "token, opt-in"])
 def test_near_misses(survey, name):
     fused = {
-        graph: [each["keep_normed"] for each in ours]
+        graph: [call["keep_normed"] for call in ours]
         for graph, ours in survey[name]["small"].items()
         if ours
     }

@@ -81,7 +81,7 @@ PUBLISHED = [
 
 
 # Humming's kernels for microscaled weights ask the driver about the GPU.
-_HUMMING = (f"Humming{each}LinearKernel" for each in ("NvFp4", "MxFp4", "Mxfp8"))
+_HUMMING = (f"Humming{scheme}LinearKernel" for scheme in ("NvFp4", "MxFp4", "Mxfp8"))
 NO_DRIVER = {"VLLM_DISABLED_KERNELS": ",".join(_HUMMING)}
 
 REFUSALS = "No valid attention|not supported (by|for) the|(find|requires) a kernel that"
@@ -102,7 +102,7 @@ def shrunk(config):
 
 def accepted(facts):
     """The facts, with each projection reduced to the form that it accepts."""
-    return {key: each.split()[-1] if "proj" in key else each for key, each in facts.items()}
+    return {key: fact.split()[-1] if "proj" in key else fact for key, fact in facts.items()}
 
 
 def read(path):
@@ -118,7 +118,7 @@ def results(tmp_path_factory):
     }
     for name in PUBLISHED if SHARED.is_dir() else ():
         config, beside = (
-            read(SHARED / name / each) for each in ("config.json", "hf_quant_config.json")
+            read(SHARED / name / file) for file in ("config.json", "hf_quant_config.json")
         )
         cases[name] = (
             write(root / name, shrunk(config), beside),
@@ -128,7 +128,7 @@ def results(tmp_path_factory):
     return {key: result for part in parts for key, result in part.items()}
 
 
-@pytest.mark.parametrize("capability", [each for group in GROUPS for each in group])
+@pytest.mark.parametrize("capability", [capability for group in GROUPS for capability in group])
 @pytest.mark.parametrize("name", [*OWN, *PUBLISHED])
 def test_the_prediction_agrees_with_the_built_layers(results, name, capability):
     if name in PUBLISHED and not SHARED.is_dir():

@@ -39,7 +39,7 @@ def transformed(location, *targets):
 
 
 def but(*fusions):
-    return " ".join(each for each in ALL.split() if each not in fusions)
+    return " ".join(fusion for fusion in ALL.split() if fusion not in fusions)
 
 
 BLOCK = stored_as(configs.fp8()) | CUTLASS
@@ -167,9 +167,9 @@ def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
     ):
         adapter.prepare(model, None, config)  # Stock cannot run online FP8 on DeepSeek's widths.
         batches = (4, 4), (20, 3)
-        want = [vllm_on_cpu.forward(config, model, *each) for each in batches]
+        want = [vllm_on_cpu.forward(config, model, *batch) for batch in batches]
         plan = vllm_on_cpu.fuse(model, config)
-        got = [vllm_on_cpu.forward(config, model, *each) for each in batches]
+        got = [vllm_on_cpu.forward(config, model, *batch) for batch in batches]
         warnings = [call.args[0] % call.args[1:] for call in warn.call_args_list]
     if warnings:
         config, model = vllm_on_cpu.load(Path(tempfile.mkdtemp()), **arguments)
@@ -179,7 +179,7 @@ def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
     return {
         "fusions": vllm_on_cpu.fused(plan, -1),
         "errors": [relative_error(a[0], b[0]) for a, b in zip(got, want, strict=True)],
-        "calls": [[each[1] for each in got], [each[1] for each in want]],
+        "calls": [[result[1] for result in got], [result[1] for result in want]],
         "warnings": warnings,
         "strictly": strictly,
         "allowed": compilation.allowed_norms(config),
@@ -221,7 +221,7 @@ def test_a_fault_costs_only_the_fusions_that_rest_on_it(survey, name):
 
 
 def test_declined_weights_have_the_true_reason(survey):
-    reasons = {name: each["fusions"][Fusion.PROJECTIONS] for name, each in survey.items()}
+    reasons = {name: result["fusions"][Fusion.PROJECTIONS] for name, result in survey.items()}
     assert "CompressedTensorsLinearTransformMethod" in reasons["q_b_proj's output rotated"]
     assert "has hooked Fp8LinearMethod" in reasons["a wrapped linear"]
 

@@ -66,7 +66,10 @@ def run_engine(model, name, variant):
 def runs(tmp_path_factory):
     """Every engine, started side by side."""
     folder = tmp_path_factory.mktemp("models")
-    wanted = [*CONTESTS, *((name, each) for name in MODELS for each in ("stock", "stock-eager"))]
+    wanted = [
+        *CONTESTS,
+        *((name, variant) for name in MODELS for variant in ("stock", "stock-eager")),
+    ]
     with ThreadPoolExecutor(len(MODELS) + len(wanted)) as pool:
         models = {name: pool.submit(checkpoint, folder, name) for name in MODELS}
         yield {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
@@ -74,7 +77,7 @@ def runs(tmp_path_factory):
 
 def ratios(runs, name, label, got):
     """Distances from stock, in units of its own noise."""
-    stock, other = (runs[name, each].result() for each in ("stock", "stock-eager"))
+    stock, other = (runs[name, variant].result() for variant in ("stock", "stock-eager"))
     assert "mlafuse 0" not in stock["log"] + other["log"]
     noise = {phase: distance(stock, other, phase) for phase in PHASES if phase in got}
     found = {phase: distance(got, stock, phase) / noise[phase] for phase in noise}

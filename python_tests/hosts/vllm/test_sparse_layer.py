@@ -132,7 +132,7 @@ def compare(root):
     errors = {}
     for name in MODELS:
         config, model = build(Path(root, name), name)
-        layers = [each.self_attn for each in model.model.layers]
+        layers = [decoder.self_attn for decoder in model.model.layers]
         cases = [(index, kind) for index in range(len(layers)) for kind in STEPS]
         with set_current_vllm_config(config), torch.inference_mode():
             stock = [step(config, layers[index], *STEPS[kind]) for index, kind in cases]

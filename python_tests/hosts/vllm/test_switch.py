@@ -83,7 +83,7 @@ def _passes(model):
     config.compilation_config.pass_config.fuse_allreduce_rms = True
     with building(config, "cpu"):
         manager.configure(config)
-    return [type(each).__name__ for each in manager.passes]
+    return [type(graph_pass).__name__ for graph_pass in manager.passes]
 
 
 def _survey(folder):
