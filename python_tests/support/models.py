@@ -164,7 +164,7 @@ def write_checkpoint(
                 made = _stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
             if name == "mlp.gate":
                 made["e_score_correction_bias"] = 0.01 * random(size[0])
-            tensors |= {f"{prefix}.{name}.{key}": each for key, each in made.items()}
+            tensors |= {f"{prefix}.{name}.{key}": tensor for key, tensor in made.items()}
     save_file(tensors, folder / "model.safetensors")
     return folder
 
@@ -180,7 +180,7 @@ def _feed_forward(config: dict[str, Any], index: int) -> Iterator[tuple[str, tup
     if index >= config.get("first_k_dense_replace", index + 1):
         experts, inner = config["n_routed_experts"], config["moe_intermediate_size"]
         yield "mlp.gate", (experts, hidden)
-        widths = {f"mlp.experts.{each}": inner for each in range(experts)}
+        widths = {f"mlp.experts.{expert}": inner for expert in range(experts)}
         widths["mlp.shared_experts"] = inner * config["n_shared_experts"]
     for name, inner in widths.items():
         yield f"{name}.gate_proj", (inner, hidden)
