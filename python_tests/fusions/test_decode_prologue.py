@@ -8,7 +8,7 @@ import torch
 import layers
 from devices import native
 from distorting import launch_now
-from layers import DEEPSEEK, FP8, GLM_5, GLM_FLASH, LATENT, ROPE, random
+from layers import DEEPSEEK, FP8, GLM_5, GLM_FLASH, LATENT, ROPE
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
@@ -18,7 +18,7 @@ from mlafuse.fusions.projections import op, reference
 from mlafuse.fusions.projections.call import Stage
 from mlafuse.runtime import backends, library, registry
 from mlafuse.runtime.readback import empty_cache
-from tensors import assert_last_bit_only, assert_same_bytes
+from tensors import assert_last_bit_only, assert_same_bytes, random
 
 BLOCK, TOKEN, PLAIN = "fp8-group128", "fp8-token", "none"
 on_gpu = pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 import os
+from functools import partial
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.runtime.readback import index_keys, relative_error
-from tensors import assert_last_bit_only, assert_same_bytes
+from tensors import assert_last_bit_only, assert_same_bytes, random
 
 FP8 = torch.float8_e4m3fn
 SENTINEL = 0x55
@@ -14,22 +15,19 @@ SENTINEL = 0x55
 
 def arguments(device, tokens=9, heads=5, dtype=torch.bfloat16, **changes):
     """Key and weights are columns of one projection, and pages are padded, as in the hosts."""
-
-    def random(*size):
-        return torch.randn(size, device=device)
-
-    projected = (3 * random(tokens, 128 + 64) + 1).to(dtype)
+    floats = partial(random, device, dtype=torch.float32)
+    projected = random(device, tokens, 128 + 64, dtype=dtype, spread=3, mean=1)
     pages = torch.full((tokens + 1, 4 * 132 + 16), SENTINEL, dtype=torch.uint8, device=device)
     return {
-        "query": (random(tokens, heads, 128) * random(tokens, heads, 1).mul(2).exp()).to(dtype),
+        "query": (floats(tokens, heads, 128) * floats(tokens, heads, 1).mul(2).exp()).to(dtype),
         "key": projected[:, :128],
         "weights": projected[:, 128 : 128 + heads],
-        "norm_weight": random(128),
-        "norm_bias": random(128),
+        "norm_weight": floats(128),
+        "norm_bias": floats(128),
         "eps": 1e-6,
         "softmax_scale": 128**-0.5,
         "positions": torch.randint(50, (tokens,), device=device),
-        "cos_sin": random(50, 64).to(dtype),
+        "cos_sin": random(device, 50, 64, dtype=dtype),
         "cache": pages[:, : 4 * 132].unflatten(1, (4, 132)),
         "slots": torch.randperm(4 * tokens, device=device)[:tokens],
         "selection": torch.zeros(tokens, 1040, dtype=torch.int32, device=device)[:, :1032],

@@ -5,7 +5,7 @@ from devices import native
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.runtime.readback import empty_cache
-from tensors import assert_last_bit_only, assert_same_bytes
+from tensors import assert_last_bit_only, assert_same_bytes, random
 
 FP8 = torch.float8_e4m3fn
 # Heads, latent, nope, rope: DeepSeek and Kimi, GLM, MiniCPM3, no RoPE, and one that no tile fits.
@@ -28,15 +28,17 @@ def check(
 ):
     heads, width, nope, rope = shape
 
-    def random(*size):
-        return torch.randn(size, device=device).to(dtype)
-
     def small_integers(*size):
         # Their sums are exact in any order, so the product can be compared bit for bit.
         return torch.randint(-3, 4, size, device=device).to(dtype)
 
-    query = torch.cat([small_integers(tokens, heads, nope), random(tokens, heads, rope)], -1)
-    keys, weight = random(tokens, 64 + width + rope)[:, 64:], random(width)
+    query = torch.cat(
+        [small_integers(tokens, heads, nope), random(device, tokens, heads, rope, dtype=dtype)], -1
+    )
+    keys, weight = (
+        random(device, tokens, 64 + width + rope, dtype=dtype)[:, 64:],
+        random(device, width, dtype=dtype),
+    )
     w_uk = small_integers(heads, 2 * nope, width)[:, :nope] / 16
     scale = torch.tensor(0.07, device=device)
     fixed = {

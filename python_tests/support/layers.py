@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlafuse.formats import Activation, Quant
 from mlafuse.formats.projections import BLOCK
+from tensors import random
 
 LATENT, ROPE, POSITIONS = 512, 64, 4096
 FP8 = torch.float8_e4m3fn
@@ -25,11 +26,6 @@ DEEPSEEK, GLM_5, GLM_FLASH = (
     Widths(6144, 2048, 192),
     Widths(2048, 768, 192),
 )
-
-
-def random(device: Any, *size: int, spread: float = 1.0, mean: float = 0.0) -> Tensor:
-    """Normal bfloat16 values."""
-    return (torch.randn(size, device=device) * spread + mean).bfloat16()
 
 
 def projection(rows: int, width: int, form: str, device: Any) -> tuple[Tensor, Tensor | None, str]:

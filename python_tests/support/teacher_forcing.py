@@ -1,8 +1,12 @@
 """Log-probabilities of fixed tokens in a vLLM engine. These functions run in its process."""
 
 import random
+import tempfile
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
+
+from whole_step.traces import read_trace
 
 ARGUMENTS = {"enable_trace_replay": True, "enable_prefix_caching": True}
 
@@ -171,7 +175,10 @@ def launches(llm):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
         torch.cuda.synchronize()
-    names = [event.name for event in profiler.events()]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(file))
+        names = [kernel.name for kernel in read_trace(file, categories=["kernel"])]
     ops = ("norm_quant", "rope_store", "concat_k")
     return {op: sum(f"mlafuse::{op}_kernel" in name for name in names) for op in ops}
 

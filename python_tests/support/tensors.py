@@ -1,8 +1,14 @@
-"""Comparisons that the op tests share."""
+"""Inputs and comparisons that the op tests share."""
 
 import torch
 
 from mlafuse import ops
+from mlafuse.runtime import scratch
+
+
+def random(device, *size, dtype=torch.bfloat16, spread=1.0, mean=0.0):
+    """Normal values from the global generator, which the `device` fixture seeds."""
+    return (torch.randn(size, device=device) * spread + mean).to(dtype)
 
 
 def assert_same_bytes(got, want):
@@ -29,9 +35,7 @@ def assert_last_bit_only(got, want, share=0.01):
 
 
 def every_value(dtype):
-    """All 65,536 bit patterns of a 16-bit type, with NaNs made zero."""
-    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
-    return torch.where(values.isnan(), 0, values)
+    return scratch.every_value(scratch.Scratch(torch.device("cpu"), dtype, torch.float8_e4m3fn))
 
 
 def quantised_as_is(blocks, name, device):

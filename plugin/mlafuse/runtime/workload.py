@@ -10,6 +10,7 @@ from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.projections import BLOCK
 from mlafuse.runtime.readback import empty_cache
+from mlafuse.runtime.scratch import Scratch
 
 EPS, PAGE = 1e-6, 64
 _POSITIONS = 8192
@@ -42,9 +43,13 @@ class Inputs:
         """Larger batches are taken for prefill, whose query is not absorbed."""
         return self.tokens <= _DECODE_TOKENS
 
-    def random(self, *size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """Normal values on the GPU."""
-        return torch.randn(size, dtype=torch.bfloat16, device=self.work.device).to(dtype)
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self.work.device, torch.bfloat16, self.work.fp8)
+
+    def random(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Normal values. They are copied, as torch.compile would guard on the base of a view."""
+        return self._scratch.random(*size, dtype=dtype).clone()
 
     @cached_property
     def hidden(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -107,14 +112,14 @@ class Inputs:
     @cached_property
     def rotary(self) -> tuple[Tensor, Tensor]:
         """Positions, and the float32 table of cosines and sines."""
-        positions = torch.randint(_POSITIONS, (self.tokens,), device=self.work.device)
+        positions = self._scratch.shuffled(_POSITIONS + self.tokens)[: self.tokens] % _POSITIONS
         return positions, self.random(_POSITIONS, self.widths[2], dtype=torch.float32)
 
     @cached_property
     def slots(self) -> Tensor:
         """Scattered over the cache, and never 0, which SGLang reserves."""
         slots = self.cache.shape[0] * PAGE
-        return 1 + torch.randperm(slots - 1, device=self.work.device)[: self.tokens]
+        return 1 + self._scratch.shuffled(slots - 1)[: self.tokens]
 
     @cached_property
     def cache(self) -> Tensor:

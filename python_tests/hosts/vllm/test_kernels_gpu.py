@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mlafuse import ops
-from tensors import assert_last_bit_only, assert_same_bytes
+from tensors import assert_last_bit_only, assert_same_bytes, random
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -15,10 +15,6 @@ HALVES = [torch.bfloat16, torch.float16]
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random(*size, dtype=torch.bfloat16):
-    return torch.randn(size, device="cuda").to(dtype)
 
 
 def host_quantiser(name, scale):
@@ -58,9 +54,9 @@ def host_quantiser(name, scale):
     ],
 )
 def test_quantisers(name, tokens, width, dtype):
-    x = random(tokens, width, dtype=dtype)
+    x = random("cuda", tokens, width, dtype=dtype)
     x[1], x[2, :128] = 0, 0
-    weight = (random(width) * torch.logspace(-7, 2, width, device="cuda")).to(dtype)
+    weight = (random("cuda", width) * torch.logspace(-7, 2, width, device="cuda")).to(dtype)
     scale = torch.tensor([0.21], device="cuda") if name == "fp8-static" else None
     values, scales, normed = ops.norm_quant(x, weight, 1e-6, name, scale=scale, keep_normed=True)
     want, want_scales = host_quantiser(name, scale)(normed)
@@ -73,12 +69,12 @@ def test_quantisers(name, tokens, width, dtype):
 def test_norms(dtype):
     from vllm import _custom_ops
 
-    x, residual = random(33, 7168, dtype=dtype), random(33, 7168, dtype=dtype)
+    x, residual = random("cuda", 33, 7168, dtype=dtype), random("cuda", 33, 7168, dtype=dtype)
     # vLLM's variants round at different points, which only a weight of ones takes out of play.
     ones, want = x.new_ones(7168), torch.empty_like(x)
     _custom_ops.rms_norm(want, x, ones, 1e-6)
     assert_last_bit_only(ops.norm_quant(x, ones, 1e-6, "none")[0], want)
-    weight, total = random(7168, dtype=dtype), residual.clone()
+    weight, total = random("cuda", 7168, dtype=dtype), residual.clone()
     normed, _ = ops.norm_quant(x, weight, 1e-6, "none", total)
     _custom_ops.fused_add_rms_norm(x, residual, weight, 1e-6)
     assert_same_bytes(total, residual)
@@ -93,11 +89,11 @@ def test_hoppers_block_gemm_gives_the_same_product(tokens):
 
     from mlafuse.hosts.vllm.blocks.block_gemm import block_gemm
 
-    weight = (random(3072, 1536) * 100).clamp(-448, 448).to(FP8)
+    weight = (random("cuda", 3072, 1536) * 100).clamp(-448, 448).to(FP8)
     weight_scales = torch.exp2(-torch.randint(8, 12, (24, 12), device="cuda").float())
     name = "fp8-group128:tma:ue8m0:swap_ab"
     values, scales, normed = ops.norm_quant(
-        random(tokens, 1536), random(1536), 1e-6, name, keep_normed=True
+        random("cuda", tokens, 1536), random("cuda", 1536), 1e-6, name, keep_normed=True
     )
     want = torch.ops.vllm.dynamic_flashinfer_deepgemm_blockscale_gemm(
         normed, weight, weight_scales, 128, True
@@ -116,7 +112,9 @@ def test_hoppers_block_gemm_gives_the_same_product(tokens):
 def test_stores(layout, host_name, row, cache_dtype, dtype):
     from vllm import _custom_ops
 
-    rows = (random(300, 576) * torch.logspace(-5, 2.5, 300, device="cuda")[:, None]).to(dtype)
+    rows = (random("cuda", 300, 576) * torch.logspace(-5, 2.5, 300, device="cuda")[:, None]).to(
+        dtype
+    )
     rows[7, :128] = 0
     slots, scale = torch.randperm(320, device="cuda")[:290] - 1, torch.tensor(0.3, device="cuda")
     ours = torch.ones(5, 64, row, device="cuda").to(cache_dtype)
@@ -133,7 +131,7 @@ def test_rope(neox, dtype):
     from vllm import _custom_ops
 
     query, keys, table = (
-        random(*size, dtype=dtype) for size in [(70, 16, 192), (70, 576), (99, 64)]
+        random("cuda", *size, dtype=dtype) for size in [(70, 16, 192), (70, 576), (99, 64)]
     )
     positions = torch.randint(99, (70,), device="cuda")
     want_query, want_rope = query[..., 128:].contiguous(), keys[:, 512:].contiguous()
@@ -160,7 +158,11 @@ def test_decode_query_and_prefill_keys():
     from vllm import _custom_ops
     from vllm.model_executor.layers.attention.mla_attention import MLACommonBaseImpl
 
-    query, keys, w_uk = random(70, 16, 192), random(70, 576), random(16, 128, 512).abs()
+    query, keys, w_uk = (
+        random("cuda", 70, 16, 192),
+        random("cuda", 70, 576),
+        random("cuda", 16, 128, 512).abs(),
+    )
     query[..., :128].abs_()  # no cancellation, so the order of the sum moves only last bits
     got, scale = query.new_empty(70, 16, 576, dtype=FP8), torch.tensor([0.3], device="cuda")
     unrotated = {"positions": torch.zeros(70, device="cuda").long(), "cos_sin": None}

@@ -5,7 +5,7 @@ import torch
 
 from mlafuse import ops
 from mlafuse.runtime.readback import index_keys
-from tensors import assert_last_bit_only, assert_same_bytes
+from tensors import assert_last_bit_only, assert_same_bytes, random
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
 
@@ -18,10 +18,6 @@ SELDOM = 0.001
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
-
-
-def random(*size):
-    return torch.randn(size, device="cuda").bfloat16()
 
 
 def rotary(dtype=torch.bfloat16):
@@ -47,18 +43,20 @@ def test_the_queries(heads, neox, table_dtype):
     from vllm.models.deepseek_v32.common.kernels import fused_q
 
     positions, table = rotary(table_dtype)
-    index_query = random(TOKENS, heads, 128) * random(TOKENS, heads, 1).mul(3).exp()
+    index_query = random("cuda", TOKENS, heads, 128) * random("cuda", TOKENS, heads, 1).mul(3).exp()
     index_query[0] = 0
-    query, weights = random(TOKENS, 16, 192), random(TOKENS, heads)
+    query, weights = random("cuda", TOKENS, 16, 192), random("cuda", TOKENS, heads)
     want_query, want_weights, want_rope = fused_q(
         *(positions, query[..., 128:], table, index_query, table, query[..., :128]),
         *(torch.ones(1, device="cuda"), weights, 128**-0.5, heads**-0.5),
         index_rope_interleave=not neox,
         quantize_mqa=False,
     )
-    norm = random(128).float(), random(128).float()
-    got = our_indexer(index_query, random(TOKENS, 128), weights, norm, positions, table, neox)
-    keys = random(TOKENS, 512), random(TOKENS, 64), random(512), 1e-6
+    norm = random("cuda", 128).float(), random("cuda", 128).float()
+    got = our_indexer(
+        index_query, random("cuda", TOKENS, 128), weights, norm, positions, table, neox
+    )
+    keys = random("cuda", TOKENS, 512), random("cuda", TOKENS, 64), random("cuda", 512), 1e-6
     ops.rope_store(query, *keys, positions=positions, cos_sin=table)
     assert_same_bytes(got[1], want_weights)
     for ours, theirs in (got[0], want_query), (query[..., 128:], want_rope):
@@ -82,18 +80,18 @@ def test_both_caches_and_the_selection(layout, neox):
 
     scaled, (positions, table) = layout == "fp8_ds_mla", rotary()
     latent, rope, key, gain = (
-        random(TOKENS, 512),
-        random(TOKENS, 64),
-        random(TOKENS, 128),
-        random(512),
+        random("cuda", TOKENS, 512),
+        random("cuda", TOKENS, 64),
+        random("cuda", TOKENS, 128),
+        random("cuda", 512),
     )
     latent[1, :128] = 0
-    norm = random(128).float(), random(128).float()
+    norm = random("cuda", 128).float(), random("cuda", 128).float()
     slots = torch.randperm(8 * 64, device="cuda")[:TOKENS]
     slots[-3:] = -1
     got, want = memory(), memory()
     ops.rope_store(
-        *(random(TOKENS, 1, 192), latent, rope, gain, 1e-6),
+        *(random("cuda", TOKENS, 1, 192), latent, rope, gain, 1e-6),
         positions=positions,
         cos_sin=table,
         cache=got[0],
@@ -102,7 +100,15 @@ def test_both_caches_and_the_selection(layout, neox):
         round_latent=False,
     )
     our_indexer(
-        *(random(TOKENS, 1, 128), key, random(TOKENS, 1), norm, positions, table, neox),
+        *(
+            random("cuda", TOKENS, 1, 128),
+            key,
+            random("cuda", TOKENS, 1),
+            norm,
+            positions,
+            table,
+            neox,
+        ),
         cache=got[1],
         slots=slots,
         selection=got[2][:TOKENS],
