@@ -6,7 +6,7 @@ import logging
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -304,11 +304,10 @@ def test_triton_compiles_nothing_after_the_check(interpreted, gpu, layout):
     with machine(cpu, gpu, triton=type(interpreted)(launcher)) as prove:
         with patch.object(norm_trial, "_BRIEF_BATCHES", (3,)):  # even one batch compiles for all
             prove(layer(layout), pooled=True, strict=True, backend=Backend.TRITON)
-        launcher.loaded = dict.fromkeys(launcher.loaded, lambda *_: None)
-        with (
-            patch.object(launcher, "_load", side_effect=AssertionError("a compilation")),
-            patch.object(launcher, "launch", wraps=launcher.launch) as launched,
-        ):
+        launched = Mock()
+        launcher.loaded = dict.fromkeys(launcher.loaded, launched)
+        registry.forget()  # the launches that the check prepared
+        with patch.object(launcher, "_load", side_effect=AssertionError("a compilation")):
             serve(cpu, getattr(torch, GPUS[gpu].fp8_dtype), layout)
     assert launched.call_count > 100
 
