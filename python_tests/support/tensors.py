@@ -1,15 +1,21 @@
-"""Comparisons that the op tests share."""
+"""Inputs and comparisons that the op tests share."""
 
 import torch
 
 from mlafuse import ops
+from mlafuse.runtime import scratch
+
+
+def random(device, *size, dtype=torch.bfloat16, spread=1.0, mean=0.0):
+    """Normal values from the global generator, which the `device` fixture seeds."""
+    return (torch.randn(size, device=device) * spread + mean).to(dtype)
 
 
 def assert_same_bytes(got, want):
     assert (got.dtype, got.shape) == (want.dtype, want.shape)
     left, right = (
-        each.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
-        for each in (got, want)
+        tensor.cpu().clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
+        for tensor in (got, want)
     )
     wrong = (left != right).nonzero().flatten()
     assert not len(wrong), (
@@ -29,9 +35,7 @@ def assert_last_bit_only(got, want, share=0.01):
 
 
 def every_value(dtype):
-    """All 65,536 bit patterns of a 16-bit type, with NaNs made zero."""
-    values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16).view(dtype)
-    return torch.where(values.isnan(), 0, values)
+    return scratch.every_value(scratch.Scratch(torch.device("cpu"), dtype, torch.float8_e4m3fn))
 
 
 def quantised_as_is(blocks, name, device):
@@ -41,4 +45,4 @@ def quantised_as_is(blocks, name, device):
     ones = torch.ones_like(weights[:1])
     parts = zip(*(ops.norm_quant(ones, weight, 0.0, name) for weight in weights), strict=True)
     rows = weights.numel() // blocks.shape[1]
-    return [torch.cat(each).cpu().view(rows, -1)[: len(blocks)] for each in parts]
+    return [torch.cat(pieces).cpu().view(rows, -1)[: len(blocks)] for pieces in parts]
