@@ -7,6 +7,7 @@ from typing import Any
 from mlafuse.fusions.concat_k import spec as concat_k_spec
 from mlafuse.fusions.gather_kv import spec as gather_kv_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
+from mlafuse.fusions.moe import spec as moe_spec
 from mlafuse.fusions.norm_quant import spec as norm_quant_spec
 from mlafuse.fusions.projections import spec as projections_spec
 from mlafuse.fusions.rope_store import spec as rope_store_spec
@@ -34,9 +35,12 @@ class Fusion(StrEnum):
     PROJECTIONS = projections_spec.PROJECTIONS
     STORE_KV = store_kv_spec.STORE_KV
     GATHER_KV = gather_kv_spec.GATHER_KV
+    MOE_BLOCK = moe_spec.MOE_BLOCK
+    DENSE_MLP = moe_spec.DENSE_MLP
 
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
+AFTER_ATTENTION = frozenset({Fusion.MOE_BLOCK, Fusion.DENSE_MLP})
 
 
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:

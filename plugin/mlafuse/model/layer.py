@@ -1,4 +1,4 @@
-"""A decoder layer as blocks: an input norm with its readers, then the attention behind them.
+"""A decoder layer as blocks: an input norm with its readers, attention, and an MLP or experts.
 
 An adapter describes a built layer in these values, and `explain` predicts them from files.
 """
@@ -6,6 +6,7 @@ An adapter describes a built layer in these values, and `explain` predicts them 
 from dataclasses import dataclass
 
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.formats.moe import Routing
 from mlafuse.model.obstacles import Need, Obstacle
 
 PLAIN_GEMM = "the 16-bit GEMM"
@@ -13,7 +14,7 @@ PLAIN_GEMM = "the 16-bit GEMM"
 
 @dataclass(frozen=True)
 class Projection:
-    """A linear layer that reads a norm's output."""
+    """A linear layer, or those of all the routed experts."""
 
     name: str
     quant: Quant = Quant.NONE  # what the checkpoint, after online quantisation, gives it
@@ -55,6 +56,16 @@ class Mla:
 
 
 @dataclass(frozen=True)
+class Mlp:
+    """What follows the post-attention norm: a dense MLP, or experts of which each is this wide."""
+
+    width: int  # on this rank
+    projections: tuple[Projection, ...]
+    experts: int = 0
+    routing: Routing | None = None  # None if the experts are chosen in some other way
+
+
+@dataclass(frozen=True)
 class Layer:
     """One decoder layer. `inputs` holds every projection that reads its input norm."""
 
@@ -66,3 +77,4 @@ class Layer:
     draft: bool = False
     obstacles: tuple[Obstacle, ...] = ()
     needs: tuple[Need, ...] = ()
+    mlp: Mlp | None = None  # None if it is of a class that the host's adapter does not hook

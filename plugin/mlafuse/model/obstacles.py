@@ -16,6 +16,7 @@ class Trait(Enum):
     USES_SLOTS = auto()  # It finds cache rows by the batch's own slots or page table.
     READS_PAGE_TABLE = auto()
     WRITES_CACHE = auto()
+    ROUTES_TOKENS = auto()  # It chooses experts, and finds them all on this rank in their order.
 
 
 @dataclass(frozen=True)

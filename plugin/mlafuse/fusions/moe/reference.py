@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
+from torch.nn.functional import pad, silu
 
-from mlafuse.formats.moe import BLOCK
+from mlafuse.formats.moe import BLOCK, Routing
 from mlafuse.fusions.moe.call import Block, Mlp, Router
 
 
@@ -24,17 +24,35 @@ def _best(scores: Tensor, count: int) -> Tensor:
     return scores.argsort(dim=-1, descending=True, stable=True)[:, :count]
 
 
+def _scores(x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
+    logits = x.float() @ weight.float().T
+    return (logits.to(x.dtype).float() if routing.round_logits else logits).sigmoid()
+
+
+def _in_best_groups(biased: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+    """The biased scores with -inf outside the chosen groups, and every group's merit."""
+    groups = biased.unflatten(1, (routing.groups, -1))
+    merits = groups.topk(min(2, groups.shape[-1])).values.sum(-1)
+    kept = torch.zeros_like(merits, dtype=torch.bool)
+    kept.scatter_(1, _best(merits, routing.top_groups), True)
+    return groups.where(kept[..., None], -torch.inf).flatten(1), merits
+
+
+def margins(x: Tensor, weight: Tensor, bias: Tensor, routing: Routing) -> Tensor:
+    """For each token, the least change in a score that would change its experts."""
+    biased, merits = _in_best_groups(_scores(x, weight, routing) + bias, routing)
+
+    def gap(scores: Tensor, count: int) -> Tensor:
+        ranked = pad(scores, (0, 1), value=-torch.inf).topk(count + 1).values
+        return ranked[:, -2] - ranked[:, -1]
+
+    return torch.minimum(gap(biased, routing.top_k), gap(merits, routing.top_groups))
+
+
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     """Each token's experts, the best first, and the gains of their outputs."""
-    routing, logits = router.routing, x.float() @ router.weight.float().T
-    scores = (logits.to(x.dtype).float() if routing.round_logits else logits).sigmoid()
-    biased = scores + router.bias
-    if routing.groups > 1:
-        groups = biased.unflatten(1, (routing.groups, -1))
-        merits = groups.topk(2).values.sum(-1)
-        kept = torch.zeros_like(merits, dtype=torch.bool)
-        kept.scatter_(1, _best(merits, routing.top_groups), True)
-        biased = groups.where(kept[..., None], -torch.inf).flatten(1)
+    routing, scores = router.routing, _scores(x, router.weight, router.routing)
+    biased, _ = _in_best_groups(scores + router.bias, routing)
     ids = _best(biased, routing.top_k)
     gains = scores.gather(1, ids)
     if routing.renormalise:

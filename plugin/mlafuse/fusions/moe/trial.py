@@ -6,15 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.formats.moe import ARCHITECTURE, BLOCK, MAX_TOKENS, Routing
+from mlafuse.formats.moe import ARCHITECTURE, BLOCK, Routing
+from mlafuse.fusions.moe import spec
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import OP, mlp, moe_block
 from mlafuse.hardware import Gpu
+from mlafuse.model import layer as layers
+from mlafuse.plan import LayerPlan, Plan
 from mlafuse.runtime.scratch import Scratch
 from mlafuse.runtime.trial import Trial
 
 _SHIFT = 48  # values between two experts, which overlap so that hundreds take little memory
 _FP8_SPREAD = 64.0
+_CROWD, _FAVOURITES = 35, 2  # so many tokens, which all choose so many experts
+# Every hidden size, every width of the down kernel's steps, and both sizes of top-k.
+_MODELS = (
+    (7168, layers.Mlp(256, (), experts=256, routing=Routing(8, groups=8, top_groups=4, scale=2.5))),
+    (7168, layers.Mlp(128, (), experts=384, routing=Routing(8, round_logits=True))),
+    (6144, layers.Mlp(512, (), experts=256, routing=Routing(8, scale=2.5))),
+    (2048, layers.Mlp(1152, ())),
+)
 
 
 def random_mlp(scratch: Scratch, *, hidden: int, width: int, experts: int | None = None) -> Mlp:
@@ -49,3 +60,44 @@ def random_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> 
         "experts": random_mlp(scratch, hidden=hidden, width=width, experts=experts),
         "shared": random_mlp(scratch, hidden=hidden, width=width),
     }
+
+
+def try_moe_block(
+    scratch: Scratch, hidden: int, width: int, experts: int, routing: Routing
+) -> list[Tensor]:
+    """One token; then enough for a second round of routing, and for experts with two visits."""
+    layer = random_layer(scratch, hidden=hidden, width=width, experts=experts)
+    tokens = _CROWD if scratch.full else 1
+    if scratch.full:
+        layer["bias"][:_FAVOURITES] += 1
+    is_padding = scratch.tensor(range(tokens)) % 7 == 3
+    x = random_tokens(scratch, tokens, hidden)
+    out, ids = map(scratch.read, moe_block(x, routing=routing, is_padding=is_padding, **layer))
+    return [out, ids]
+
+
+def try_mlp(scratch: Scratch, hidden: int, width: int) -> list[Tensor]:
+    """One visit, and then two."""
+    x = random_tokens(scratch, spec.DENSE_TOKENS - 3 if scratch.full else 1, hidden)
+    return [scratch.read(mlp(x, random_mlp(scratch, hidden=hidden, width=width)))]
+
+
+def _trial(hidden: int, block: layers.Mlp) -> Trial:
+    if block.experts:
+        shapes = hidden, block.width, block.experts, block.routing
+        return Trial(OP, "bfloat16", try_moe_block, shapes, heavy=True)
+    return Trial(OP, "bfloat16", try_mlp, (hidden, block.width), heavy=True)
+
+
+def every_kernel(gpu: Gpu) -> Iterator[Trial]:
+    """The trials of `mlafuse check`."""
+    if gpu.architecture == ARCHITECTURE:
+        yield from (_trial(hidden, block) for hidden, block in _MODELS)
+
+
+def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:
+    """The trials that a planned layer needs, each beside a fusion that rests on it."""
+    layer = planned.layer
+    for fusion in spec.MOE_BLOCK, spec.DENSE_MLP:
+        if layer.mlp and planned.has(fusion.name):
+            yield fusion.name, _trial(layer.hidden_size, layer.mlp)

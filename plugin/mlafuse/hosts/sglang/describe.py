@@ -10,6 +10,7 @@ from sglang.srt import runtime_context as context
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer as HostIndexer
 from sglang.srt.layers.layer_boundary.prepare import reads_quantized
 from sglang.srt.layers.layernorm import LayerNorm, RMSNorm
+from sglang.srt.layers.moe.topk import is_expert_remapping_enabled
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.utils.aiter import use_aiter
 
@@ -19,8 +20,8 @@ from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import backends
 from mlafuse.hosts.sglang.blocks import attention as attention_hooks
+from mlafuse.hosts.sglang.blocks import describe_mlp, linears, moe, pool
 from mlafuse.hosts.sglang.blocks import indexer as indexer_hooks
-from mlafuse.hosts.sglang.blocks import linears, moe, pool
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.rules import launch as rules
@@ -120,7 +121,7 @@ def _scopes_of(decoder: Any) -> set[str]:
     layer = decoder.self_attn
     projections = (each for fusion in rules.NORMS for each in readers(layer, fusion).values())
     own = {type(decoder).__name__, *["sparse"] * layer.use_dsa}
-    return own.union(*map(linears.scopes_of, projections))
+    return own.union(describe_mlp.scopes_of(decoder), *map(linears.scopes_of, projections))
 
 
 def _layers(
@@ -167,6 +168,9 @@ def describe_launch(model: torch.nn.Module, sized_late: bool) -> Launch:
         Feature.OFFLOAD: run.offload.cpu_offload_gb > 0 or run.offload.offload_group_size > 0,
         Feature.DETERMINISTIC: run.deterministic.enable_deterministic_inference
         or run.deterministic.rl_on_policy_target,
+        Feature.SPREAD_EXPERTS: parallel.moe_ep_size > 1
+        or run.moe.moe_a2a_backend != "none"
+        or is_expert_remapping_enabled(),
     }
     formats = (getattr(each, "_resolve_gfx95_quant_format", str)() for _, each in decoders(model))
     return rules.launch(filter(present.get, present), use_aiter(), any(formats))
@@ -231,12 +235,14 @@ def describe_layer(
     # An EAGLE3 draft's attention reads the embedding beside the hidden state.
     reader, *_ = input_linears(attention).values()
     width = getattr(reader, "base_layer", reader).input_size
+    mlp, after_attention = describe_mlp.describe(decoder, width, dtype)
     layer = replace(
         layer,
         hidden_size=width,
         inputs=tuple(describe_projection(*it, dtype) for it in input_linears(attention).items()),
         mla=Mla(shape, cache(shape), q_b_proj, indexer),
-        obstacles=tuple(_layer_obstacles(decoder, width, dtype)),
+        obstacles=(*_layer_obstacles(decoder, width, dtype), *after_attention),
+        mlp=mlp,
     )
     return rules.completed(layer, backend, gpu, use_aiter())
 

@@ -13,12 +13,15 @@ from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.hosts.sglang.backends import staging
-from mlafuse.hosts.sglang.blocks import attention, indexer, norms, pool
+from mlafuse.hosts.sglang.blocks import attention, indexer, mlp, norms, pool
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.cases import layers as layer_cases
 from mlafuse.hosts.sglang.cases import pool as pool_cases
+from mlafuse.hosts.sglang.cases.batch import most_tokens
+from mlafuse.hosts.sglang.cases.mlp import Blocks
 from mlafuse.hosts.sglang.rules.launch import everywhere
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.prove import moe as mlp_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
 
@@ -32,8 +35,13 @@ class Hooks:
 
     def cases(self, plan: Plan) -> Iterator[Case]:
         """The layers' hooks, and then the pool's."""
-        yield from layer_cases.cases(self.runner, list(self.described.layers), plan)
-        yield from pool_cases.cases(self.runner, list(self.described.layers), plan)
+        runner, decoders = self.runner, list(self.described.layers)
+        like = torch.empty(0, dtype=runner.model_config.dtype, device=describe.device_of(runner))
+        yield from layer_cases.cases(runner, decoders, plan)
+        yield from mlp_cases.cases(
+            Blocks(runner), decoders, plan, like=like, most_tokens=most_tokens()
+        )
+        yield from pool_cases.cases(runner, decoders, plan)
 
     def apply(self, plan: Plan, edits: Edits) -> None:
         """Hook each layer, the pool's writer and the back ends."""
@@ -42,6 +50,7 @@ class Hooks:
             if layer.layer.mla:
                 _hook_norms(decoder, layer, dtype, edits)
                 _hook_attention(decoder.self_attn, layer, describe.device_of(runner), edits)
+                _hook_mlp(decoder, layer, edits)
         if everywhere(plan, Fusion.STORE_KV):
             pool.fuse_store(runner.token_to_kv_pool, CacheLayout(plan.kv_cache()["layout"]), edits)
         gathers = everywhere(plan, Fusion.GATHER_KV)
@@ -72,6 +81,13 @@ def _hook_norms(decoder: Any, plan: LayerPlan, dtype: torch.dtype, edits: Edits)
     indexes = fusions[Fusion.INDEXER].enabled
     if (indexes or input_form or q_form) and describe.is_hosts_indexer(layer.indexer):
         indexer.fuse_indexer(layer.indexer, indexes, edits)
+
+
+def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+    if plan.layer.mlp and plan.layer.mlp.routing and plan.has(Fusion.MOE_BLOCK):
+        mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
+    if plan.has(Fusion.DENSE_MLP):
+        mlp.fuse_dense(decoder.mlp, edits)
 
 
 def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Edits) -> None:

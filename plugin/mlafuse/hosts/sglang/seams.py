@@ -8,7 +8,7 @@ be passed by. After a change, record each release again: see docs/architecture.m
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AROUND_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, Fusion
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.sglang.rules.launch import NORMS
 
@@ -298,7 +298,47 @@ _BACKEND_SEAMS = [
     ),
 ]
 
-# The quant methods and schemes that we feed, or whose weights `projections` reads, by module.
+_MOE = f"{_LAYERS}.moe"
+_MLP_SEAMS = [
+    Seam(
+        AFTER_ATTENTION,
+        {
+            _MODEL: ["DeepseekV2MLP.forward"],
+            f"{_LAYERS}.linear": [
+                *("ColumnParallelLinear.forward", "MergedColumnParallelLinear.forward"),
+                "RowParallelLinear.forward",
+            ],
+            f"{_LAYERS}.activation": _of("SiluAndMul", *_FORWARDS),
+        },
+        "DeepseekV2MLP",
+    ),
+    Seam(
+        frozenset({Fusion.MOE_BLOCK}),
+        {
+            _MODEL: [
+                *_of("DeepseekV2MoE", "forward", "forward_normal", "forward_normal_dual_stream"),
+                *_of("DeepseekV2MoE", "gate_and_topk", "_finalize_normal_output"),
+                *("DeepseekV2MoE._forward_shared_experts", "MoEGate.forward"),
+            ],
+            f"{_MOE}.topk": [
+                *_of(
+                    "TopK", "forward", "forward_cuda", "routing_inputs", "_resolve_routing_inputs"
+                ),
+                *("select_experts", "biased_grouped_topk_gpu", "_post_process_topk_ids"),
+                "build_precomputed_topk_output",
+            ],
+            f"{_MOE}.fused_moe_triton.layer": _of(
+                "FusedMoE", "forward", "forward_impl", "run_moe_core"
+            ),
+            f"{_MOE}.moe_runner.triton": ["fused_experts_none_to_triton"],
+            f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_triton_quant_info"),
+            f"{_QUANT}.mxfp4_flashinfer_trtllm_moe": ["maybe_fuse_routed_scale_and_shared_add"],
+        },
+        "DeepseekV2MoE",
+    ),
+]
+
+# The quant methods and schemes that we feed, or whose weights our kernels read, by module.
 _QUANT_METHODS = {
     "fp8": "Fp8LinearMethod.apply",
     "modelopt_quant": "ModelOptFp4LinearMethod.apply",
@@ -334,16 +374,18 @@ def _linear_seams() -> Iterator[Seam]:
         "UnquantizedLinearMethod",
     )
     for module, method in _QUANT_METHODS.items():
-        yield Seam(_FEEDING, {f"{_QUANT}.{module}": [method]}, method.partition(".")[0])
+        yield Seam(
+            _FEEDING | AFTER_ATTENTION, {f"{_QUANT}.{module}": [method]}, method.partition(".")[0]
+        )
     for module, names in _GEMMS.items():
-        yield from (Seam(_FEEDING, {module: [name]}, name) for name in names)
+        yield from (Seam(_FEEDING | AFTER_ATTENTION, {module: [name]}, name) for name in names)
 
 
 HOST = Host(
     "sglang",
     [
         *(*_NORM_SEAMS, *_PROLOGUE_SEAMS, *_POOL_SEAMS),
-        *(*_SPARSE_SEAMS, *_BACKEND_SEAMS, *_linear_seams()),
+        *(*_SPARSE_SEAMS, *_BACKEND_SEAMS, *_MLP_SEAMS, *_linear_seams()),
     ],
     Path(__file__).with_name("fingerprints.json"),
 )

@@ -17,7 +17,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from mlafuse.formats import MlaShape
 from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hosts.vllm import foreign
-from mlafuse.hosts.vllm.blocks import describe_sparse, linears, moe
+from mlafuse.hosts.vllm.blocks import describe_mlp, describe_sparse, linears, moe
 from mlafuse.hosts.vllm.blocks.attention import FusedAttention
 from mlafuse.hosts.vllm.blocks.linears import describe_projection
 from mlafuse.hosts.vllm.passes import quantisers
@@ -92,7 +92,7 @@ def _scopes(modules: list[Any], compiled: bool, hooks_norms: bool) -> set[str]:
     parts = list(modules)
     for module in modules:
         parts += [getattr(module, "impl", None), linears.kernel_of(module)]
-        parts += linears.steps_of(module)
+        parts += *linears.steps_of(module), *describe_mlp.parts_of(module)
     names = {ancestor.__name__ for kind in set(map(type, parts)) for ancestor in kind.__mro__}
     hooked = {f"hooked {name}" for name in names if hooks_norms}
     return names | hooked | ({"compiled"} if compiled else set())
@@ -121,13 +121,16 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         and compilation.backend == "inductor"
         and compilation.ir_enable_torch_wrap
     )
-    offload = config.offload_config
+    offload, parallel = config.offload_config, config.parallel_config
     present = {
-        Feature.PREFILL_CONTEXT_PARALLEL: config.parallel_config.prefill_context_parallel_size > 1,
+        Feature.PREFILL_CONTEXT_PARALLEL: parallel.prefill_context_parallel_size > 1,
         Feature.HISPARSE: config.attention_config.hisparse_config is not None,
         Feature.LORA: config.lora_config is not None,
         Feature.OFFLOAD: offload.uva.cpu_offload_gb or offload.prefetch.offload_group_size,
         Feature.BATCH_INVARIANT: envs.VLLM_BATCH_INVARIANT,
+        Feature.SPREAD_EXPERTS: parallel.enable_expert_parallel
+        or parallel.enable_eplb
+        or parallel.data_parallel_size > 1,
     }
     obstacles = rules.feature_obstacles([each for each, on in present.items() if on])
     if traced and not compiled:
@@ -243,14 +246,16 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         obstacles += _passed_by_projections(wrapper or sparse, mla.shape, hidden_size)
     if mla and not by_pass:
         obstacles += _wrapped_readers(decoder, readers)
+    mlp, after_attention = describe_mlp.describe(decoder, hidden_size)
     return Layer(
         index=index,
         hidden_size=hidden_size,
         dtype=name_of(dtype),
         inputs=inputs,
         mla=mla,
-        obstacles=tuple(obstacles),
+        obstacles=(*obstacles, *after_attention),
         needs=sparse_rules.needs(mla) if sparse and mla else (),
+        mlp=mlp,
     )
 
 

@@ -10,14 +10,16 @@ from mlafuse.formats import Activation, CacheLayout
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hosts.vllm import describe
-from mlafuse.hosts.vllm.blocks import attention, describe_sparse, norms, sparse
+from mlafuse.hosts.vllm.blocks import attention, describe_sparse, mlp, norms, sparse
 from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
 from mlafuse.hosts.vllm.cases import layers as layer_cases
 from mlafuse.hosts.vllm.cases import searched
+from mlafuse.hosts.vllm.cases.mlp import Blocks
 from mlafuse.hosts.vllm.passes import compilation
 from mlafuse.model.layer import Projection
 from mlafuse.plan import Launch, LayerPlan, Plan
 from mlafuse.plan.patterns import needs_hook
+from mlafuse.prove import moe as mlp_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
 from mlafuse.settings import Settings
@@ -36,6 +38,9 @@ class Hooks:
         """The layers' hooks, and then the norms that the FX pass may come across."""
         decoders = list(self.described.layers)
         yield from layer_cases.cases(decoders, plan, self.config, self.device)
+        like = torch.empty(0, dtype=self.config.model_config.dtype, device=self.device)
+        most = self.config.scheduler_config.max_num_batched_tokens
+        yield from mlp_cases.cases(Blocks(self.config), decoders, plan, like=like, most_tokens=most)
         yield from searched.cases(self.described, plan, self.config, self.device)
 
     def apply(self, plan: Plan, edits: Edits) -> None:
@@ -46,6 +51,7 @@ class Hooks:
         for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
             projections = _hook_norms(decoder, layer, launch, edits)
             _hook_attention(decoder, layer, norms_latent, projections, edits)
+            _hook_mlp(decoder, layer, edits)
         configs = [self.config, *self.described.compiled_under]
         for each in configs:
             attention.split_graphs_at_our_op(each, edits)
@@ -86,6 +92,14 @@ def _emitter(
     takers = [lead, *(each for each in rest if shares_input(lead, each))]
     others = [linears[each.name] for each in rest if each not in takers]
     return norms.emitter(form, [linears[each.name] for each in takers], others, edits)
+
+
+def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+    if plan.layer.mlp and plan.layer.mlp.routing and plan.has(Fusion.MOE_BLOCK):
+        mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
+    if plan.has(Fusion.DENSE_MLP):
+        named = describe_sparse.attention_of(decoder) or describe.wrapper_of(decoder).mla_attn
+        mlp.fuse_dense(decoder.mlp, attention=named, edits=edits)
 
 
 def _hook_attention(

@@ -8,7 +8,7 @@ there would be passed by. After a change, record each release again: see docs/ar
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AROUND_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, Fusion
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.vllm.rules.launch import NORMS
 from mlafuse.hosts.vllm.rules.sparse import BUNDLE
@@ -16,7 +16,8 @@ from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 _PROJECTIONS = frozenset({Fusion.PROJECTIONS})
-_FEEDING = _QUANTISING | _PROJECTIONS  # These quantise in a linear layer's place.
+_READING = _PROJECTIONS | AFTER_ATTENTION  # These multiply by a linear layer's weights.
+_FEEDING = _QUANTISING | _READING  # These quantise in a linear layer's place.
 _DENSE, _SPARSE = "MultiHeadLatentAttentionWrapper", "DeepseekV32Attention"
 
 _LAYERS = "vllm.model_executor.layers"
@@ -204,7 +205,58 @@ _KEY_SEAMS = [
     ),
 ]
 
-# The quant methods and schemes whose weights `projections` reads, by module.
+_MOE, _MOE_BLOCK = f"{_LAYERS}.fused_moe", frozenset({Fusion.MOE_BLOCK})
+_MLP_SEAMS = [
+    Seam(
+        AFTER_ATTENTION,
+        {
+            f"{_MODELS}.deepseek_v2": ["DeepseekV2MLP.forward"],
+            f"{_LAYERS}.linear": ["RowParallelLinear.forward"],
+            f"{_LAYERS}.activation": _of("SiluAndMul", *_FORWARDS),
+        },
+        "DeepseekV2MLP",
+    ),
+    Seam(
+        _MOE_BLOCK,
+        {
+            f"{_MODELS}.deepseek_v2": ["DeepseekV2MoE.forward"],
+            f"{_MOE}.runner.moe_runner": [
+                *_of("MoERunner", "forward", "_forward_impl", "_apply_quant_method"),
+                *_of("MoERunner", "_maybe_dispatch", "_maybe_combine", "_maybe_pad_hidden_states"),
+                *_of("MoERunner", "_maybe_apply_routed_scale_to_output"),
+                *_of("MoERunner", "_maybe_reduce_final_output", "_encode_layer_name"),
+                "_moe_forward_shared",
+            ],
+            f"{_MOE}.router.gate_linear": ["GateLinear.forward"],
+            f"{_MOE}.router.fused_moe_router": ["FusedMoERouter.select_experts"],
+            f"{_MOE}.router.base_router": ["BaseRouter._select_experts", "get_moe_padding_mask"],
+            f"{_MOE}.routed_experts": ["RoutedExperts.forward_modular"],
+            f"{_MOE}.experts.triton_moe": _of("TritonExperts", "apply", "prepare_fp8_weights"),
+            f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_fused_moe_quant_config"),
+        },
+        "DeepseekV2MoE",
+    ),
+    Seam(
+        _MOE_BLOCK,
+        {
+            f"{_MOE}.router.grouped_topk_router": [
+                *("GroupedTopKRouter._compute_routing", "grouped_topk", "fused_grouped_topk")
+            ]
+        },
+        "GroupedTopKRouter",
+    ),
+    Seam(
+        _MOE_BLOCK,
+        {
+            f"{_MOE}.router.fused_topk_bias_router": [
+                *("FusedTopKBiasRouter._compute_routing", "fused_topk_bias")
+            ]
+        },
+        "FusedTopKBiasRouter",
+    ),
+]
+
+# The quant methods and schemes whose weights our kernels read, by module.
 _METHODS = {
     f"{_LAYERS}.linear": ["UnquantizedLinearMethod"],
     f"{_V32}.nvidia.glm52_low_latency_gemm": ["GLM52LowLatencyLinearMethod"],
@@ -243,12 +295,17 @@ _SWAP_AB_GEMMS = {
 
 def _linear_seams() -> Iterator[Seam]:
     yield Seam(
-        _PROJECTIONS,
+        _READING,
         {
             f"{_LAYERS}.linear": [
                 *("ColumnParallelLinear.forward", "MergedColumnParallelLinear.forward"),
                 "apply_flattened",
-            ],
+            ]
+        },
+    )
+    yield Seam(
+        _PROJECTIONS,
+        {
             f"{_MODELS}.deepseek_v2": [
                 "DeepSeekV2FusedQkvAProjLinear.forward",
                 "_min_latency_fused_qkv_a_proj_impl",
@@ -257,7 +314,7 @@ def _linear_seams() -> Iterator[Seam]:
     )
     for module, names in _METHODS.items():
         for name in names:
-            yield Seam(_PROJECTIONS, {module: _of(name, "apply", "apply_weights")}, name)
+            yield Seam(_READING, {module: _of(name, "apply", "apply_weights")}, name)
     for module, names in _BASE_GEMMS.items():
         for name in names:
             methods = _of(name, "apply_weights", "_get_layer_params")
@@ -265,7 +322,7 @@ def _linear_seams() -> Iterator[Seam]:
     multiplying = ("apply_weights", "apply_scaled_mm", "apply_block_scaled_mm")
     for module, names in _READABLE_GEMMS.items():
         for name in names:
-            yield Seam(_PROJECTIONS, {f"{_GEMMS}.{module}": _of(name, *multiplying)}, name)
+            yield Seam(_READING, {f"{_GEMMS}.{module}": _of(name, *multiplying)}, name)
     for module, name in _SWAP_AB_GEMMS.items():
         code = [*_of(name, *multiplying), "_dynamic_flashinfer_deepgemm_blockscale_gemm_impl"]
         yield Seam(_FEEDING, {f"{_GEMMS}.{module}": code}, name)
@@ -273,6 +330,6 @@ def _linear_seams() -> Iterator[Seam]:
 
 HOST = Host(
     "vllm",
-    [*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS, *_linear_seams()],
+    [*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS, *_MLP_SEAMS, *_linear_seams()],
     Path(__file__).with_name("fingerprints.json"),
 )

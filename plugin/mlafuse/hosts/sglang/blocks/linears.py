@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers import deep_gemm_wrapper
-from sglang.srt.layers.linear import ColumnParallelLinear, ReplicatedLinear
+from sglang.srt.layers import linear as host_linears
 from sglang.srt.runtime_context import get_platform
 from sglang.srt.utils.aiter import use_aiter, use_aiter_bpreshuffle_gfx95
 from torch import Tensor
@@ -42,6 +42,12 @@ _OTHER_BLOCK_GEMMS = (
 # Where a method keeps its GEMM. One that has none calls these.
 _GEMM_ATTRIBUTES = ("w8a8_mxfp8_linear", "w8a8_block_fp8_linear")
 _UNBLOCKED_GEMMS = ("apply_fp8_linear", "apply_fp8_ptpc_linear")
+_PLAIN_LINEARS = (
+    host_linears.ReplicatedLinear,
+    host_linears.ColumnParallelLinear,
+    host_linears.MergedColumnParallelLinear,
+    host_linears.RowParallelLinear,
+)
 # These compute the product of their input and their stored weights, and nothing else. A method
 # that has schemes is followed by the one in use.
 _PLAIN_PRODUCTS = {
@@ -104,14 +110,17 @@ def wrapped(linear: Any) -> str | None:
 def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str | None:
     """Why a kernel that multiplies by the stored `rows` x `columns` weights cannot stand in."""
     linear = getattr(linear, "base_layer", linear)  # LoRA has an obstacle of its own.
-    if type(linear) not in (ReplicatedLinear, ColumnParallelLinear):
+    if type(linear) not in _PLAIN_LINEARS:
         return f"mlafuse does not read the weights of {type(linear).__name__}"
     steps = tuple(type(each).__name__ for each in _steps_of(linear))
     if steps not in _PLAIN_PRODUCTS:
         return f"mlafuse does not read the weights of {' with '.join(steps)}"
     if linear.bias is not None:
         return "a projection has a bias"
-    built = getattr(linear, "output_size_per_partition", linear.output_size), linear.input_size
+    built = (
+        getattr(linear, "output_size_per_partition", linear.output_size),
+        getattr(linear, "input_size_per_partition", linear.input_size),
+    )
     if built != (rows, columns):
         return f"{name} is built as {built[0]} x {built[1]}, not {rows} x {columns}"
     return wrapped(linear)

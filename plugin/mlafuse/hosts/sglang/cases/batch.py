@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -119,9 +120,14 @@ class Batch:
             yield scratch
 
 
-def batches(kinds: Kinds, kind: Any, runner: Any) -> list[Batch]:
-    """What `kinds` asks for, up to the largest batch that this engine will see."""
-    schedule, sizes = get_schedule(), kinds.batches(kind)
+def most_tokens() -> int:
+    """The largest batch that this engine will see."""
+    schedule = get_schedule()
     limits = schedule.chunked_prefill_size or 0, schedule.max_running_requests or 0
-    most = max(limits) if min(limits) > 0 else max(sizes)
-    return [Batch(tokens, runner) for tokens in dict.fromkeys(min(it, most) for it in sizes)]
+    return max(limits) if min(limits) > 0 else sys.maxsize
+
+
+def batches(kinds: Kinds, kind: Any, runner: Any) -> list[Batch]:
+    """What `kinds` asks for, up to `most_tokens`."""
+    sizes = dict.fromkeys(min(tokens, most_tokens()) for tokens in kinds.batches(kind))
+    return [Batch(tokens, runner) for tokens in sizes]

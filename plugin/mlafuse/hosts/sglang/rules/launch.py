@@ -25,6 +25,8 @@ FUSIONS = specs(
     Fusion.PROJECTIONS,
     Fusion.STORE_KV,
     Fusion.GATHER_KV,
+    Fusion.MOE_BLOCK,
+    Fusion.DENSE_MLP,
 )
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
@@ -33,8 +35,15 @@ ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}
 DEEP_GEMM = "the deep_gemm block GEMM"
 CUTLASS = "the CUTLASS FP8 GEMM"
 TORCH_GEMM = "the torch FP8 GEMM"
+
+
+def experts_gemm(backend: str) -> str:
+    """The name of the routed experts' kernels, from that of SGLang's MoE runner."""
+    return f"the {backend} MoE runner"
+
+
 # On Hopper these leave weights and scales as the checkpoint has them.
-_READABLE_GEMMS = (DEEP_GEMM, "the triton block GEMM", CUTLASS)
+_READABLE_GEMMS = (DEEP_GEMM, "the triton block GEMM", CUTLASS, experts_gemm("triton"))
 _GATHERING = ("fa3", "flashinfer", "flashmla")
 _BACKENDS = (*_GATHERING, "aiter", "dsa", "triton", "trtllm_mla")
 
@@ -54,6 +63,7 @@ class Feature(StrEnum):
     COMPILE = "torch.compile or a megakernel runs the layer"
     OFFLOAD = "offloaded weights may still be on their way when a kernel starts to read them"
     DETERMINISTIC = "deterministic mode needs SGLang's own order of summation"
+    SPREAD_EXPERTS = "under expert parallelism or EPLB, ranks exchange tokens or experts"
 
 
 # A feature that is not listed here rules out every fusion.
@@ -69,6 +79,7 @@ _RULED_OUT = {
     Feature.GRAPH_MODE: [Trait.USES_SLOTS],
     Feature.OFFLOAD: [Trait.STREAMS_WEIGHTS],
     Feature.DETERMINISTIC: [Trait.REORDERS_SUMS],
+    Feature.SPREAD_EXPERTS: [Trait.ROUTES_TOKENS],
 }
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import AFTER_ATTENTION, Fusion
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm.blocks import describe_sparse
 from mlafuse.hosts.vllm.cases import attention
@@ -29,7 +29,7 @@ def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device
     """
     kinds, joiners = Kinds(), set()
     for decoder, each in zip(decoders, plan.layers, strict=True):
-        layer, on = each.layer, frozenset(it for it in each.fusions if each.fusions[it].enabled)
+        layer, on = each.layer, frozenset(filter(each.has, each.fusions)) - AFTER_ATTENTION
         if not layer.mla:
             continue
         name = f"{'draft ' * layer.draft}layer {layer.index}"

@@ -18,6 +18,8 @@ FUSIONS = specs(
     Fusion.CONCAT_K,
     Fusion.INDEXER,
     Fusion.PROJECTIONS,
+    Fusion.MOE_BLOCK,
+    Fusion.DENSE_MLP,
 )
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
@@ -34,14 +36,16 @@ class Feature(StrEnum):
     LORA = "LoRA reads 16-bit input, and adds to the absorbed query"
     OFFLOAD = "offloaded weights may still be on their way when a kernel starts to read them"
     BATCH_INVARIANT = "batch-invariant mode needs vLLM's own order of summation"
+    SPREAD_EXPERTS = "under expert or data parallelism, or EPLB, ranks exchange tokens or experts"
 
 
 _RULED_OUT = {
-    Feature.PREFILL_CONTEXT_PARALLEL: [Trait.USES_SLOTS, Trait.WRITES_CACHE],
+    Feature.PREFILL_CONTEXT_PARALLEL: [Trait.USES_SLOTS, Trait.WRITES_CACHE, Trait.ROUTES_TOKENS],
     Feature.HISPARSE: [Trait.USES_SLOTS, Trait.WRITES_CACHE],
     Feature.LORA: [Trait.FEEDS_LINEAR, Trait.READS_WEIGHTS],
     Feature.OFFLOAD: [Trait.STREAMS_WEIGHTS],
     Feature.BATCH_INVARIANT: [Trait.REORDERS_SUMS],
+    Feature.SPREAD_EXPERTS: [Trait.ROUTES_TOKENS],
 }
 
 
@@ -74,12 +78,14 @@ SWAP_AB_KERNELS = (
     "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
     "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
 )
+TRITON_EXPERTS = "TritonExperts"
 # These leave weights and scales as the checkpoint has them, in blocks of 128 x 128 or by row.
 READABLE_GEMMS = (
     *SWAP_AB_KERNELS,
     *("DeepGemmFp8BlockLinearKernel", "DeepGemmFp8BlockScaledMMKernel"),
     *("CutlassFp8BlockLinearKernel", "CutlassFp8BlockScaledMMKernel"),
     *("CutlassFp8LinearKernel", "CutlassFP8ScaledMMLinearKernel"),
+    TRITON_EXPERTS,
 )
 SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")

@@ -1,0 +1,153 @@
+"""A built layer's dense MLP or MoE block, as facts for the guards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from sglang.srt.layers.moe import topk
+from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
+
+from mlafuse.formats import Quant
+from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.sglang.blocks import linears
+from mlafuse.hosts.sglang.blocks.mlp import FusedMlp, FusedMoe
+from mlafuse.hosts.sglang.foreign import replaced, watched
+from mlafuse.hosts.sglang.rules.launch import experts_gemm
+from mlafuse.model.layer import Mlp, Projection
+from mlafuse.model.obstacles import Obstacle, only
+
+_MLPS, _MOES = (DeepseekV2MLP, FusedMlp), (DeepseekV2MoE, FusedMoe)
+_LINEARS = ("gate_up_proj", "down_proj")
+_MOE_STEPS = ("forward_normal", "forward_normal_dual_stream", "gate_and_topk")
+
+
+def describe(
+    decoder: Any, hidden_size: int, dtype: torch.dtype
+) -> tuple[Mlp | None, list[Obstacle]]:
+    """What follows the post-attention norm, if it is of a class that we hook."""
+    block = getattr(decoder, "mlp", None)
+    if type(block) in _MLPS:
+        width = _built(block.down_proj).input_size_per_partition
+        faults = _dense_faults(block, hidden_size=hidden_size, width=width, dtype=dtype)
+        return Mlp(width, _projections(block, dtype)), _first(Fusion.DENSE_MLP, faults)
+    if type(block) not in _MOES:
+        return None, []
+    experts, shared = _built(block.experts), block.shared_experts
+    mlp = Mlp(
+        width=experts.intermediate_size_per_partition,
+        projections=(_routed(experts), *(_projections(shared, dtype) if shared else ())),
+        experts=len(block.gate.weight),
+        routing=_routing(block),
+    )
+    if mlp.projections[0].quant != Quant.FP8_GROUP128 or not mlp.routing:
+        return mlp, []
+    return mlp, _first(Fusion.MOE_BLOCK, _moe_faults(block, hidden_size, mlp, dtype))
+
+
+def scopes_of(decoder: Any) -> set[str]:
+    """The names of the classes and functions through which the block reaches its kernels."""
+    block = getattr(decoder, "mlp", None)
+    if type(block) not in (*_MLPS, *_MOES):
+        return set()
+    dense = [module for module in block.modules() if type(module) in _MLPS]
+    names = {kind.__name__ for module in (block, *dense) for kind in type(module).__mro__}
+    return names.union(*(linears.scopes_of(getattr(mlp, it)) for mlp in dense for it in _LINEARS))
+
+
+def _built(layer: Any) -> Any:
+    return getattr(layer, "base_layer", layer)  # LoRA has an obstacle of its own.
+
+
+def _first(fusion: Fusion, faults: Iterator[str | None]) -> list[Obstacle]:
+    reason = next(filter(None, faults), None)
+    return [only(fusion, reason)] if reason else []
+
+
+def _projections(mlp: Any, dtype: torch.dtype) -> tuple[Projection, ...]:
+    return tuple(linears.describe_projection(name, getattr(mlp, name), dtype) for name in _LINEARS)
+
+
+def _routed(experts: Any) -> Projection:
+    method, block = experts.quant_method, [BLOCK, BLOCK]
+    plain = (
+        type(method).__name__ == "Fp8MoEMethod"
+        and not (method.use_mxfp8 or method.is_fp4_expert or method.use_marlin)
+        and method.weight_block_size == block == (method.w2_weight_block_size or block)
+    )
+    if not plain:
+        return Projection("experts", Quant.OTHER, type(method).__name__)
+    backend = (
+        method.runner.runner_backend if method._owns_moe_runner else method._moe_runner_backend
+    )
+    return Projection("experts", Quant.FP8_GROUP128, experts_gemm(backend.value))
+
+
+def _routing(block: Any) -> Routing | None:
+    config = block.topk.topk_config if type(block.topk) is topk.TopK else None
+    if not (config and config.use_grouped_topk and config.scoring_func == "sigmoid"):
+        return None
+    if config.correction_bias is None or config.custom_routing_function:
+        return None
+    return Routing(
+        top_k=config.top_k - config.num_shared_topk_slots,
+        groups=config.num_expert_group,
+        top_groups=config.topk_group,
+        renormalise=config.renormalize,
+        scale=block.routed_scaling_factor,
+    )
+
+
+def _dense_faults(
+    mlp: Any, *, hidden_size: int, width: int, dtype: torch.dtype
+) -> Iterator[str | None]:
+    if not all(projection.quant == Quant.FP8_GROUP128 for projection in _projections(mlp, dtype)):
+        return
+    if type(mlp) not in _MLPS or mlp.swiglu_limit is not None:
+        yield "the MLP's steps differ from DeepSeek-V3's"
+    yield linears.raw_weights_refusal("gate_up_proj", mlp.gate_up_proj, 2 * width, hidden_size)
+    yield linears.raw_weights_refusal("down_proj", mlp.down_proj, hidden_size, width)
+    if _built(mlp.down_proj).reduce_results or _built(mlp.down_proj).use_decode_attn_tp:
+        yield "the MLP does its own all-reduce"
+    yield watched(mlp) or watched(mlp.act_fn)
+
+
+def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> Iterator[str | None]:
+    experts, gate = _built(block.experts), block.gate
+    config, held = experts.moe_runner_config, mlp.experts + block.num_fused_shared_experts
+    # The launch's own obstacle gives the reason for these.
+    if block.moe_ep_size > 1 or block._enable_a2a_moe or topk.is_expert_remapping_enabled():
+        return
+    clamps = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit, config.swiglu_limit
+    faults = {
+        f"{type(experts).__name__} is not a class that mlafuse hooks": (
+            type(experts).__name__ != "FusedMoE"
+        ),
+        "the experts are padded, mapped or lent by other ranks": (
+            experts.w2_weight.shape != (held, hidden_size, mlp.width)
+            or experts._dwdp_bound
+            or block.topk.enable_waterfill
+            or block.topk.routing_inputs()[1] is not None
+        ),
+        "the shared expert is not a single one, split as the others are": (
+            block.num_fused_shared_experts > 1 or block._shared_expert_tp1
+        ),
+        "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
+        "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
+        or not config.is_gated
+        or config.apply_router_weight_on_input
+        or config.no_combine
+        or experts.reduce_results
+        or any(clamp is not None for clamp in clamps)
+        or getattr(experts, "w2_weight_bias", None) is not None,
+        "the router is not a plain product in the model's dtype": gate.weight.dtype != dtype,
+        "the router's bias is not float32": gate.e_score_correction_bias.dtype != torch.float32,
+        "the routing is simulated": topk.routing_simulation_enabled(),
+    }
+    yield from filter(faults.get, faults)
+    if shared := block.shared_experts:
+        yield from _dense_faults(shared, hidden_size=hidden_size, width=mlp.width, dtype=dtype)
+    yield replaced(block, *_MOE_STEPS) or watched(gate) or watched(block.topk) or watched(experts)
+    yield replaced(experts, "forward_impl", "run_moe_core") or replaced(
+        experts.quant_method, "apply"
+    )

@@ -1,0 +1,102 @@
+"""The hooks after the post-attention norm: `moe_block` and `dense_mlp`."""
+
+import contextlib
+from typing import Any
+
+import torch
+from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from sglang.srt.layers.moe import topk
+from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
+from sglang.srt.runtime_context import get_parallel
+from torch import Tensor
+
+from mlafuse import ops
+from mlafuse.formats import Activation, Quant
+from mlafuse.formats.moe import MAX_TOKENS, Routing
+from mlafuse.fusions.moe.spec import DENSE_TOKENS
+from mlafuse.hosts.sglang.blocks import linears
+from mlafuse.prove.edits import Edits
+
+# Each of these asks for something other than the whole sum of the usual experts.
+_SPECIAL = ("skip_shared_experts", "use_vision_topk", "return_moe_output", "leave_output_sum")
+_BLOCK_FP8 = Activation(Quant.FP8_GROUP128)
+
+
+def _is_small(x: Any, most_tokens: int) -> bool:
+    """A traced graph serves batches of every size."""
+    traced = torch.compiler.is_compiling()
+    return not traced and isinstance(x, Tensor) and 0 < x.shape[0] <= most_tokens
+
+
+def _weights_of(mlp: Any) -> ops.Mlp:
+    up, down = (linears.weights_of(it, _BLOCK_FP8) for it in (mlp.gate_up_proj, mlp.down_proj))
+    assert up[1] is not None and down[1] is not None
+    return ops.Mlp(gate_up=up[0], gate_up_scale=up[1], down=down[0], down_scale=down[1])
+
+
+def _memory_for_the_all_reduce() -> contextlib.AbstractContextManager[Any]:
+    return use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric())
+
+
+class FusedMoe(DeepseekV2MoE):
+    """The host's block, with the router and all experts of a small batch in one op."""
+
+    def forward_normal(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+        if _is_small(hidden_states, MAX_TOKENS) and not any(map(options.get, _SPECIAL)):
+            return self._fused(hidden_states)
+        return super().forward_normal(hidden_states, *args, **options)
+
+    def forward_normal_dual_stream(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
+        if _is_small(hidden_states, MAX_TOKENS) and not any(map(options.get, _SPECIAL)):
+            return self._fused(hidden_states)
+        return super().forward_normal_dual_stream(hidden_states, *args, **options)
+
+    def _fused(self, x: Tensor) -> Tensor:
+        layer, config = self.experts, self.topk.topk_config
+        experts = ops.Mlp(
+            gate_up=layer.w13_weight,
+            gate_up_scale=layer.w13_weight_scale_inv,
+            down=layer.w2_weight,
+            down_scale=layer.w2_weight_scale_inv,
+        )
+        if self.num_fused_shared_experts:  # It is then the last of the experts.
+            shared = ops.Mlp(*(weights[-1] for weights in experts))
+            experts = ops.Mlp(*(weights[:-1] for weights in experts))
+        else:
+            shared = self.shared_experts and _weights_of(self.shared_experts)
+        real_tokens, _ = self.topk.routing_inputs()
+        with _memory_for_the_all_reduce():
+            output, ids = ops.moe_block(
+                x,
+                router=self.gate.weight,
+                bias=config.correction_bias,
+                routing=self.mlafuse_routing,
+                experts=experts,
+                shared=shared,
+                real_tokens=real_tokens,
+            )
+        # This gives the ids to the capture of routed experts and to the load recorder.
+        topk.build_precomputed_topk_output(None, ids, config, self.topk.layer_id)
+        return self._finalize_normal_output(output, None)
+
+
+class FusedMlp(DeepseekV2MLP):
+    """The host's dense MLP, with a small batch in one op. The layer's boundary reduces it."""
+
+    def forward(self, x: Any, *args: Any, **options: Any) -> Tensor:
+        if not _is_small(x, DENSE_TOKENS) or options.get("gateup_pre_quant") is not None:
+            return super().forward(x, *args, **options)
+        with _memory_for_the_all_reduce():
+            return ops.mlp(x, _weights_of(self))
+
+
+def fuse_moe(block: Any, routing: Routing, edits: Edits) -> None:
+    """Send a MoE block's small batches through `moe_block`."""
+    edits.set(block, mlafuse_routing=routing)
+    edits.set_class(block, FusedMoe)
+
+
+def fuse_dense(mlp: Any, edits: Edits) -> None:
+    """Send a dense MLP's small batches through `mlp`."""
+    edits.set_class(mlp, FusedMlp)

@@ -1,0 +1,132 @@
+"""A built layer's dense MLP or MoE block, as facts for the guards."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.activation import SiluAndMul
+from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
+
+from mlafuse.formats import Quant
+from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.vllm import foreign
+from mlafuse.hosts.vllm.blocks import linears
+from mlafuse.hosts.vllm.blocks.mlp import FusedMlp, FusedRunner, MoERunner, shared_expert_of
+from mlafuse.model.layer import Mlp, Projection
+from mlafuse.model.obstacles import Obstacle, only
+
+_ROUTERS = ("GroupedTopKRouter", "FusedTopKBiasRouter")
+_ROUTING = ("select_experts", "_select_experts", "_compute_routing")
+
+
+def describe(decoder: Any, hidden_size: int) -> tuple[Mlp | None, list[Obstacle]]:
+    """What follows the post-attention norm, if it is of a class that we hook."""
+    block = getattr(decoder, "mlp", None)
+    if type(block) in (DeepseekV2MLP, FusedMlp):
+        width = block.down_proj.input_size_per_partition
+        faults = _dense_faults(block, hidden_size=hidden_size, width=width)
+        return Mlp(width, _projections(block)), _first(Fusion.DENSE_MLP, faults)
+    if type(block) is not DeepseekV2MoE or type(block.experts) not in (MoERunner, FusedRunner):
+        return None, []
+    runner, shared = block.experts, block.shared_experts
+    mlp = Mlp(
+        width=runner.moe_config.intermediate_size_per_partition,
+        projections=(_routed(runner.routed_experts), *(_projections(shared) if shared else ())),
+        experts=block.n_routed_experts,
+        routing=_routing(runner),
+    )
+    if mlp.projections[0].quant != Quant.FP8_GROUP128:
+        return mlp, []
+    return mlp, _first(Fusion.MOE_BLOCK, _moe_faults(runner, hidden_size, mlp))
+
+
+def parts_of(module: Any) -> list[Any]:
+    """The objects in a MoE runner that are not modules of the model."""
+    if not isinstance(module, MoERunner):
+        return []
+    return [module.router, module._quant_method, _kernel_of(module._quant_method)]
+
+
+def _first(fusion: Fusion, faults: Iterator[str | None]) -> list[Obstacle]:
+    reason = next(filter(None, faults), None)
+    return [only(fusion, reason)] if reason else []
+
+
+def _projections(mlp: Any) -> tuple[Projection, ...]:
+    names = "gate_up_proj", "down_proj"
+    return tuple(linears.describe_projection(name, getattr(mlp, name)) for name in names)
+
+
+def _kernel_of(method: Any) -> Any:
+    return method.moe_kernel and method.moe_kernel.fused_experts
+
+
+def _routed(experts: Any) -> Projection:
+    method = experts.quant_method
+    plain = type(method).__name__ == "Fp8MoEMethod" and method.moe_block_shape == [BLOCK, BLOCK]
+    if not plain:
+        return Projection("experts", Quant.OTHER, type(method).__name__)
+    return Projection("experts", Quant.FP8_GROUP128, method.experts_cls.__name__)
+
+
+def _routing(runner: Any) -> Routing | None:
+    router = runner.router
+    bias = getattr(router, "e_score_correction_bias", None)
+    if type(router).__name__ not in _ROUTERS or router.scoring_func != "sigmoid" or bias is None:
+        return None
+    return Routing(
+        top_k=router.top_k,
+        groups=getattr(router, "num_expert_group", 1),
+        top_groups=getattr(router, "topk_group", 1),
+        renormalise=router.renormalize,
+        # A model has one of them apply the scale, and gives the other 1.
+        scale=router.routed_scaling_factor * runner.routed_scaling_factor,
+        round_logits=runner.gate.out_dtype != torch.float32,
+    )
+
+
+def _dense_faults(mlp: Any, *, hidden_size: int, width: int) -> Iterator[str | None]:
+    if type(mlp) not in (DeepseekV2MLP, FusedMlp) or type(mlp.act_fn) is not SiluAndMul:
+        yield f"{type(mlp).__name__} with {type(mlp.act_fn).__name__} is not an MLP that we know"
+    if all(projection.quant == Quant.FP8_GROUP128 for projection in _projections(mlp)):
+        yield linears.raw_weights_refusal("gate_up_proj", mlp.gate_up_proj, 2 * width, hidden_size)
+        yield linears.raw_weights_refusal("down_proj", mlp.down_proj, hidden_size, width)
+    yield foreign.hooked(mlp) or foreign.hooked(mlp.act_fn)
+
+
+def _moe_faults(runner: Any, hidden_size: int, mlp: Mlp) -> Iterator[str | None]:
+    router, experts, gate, config = (
+        runner.router,
+        runner.routed_experts,
+        runner.gate,
+        runner.moe_config,
+    )
+    method, parallel = experts.quant_method, config.moe_parallel_config
+    transforms = runner.routed_input_transform, runner.routed_output_transform
+    clamps = experts.swiglu_limit, experts.swiglu_alpha, experts.swiglu_beta
+    # The launch's own obstacle gives the reason for these.
+    if parallel.use_ep or parallel.dp_size > 1 or parallel.pcp_size > 1 or router.eplb_state:
+        return
+    faults = {
+        "the layer has no shared expert": shared_expert_of(runner) is None,
+        f"{type(experts).__name__} is not a class that mlafuse hooks": (
+            type(experts).__name__ != "RoutedExperts"
+        ),
+        "the experts are padded, mapped or substituted": experts.expert_map is not None
+        or experts.w2_weight.shape != (mlp.experts, hidden_size, mlp.width),
+        "the experts' steps differ from DeepSeek-V3's": experts.activation.value != "silu"
+        or experts.apply_router_weight_on_input
+        or config.has_bias
+        or any(step is not None for step in (*transforms, *clamps, runner.shared_expert_gate))
+        or getattr(_kernel_of(method), "post_gemm2_hook", None),
+        "the router is not a plain product in the model's dtype": (
+            not gate.is_unquantized or gate.bias is not None or gate.weight.dtype != config.in_dtype
+        ),
+        "the router reads token ids": config.has_hash_routing or router.bias_vl is not None,
+    }
+    yield from filter(faults.get, faults)
+    yield from _dense_faults(shared_expert_of(runner), hidden_size=hidden_size, width=mlp.width)
+    yield foreign.hooked(runner, "_forward_impl", "_apply_quant_method")
+    yield foreign.hooked(gate) or foreign.hooked(router, *_ROUTING)
+    yield foreign.hooked(experts, "forward_modular") or foreign.hooked(method, "apply")

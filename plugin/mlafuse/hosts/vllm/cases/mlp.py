@@ -1,0 +1,33 @@
+"""Runs a layer's MLP or MoE block for the proof."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from vllm.forward_context import get_forward_context
+
+from mlafuse.hosts.vllm.cases.batch import Batch
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """The blocks of the engine that has `config`."""
+
+    config: Any
+
+    def router(self, block: Any) -> tuple[Tensor, Tensor]:
+        """The weight and the bias."""
+        return block.gate.weight, block.experts.router.e_score_correction_bias
+
+    def run(self, block: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The unreduced output, and the experts that a capture is given."""
+        chosen: list[Tensor] = []
+        with Batch(len(x), self.config, x.device).running([block]) as scratch:
+            if runner := getattr(block, "experts", None):
+                # With this list, an op would take the first layer for its own.
+                scratch.set(get_forward_context(), all_moe_layers=None)
+                scratch.set(runner.moe_config, skip_final_all_reduce=True)
+                scratch.set(runner.router, capture_fn=chosen.append, _routing_replay_out=None)
+            else:
+                scratch.set(block.down_proj, reduce_results=False)
+            return block(x), next(iter(chosen), None)

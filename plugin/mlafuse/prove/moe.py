@@ -1,0 +1,65 @@
+"""The cases for a layer's MLP or MoE block, whichever the host."""
+
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats.moe import MAX_TOKENS, Routing
+from mlafuse.fusions import AFTER_ATTENTION
+from mlafuse.fusions.moe import reference
+from mlafuse.plan import Plan
+from mlafuse.prove.agreement import tolerance
+from mlafuse.prove.proof import Case, Results, activations
+
+# The first layer of a kind gets a single token, two tiles, and a batch that stays with the host.
+_FIRST_BATCHES, _LATER_BATCHES = (1, 13, MAX_TOKENS + 3), (13,)
+_CANDIDATES = 16  # for each token of a case
+
+
+class Host(Protocol):
+    """How one host's blocks are run."""
+
+    def router(self, block: Any) -> tuple[Tensor, Tensor]:
+        """The weight and the bias."""
+
+    def run(self, block: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The unreduced output, and the experts that a capture is given. It may overwrite `x`."""
+
+
+def cases(
+    host: Host, decoders: Sequence[Any], plan: Plan, *, like: Tensor, most_tokens: int
+) -> Iterator[Case]:
+    """Each hooked block, on rows of `like`'s dtype and device."""
+    kinds = set()
+    for decoder, planned in zip(decoders, plan.layers, strict=True):
+        layer, mlp = planned.layer, planned.layer.mlp
+        fusions = frozenset(filter(planned.has, AFTER_ATTENTION))
+        if not (mlp and fusions):
+            continue
+        batches = _LATER_BATCHES if (mlp, layer.draft) in kinds else _FIRST_BATCHES
+        kinds.add((mlp, layer.draft))
+        for tokens in dict.fromkeys(min(size, most_tokens) for size in batches):
+            rows = functools.partial(activations, width=layer.hidden_size, like=like, seed=0)
+            run = functools.partial(_run, host, decoder.mlp, mlp.routing, rows, tokens)
+            block = "experts" if mlp.experts else "MLP"
+            label = f"the {block} of {'draft ' * layer.draft}layer {layer.index}"
+            allowed = tolerance(projection.quant for projection in mlp.projections)
+            yield Case(f"{label} with {tokens} tokens", fusions, allowed, run)
+
+
+def _run(
+    host: Host, block: Any, routing: Routing | None, rows: Callable[[int], Tensor], tokens: int
+) -> Results:
+    if routing is None:
+        return {"output": host.run(block, rows(tokens))[0]}
+    # Where scores tie within rounding either expert is right, so the clearest choices are taken.
+    candidates = rows(_CANDIDATES * tokens)
+    margins = reference.margins(candidates, *host.router(block), routing)
+    output, ids = host.run(block, candidates[torch.topk(margins, tokens).indices])
+    results = {"output": output}
+    if ids is not None:
+        results = {"choice of experts": ids[:, : routing.top_k].long().sort().values} | results
+    return results
