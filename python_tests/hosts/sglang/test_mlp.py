@@ -1,0 +1,206 @@
+"""SGLang's real MLP and MoE block on the CPU, posing as a Hopper GPU, before and after the adapter."""
+
+import contextlib
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import pytest
+import torch
+
+import moe_blocks
+import sglang_posing
+from configs import fp8, model, write
+from hosts.sglang.test_posing import SMALL
+from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.runtime.readback import relative_error
+from mlafuse.settings import Backend, Settings
+from posing import run_in_subprocess
+from sglang_layer import Rig
+
+pytestmark = pytest.mark.sglang
+
+HIDDEN = 2048
+SIZES = SMALL | {"hidden_size": HIDDEN, "intermediate_size": 128, "num_hidden_layers": 2}
+ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - AFTER_ATTENTION)
+# Name: changes to the config, server arguments, and how many shared experts SGLang then fuses.
+MODELS = {
+    "separate": (moe_blocks.GROUPED, {"disable_shared_experts_fusion": True}, 0),
+    "one more expert": (moe_blocks.GROUPED, {"enforce_shared_experts_fusion": True}, 1),
+    "no groups": (moe_blocks.FLAT, {"enforce_shared_experts_fusion": True}, 1),
+}
+STANDING_DOWN = {
+    "softmax": ({"scoring_func": "softmax", "topk_method": "greedy"}, {}, "sigmoid scores"),
+    "a clamp": ({"swiglu_limit": 10.0}, {}, "steps differ"),
+    "a float32 router": ({"router_fp32": True}, {}, "not a plain product"),
+    "deterministic": ({}, {"enable_deterministic_inference": True}, "own order of summation"),
+}
+
+
+def _experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale, **_):
+    gains, ids, _ = topk_output
+    x, weights = moe_blocks.quantised(hidden_states), (w1, w1_scale, w2, w2_scale)
+    total = moe_blocks.routed_experts(x, weights, gains, ids)
+    return hidden_states.copy_(total * moe_runner_config.routed_scaling_factor)
+
+
+def _linear(layer, x, bias=None):
+    weight = moe_blocks.widened(layer.weight, layer.weight_scale_inv)
+    return (moe_blocks.quantised(x) @ weight.T).bfloat16()
+
+
+def _top_k(hidden_states, gating_output, correction_bias, topk, renormalize, **given):
+    """SGLang's own top-k, in PyTorch."""
+    from sglang.srt.layers.moe.topk import biased_grouped_topk_impl
+
+    given.pop("dp_pad_rows", None)
+    return biased_grouped_topk_impl(
+        hidden_states, gating_output, correction_bias, topk, renormalize, **given
+    )
+
+
+class Blocks(Rig):
+    """A dense layer and one with experts, whose kernels PyTorch stands in for."""
+
+    def __init__(self, folder, changes, **arguments):
+        write(folder, model(fp8(), **SIZES | moe_blocks.GROUPED | changes))
+        sglang_posing.start(attention_backend="fa3", **arguments)
+        super().__init__(*sglang_posing.build(folder), "fa3", torch.bfloat16)
+        self.dense, self.block = (layer.mlp for layer in self.runner.model.model.layers)
+        for block in self.dense, self.block:
+            for name, parameter in block.named_parameters():
+                values = torch.randn(parameter.shape)
+                if "scale" in name:
+                    values = (0.5 + values.sigmoid()) * (128 * parameter.shape[-1]) ** -0.5
+                elif "gate." in name:
+                    values *= 0.2 if "bias" in name else HIDDEN**-0.5
+                parameter.data.copy_(values)
+
+    @contextlib.contextmanager
+    def _kernels(self):
+        from sglang.srt.layers.activation import SiluAndMul
+        from sglang.srt.layers.moe import topk
+        from sglang.srt.layers.moe.moe_runner.triton_utils import fused_moe
+
+        gate = self.block.gate
+        gate.tiny_router_gemm_max_tokens = 1000
+        models = sys.modules["sglang.srt.models.deepseek_v2"]
+        with contextlib.ExitStack() as stack:
+            patches = [
+                (fused_moe, "fused_experts", _experts),
+                (topk, "biased_grouped_topk", _top_k),
+                (models, "tiny_gemm_bf16", lambda x, weight, **_: x.float() @ weight.float().T),
+                (self.block.topk, "_forward_method", self.block.topk.forward_cuda),
+            ]
+            for module in (*self.dense.modules(), *self.block.modules()):
+                if isinstance(module, SiluAndMul):
+                    patches.append((module, "_forward_method", module.forward_native))
+                elif hasattr(module, "weight_scale_inv"):
+                    patches.append((module.quant_method, "apply", _linear))
+            for owner, name, replacement in patches:
+                stack.enter_context(patch.object(owner, name, replacement, create=True))
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(torch.no_grad())
+            yield
+
+    def run(self, x, real_tokens=None, **options):
+        from sglang.srt.layers.moe import topk
+        from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
+
+        chosen = []
+        capturer = SimpleNamespace(capture=lambda layer_id, topk_indices: chosen.append(topk_indices))
+        context = ForwardContext(self.backend, moe_num_token_non_padded=lambda: real_tokens)
+        with (
+            self._kernels(),
+            forward_context(context),
+            patch.object(topk, "get_global_experts_capturer", return_value=capturer),
+        ):
+            return self.block(x, **options), chosen[0]
+
+    def reason(self):
+        verdict = self.fuse(ONLY_OURS).layers[1].fusions["moe_block"]
+        return verdict.enabled or verdict.reason
+
+
+def served(folder, changes, arguments):
+    rig, plans = Blocks(folder, changes, **arguments), []
+    rows = torch.randn(70, HIDDEN).bfloat16()
+
+    def outputs():
+        with rig._kernels():
+            dense = [rig.dense(rows[:5]), rig.dense(rows)]
+        parts = rig.run(rows[:2].clone(), return_moe_output=True)[0]
+        return [*dense, rig.run(rows.clone())[0], parts.routed]
+
+    stock = outputs()
+    found = moe_blocks.errors_against_transformers(
+        run=rig.run, fuse=lambda: plans.append(rig.fuse(ONLY_OURS)), hidden=HIDDEN
+    )
+    found["changes"] = list(map(relative_error, outputs(), stock))
+    poisoned = rows[:3].index_fill(0, torch.tensor(2), torch.nan)
+    output, ids = rig.run(poisoned, real_tokens=torch.tensor(2, dtype=torch.int32))
+    found["padded"] = [ids[2].tolist(), bool(output.isfinite().all())]
+    found["on"] = [sorted(filter(layer.has, layer.fusions)) for layer in plans[0].layers]
+    found["fused shared experts"] = rig.block.num_fused_shared_experts
+    return found
+
+
+def with_fault(folder, name):
+    with moe_blocks.planted(name):
+        return Blocks(folder, {}).reason()
+
+
+def everything(folder):
+    sglang_posing.pose_as("sm90")
+    folders = (Path(folder, str(index)) for index in range(100))
+    hooked = Blocks(next(folders), {})
+    hooked.block.gate.register_forward_hook(lambda *_: None)
+    return {
+        "hooked": hooked.reason(),
+        "served": {name: served(next(folders), *given[:2]) for name, given in MODELS.items()},
+        "faults": {name: with_fault(next(folders), name) for name in moe_blocks.FAULTS},
+        "reasons": {
+            name: Blocks(next(folders), changes, **arguments).reason()
+            for name, (changes, arguments, _) in STANDING_DOWN.items()
+        },
+    }
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    return run_in_subprocess(everything, tmp_path_factory.mktemp("blocks"))
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_both_blocks_are_fused_and_closer_to_float32_than_stock(found, name):
+    served = found["served"][name]
+    assert served["fused shared experts"] == MODELS[name][2]
+    assert served["on"] == [["dense_mlp"], ["moe_block"]]
+    assert served["same experts"] == 1
+    assert served["ours"] < served["stock"] / 4
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_large_batches_and_calls_for_the_parts_stay_with_the_host(found, name):
+    small_dense, *others = found["served"][name]["changes"]
+    assert 0 < small_dense < 0.08 and others == [0, 0, 0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_padded_row_chooses_no_expert(found, name):
+    assert found["served"][name]["padded"] == [[-1] * 4, True]
+
+
+@pytest.mark.parametrize("name", moe_blocks.FAULTS)
+def test_a_planted_fault_is_caught(found, name):
+    assert moe_blocks.FAULTS[name][1] in found["faults"][name]
+
+
+@pytest.mark.parametrize("name", STANDING_DOWN)
+def test_it_stands_down_with_a_reason(found, name):
+    assert STANDING_DOWN[name][2] in found["reasons"][name]
+
+
+def test_a_router_that_another_plugin_watches_is_left_alone(found):
+    assert found["hooked"] == "another plugin has hooked MoEGate"

@@ -1,0 +1,143 @@
+"""What both hosts' tests of the MoE block share: a model, a stand-in, a yardstick and faults."""
+
+import contextlib
+from unittest.mock import patch
+
+import torch
+from torch.nn.functional import silu
+
+from mlafuse import ops
+
+# Changes to a config: a dense layer, and then one with experts.
+GROUPED = {
+    "first_k_dense_replace": 1,
+    "moe_layer_freq": 1,
+    "moe_intermediate_size": 128,
+    "n_routed_experts": 32,
+    "n_shared_experts": 1,
+    "num_experts_per_tok": 4,
+    "n_group": 4,
+    "topk_group": 2,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sigmoid",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "hidden_act": "silu",
+}
+FLAT = GROUPED | {"n_group": 1, "topk_group": 1}
+
+
+def widened(weight, scales):
+    return weight.float() * scales.repeat_interleave(128, -2).repeat_interleave(128, -1)
+
+
+def quantised(x):
+    """What is left of rows after a host's block-FP8 quantiser."""
+    groups = x.float().unflatten(-1, (-1, 128))
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10) / 448
+    return ((groups / scales).to(torch.float8_e4m3fn).float() * scales).flatten(-2)
+
+
+def routed_experts(x, weights, gains, ids):
+    """Stands in for a host's expert kernels. `x` is in float32, and has been quantised."""
+    total = torch.zeros_like(x)
+    for expert in ids[ids >= 0].unique():
+        tokens, ranks = (ids == expert).nonzero().unbind(1)
+        gate_up, gate_up_scale, down, down_scale = (tensor[expert] for tensor in weights)
+        gate, up = (x[tokens] @ widened(gate_up, gate_up_scale).T).bfloat16().chunk(2, 1)
+        output = quantised(silu(gate) * up) @ widened(down, down_scale).T
+        total[tokens] += (output * gains[tokens, ranks, None]).bfloat16()
+    return total
+
+
+def by_transformers(x, *, router, bias, routing, experts, shared, **_):
+    """DeepSeek-V3's block in float32, from the arguments of `moe_block`: its output and ids."""
+    from transformers.models.deepseek_v3 import DeepseekV3Config, modeling_deepseek_v3
+
+    config = DeepseekV3Config(
+        hidden_size=x.shape[1],
+        moe_intermediate_size=shared.down.shape[1],
+        n_routed_experts=len(router),
+        num_experts_per_tok=routing.top_k,
+        n_group=routing.groups,
+        topk_group=routing.top_groups,
+        norm_topk_prob=routing.renormalise,
+        routed_scaling_factor=routing.scale,
+        experts_implementation="eager",
+    )
+    with torch.device("meta"):
+        block = modeling_deepseek_v3.DeepseekV3MoE(config)
+    gate, up = widened(*shared[:2]).chunk(2)
+    state = {
+        "gate.weight": router.float(),
+        "gate.e_score_correction_bias": bias,
+        "experts.gate_up_proj": widened(*experts[:2]),
+        "experts.down_proj": widened(*experts[2:]),
+        "shared_experts.gate_proj.weight": gate,
+        "shared_experts.up_proj.weight": up,
+        "shared_experts.down_proj.weight": widened(*shared[2:]),
+    }
+    block.load_state_dict(state, assign=True)
+    chosen = []
+    block.experts.register_forward_pre_hook(lambda _, inputs: chosen.append(inputs[1]))
+    with torch.no_grad():
+        return block(x.float()[None])[0], chosen[0]
+
+
+@contextlib.contextmanager
+def watching():
+    """Yields the arguments of each call of `moe_block`, by name."""
+    calls, real = [], ops.moe_block
+
+    def moe_block(x, **given):
+        calls.append({"x": x.clone(), **given})
+        return real(x, **given)
+
+    with patch.object(ops, "moe_block", moe_block):
+        yield calls
+
+
+def _wrong_expert(given):
+    down = given["experts"].down.view(torch.uint8).roll(1, 0).view(torch.float8_e4m3fn)
+    return {"experts": given["experts"]._replace(down=down)}
+
+
+# Name: the wrong arguments that a hook gives the op, and what the proof must say.
+FAULTS = {
+    "expert": (_wrong_expert, "output is off by"),
+    "routed scale": (
+        lambda given: {"routing": given["routing"]._replace(scale=given["routing"].scale * 1.1)},
+        "times the host's",
+    ),
+    "block scales": (
+        lambda given: {
+            "experts": given["experts"]._replace(down_scale=given["experts"].down_scale.flip(1))
+        },
+        "output is off by",
+    ),
+    "bias": (lambda given: {"bias": given["bias"] * 0}, "choice of experts differs"),
+    "shared expert": (lambda given: {"shared": None}, "output is off by"),
+}
+
+
+def planted(name):
+    real, (wrong, _) = ops.moe_block, FAULTS[name]
+    return patch.object(ops, "moe_block", lambda x, **given: real(x, **given | wrong(given)))
+
+
+def errors_against_transformers(run, fuse, hidden, tokens=24):
+    """Stock's error and ours, over the tokens for which both chose transformers' experts.
+
+    `run(x)` gives the block's output and its captured ids, before and after `fuse()`.
+    """
+    x = torch.randn(tokens, hidden, generator=torch.manual_seed(3), device="cpu").bfloat16()
+    stock = run(x.clone())
+    fuse()
+    with watching() as calls:
+        ours = run(x.clone())
+    (call,) = calls
+    want, ids = by_transformers(**call)
+    same = [(chosen[:, : ids.shape[1]].sort()[0] == ids.sort()[0]).all(1) for _, chosen in (stock, ours)]
+    both = same[0] & same[1]
+    errors = [float((out[both] - want[both]).norm() / want[both].norm()) for out, _ in (stock, ours)]
+    return {"stock": errors[0], "ours": errors[1], "same experts": float(both.float().mean())}
