@@ -69,6 +69,12 @@ HOSTS = {
             "mlafuse-opt-in": replace(
                 _OPT_IN, title="mlafuse, opt-in fusions, DeepGEMM", plugin=True
             ),
+            "prologue-opt-in": replace(
+                _OPT_IN,
+                title="mlafuse's prologue alone, opt-in fusions, DeepGEMM",
+                plugin=True,
+                environment={"MLAFUSE_DISABLE": "moe_block,dense_mlp"},
+            ),
             "deep-gemm": _DEEP_GEMM,
             "mlafuse-deep-gemm": replace(
                 _DEEP_GEMM, title="mlafuse, DeepGEMM", plugin=True, sparse=True

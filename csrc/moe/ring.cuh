@@ -27,11 +27,9 @@ struct Ring {
     return buffer(index);
   }
 
-  // Waits until all warps have read their buffers, so that those can be refilled.
-  static MLAFUSE_DEVICE void release() {
-    fence_proxy_async();
-    __syncthreads();
-  }
+  // Waits until all warps have read their buffers, so that those can be refilled. The barrier
+  // completes the reads, and a proxy fence would also wait for the stores to global memory.
+  static MLAFUSE_DEVICE void release() { __syncthreads(); }
 
   MLAFUSE_DEVICE int ahead(int steps) const {
     return index + steps - (index + steps < buffers ? 0 : buffers);

@@ -15,7 +15,7 @@ from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Results, activations
 
 # The first layer of a kind gets a single token, two tiles, and a batch that stays with the host.
-_FIRST_BATCHES, _LATER_BATCHES = (1, 13, MAX_TOKENS + 3), (13,)
+_FIRST_BATCHES, _LATER_BATCHES = (1, 16, MAX_TOKENS + 3), (16,)
 _CANDIDATES = 16  # for each token of a case
 
 

@@ -48,12 +48,14 @@ def _stand_in():
     )
     patch.multiple(TritonExperts, apply=_experts, expects_unquantized_inputs=True).start()
     patch.object(shared_experts, "aux_stream", return_value=None).start()
+    patch.object(torch, "mm", lambda x, weight, out_dtype: x.float() @ weight.float()).start()
 
 
 def load(folder, shape="deepseek", changes=None, **arguments):
     arguments = {"linear_backend": "cutlass", "max_num_batched_tokens": 80} | arguments
     changes = MODELS[shape] | (changes or {})
     config, model = vllm_on_cpu.load(folder, shape, "block", 2, changes, **arguments)
+    model.model.layers[1].mlp.gate.allow_ll_bf16_gemm = False
     experts = model.model.layers[1].mlp.experts.routed_experts
     experts.w13_weight_scale_inv.data *= HIDDEN**-0.5
     experts.w2_weight_scale_inv.data *= 128**-0.5

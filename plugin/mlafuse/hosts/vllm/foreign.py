@@ -4,6 +4,8 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import torch
+
 from mlafuse.hosts.vllm.seams import HOST
 from mlafuse.model.obstacles import Obstacle
 
@@ -13,6 +15,8 @@ _FINGERPRINTED = {symbol for seam in HOST.seams for symbol in seam.symbols}
 def hooked(owner: Any, *methods: str) -> str | None:
     """Whose foreign code runs in `owner`'s forward pass or in one of these methods, as a reason."""
     functions = [getattr(owner, name, None) for name in ("forward", "_forward_method", *methods)]
+    if getattr(functions[0], "__func__", None) is torch.nn.Module.forward:  # It has none.
+        del functions[0]
     for hooks in ("_forward_pre_hooks", "_forward_hooks"):
         functions += getattr(owner, hooks, {}).values()
     packages = sorted(set(map(_package, filter(None, functions))) - {"vllm", "mlafuse"})

@@ -4,14 +4,14 @@ from collections.abc import Iterator
 
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import AFTER_ATTENTION, Fusion
 from mlafuse.model.layer import Mla
 from mlafuse.model.obstacles import Need, Obstacle, only
 
 # The host does these, and the q norm, in two kernels that can only be replaced together.
 BUNDLE = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER})
 # These work in the host's own forward pass. All others rest on ours, which replaces it.
-_STANDALONE = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K})
+_STANDALONE = AFTER_ATTENTION | {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}
 # Other GPUs lay the indexer's cache out differently, or quantise the query.
 _ARCHITECTURES = ("sm90",)
 _BACKENDS = {"FLASHMLA_SPARSE": CacheLayout.DS_MLA, "FLASH_ATTN_MLA_SPARSE": CacheLayout.PLAIN}
