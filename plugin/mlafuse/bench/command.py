@@ -64,8 +64,10 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
         return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla)
     # Hopper's layouts are those that the ops write, whatever the GPU.
     options = Options(tensor_parallel_size=ranks, kv_cache_dtype=cache)
-    layers = (planned.layer for planned in explain(model, GPUS["sm90"], options).plan.layers)
-    layer = next((layer for layer in layers if layer.mla), None)
+    plan = explain(model, GPUS["sm90"], options, any_family=True).plan
+    layers = [planned.layer for planned in plan.layers if planned.layer.mla]
+    layer = next((layer for layer in layers if layer.mlp and layer.mlp.experts), None)
+    layer = layer and replace(layers[0], mlp=layer.mlp) or next(iter(layers), None)
     if not layer or not layer.mla or not isinstance(layer.mla.cache.layout, CacheLayout):
         raise InputError(f"{model}: it has no MLA layer whose cache mlafuse writes")
     if against := layer.mla.shape.refusal():

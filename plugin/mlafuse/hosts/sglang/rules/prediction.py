@@ -10,19 +10,19 @@ from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Online, Prediction, arguments, by_token_if
-from mlafuse.hosts.sglang.rules import attention, gemms
+from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms, line
+from mlafuse.hosts.sglang.rules import families as built
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
-from mlafuse.hosts.sglang.rules.moe import MOE
+from mlafuse.hosts.sglang.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights, schemes
-from mlafuse.model.checkpoint.methods import ModelOpt
+from mlafuse.model.checkpoint.methods.modelopt import ModelOpt
 from mlafuse.model.checkpoint.modules import attention_module, layer_modules
 from mlafuse.model.layer import Layer, Projection
 from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import Launch
 
-_HOOKED = (families.DEEPSEEK, families.GLM_LITE, families.DEEPSEEK_SPARSE, families.GLM_SPARSE)
 _ONLINE = {
     "fp8": Online(schemes.DYNAMIC, schemes.DYNAMIC),
     "w8a8_fp8": Online(schemes.PER_TOKEN, schemes.PER_TOKEN),
@@ -31,30 +31,33 @@ _ONLINE = {
     "mxfp4": Online(None, schemes.MXFP4),
     "nvfp4_online": Online(None, schemes.NVFP4),
     "quark_int4fp8_moe": Online(schemes.DYNAMIC, schemes.UNKNOWN),
+    # Such checkpoints declare nothing, so the flag names their format.
+    "w8a8_int8": Online(schemes.UNKNOWN, schemes.UNKNOWN),
+    "auto-round-int8": Online(schemes.UNKNOWN, schemes.UNKNOWN),
+}
+# The values of --quantization that take the place of a checkpoint's own method.
+_REPLACING = {
+    "compressed-tensors": ("w8a8_fp8", "w8a8_int8", "auto-round-int8"),
+    "fp8": ("nvfp4_online", "quark_mxfp4"),
+    "modelopt": ("nvfp4_online", "quark_mxfp4"),
 }
 _CHECKPOINT_METHODS = (
     *("awq", "awq_marlin", "bitsandbytes", "compressed-tensors", "gguf", "gptq", "gptq_marlin"),
     *("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed", "moe_wna16", "quark"),
-    *("w4afp8", "w8a8_int8"),
+    *("auto-round", "humming", "petit_nvfp4", "unquant", "w4afp8"),
 )
 _ALL_TO_ALL = (
     *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
     *("mooncake", "mori", "nixl", "pplx"),
 )
+_ALGORITHMS = (
+    *("dflash", "dfly", "dspark", "eagle", "eagle3", "frozen_kv_mtp", "nextn", "ngram"),
+    *("standalone", "uno"),
+)
 _FLAGS = {
-    "host": None,
-    "aiter": None,
-    "enable_expert_parallel": None,
-    "linear_backend": "--fp8-gemm-backend",
-    "moe_backend": "--moe-runner-backend",
-    "enforce_eager": "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
-    "tensor_parallel_size": "--tp-size",
-    "data_parallel_size": "--dp-size",
-    "decode_context_parallel_size": "--dcp-size",
-    "pipeline_parallel_size": "--pp-size",
-    "prefill_context_parallel_size": "--attn-cp-size",
-    "enable_dbo": "--enable-two-batch-overlap",
-    "batch_invariant": "--enable-deterministic-inference",
+    **dict.fromkeys(("host", "aiter", "enable_expert_parallel")),
+    **{name: flag for name, (_, flag, *_) in line.OPTIONS.items()},
+    "enforce_eager": " ".join(line.NO_GRAPHS),
 }
 
 
@@ -63,15 +66,29 @@ class Sglang(Prediction):
 
     TITLE = "SGLang"
     MOE = MOE
+    READERS = checkpoints.READERS
+    RENAMED = checkpoints.RENAMED
+    FUSIONS = rules.FUSIONS
+    PROGRAMS = line.PROGRAMS
+    SWITCH = line.SWITCH
+    INCOMPLETE = (
+        *("enable_dbo", "enable_hisparse", "enable_lora", "batch_invariant", "moe_a2a_backend"),
+        *("decode_context_parallel_size", "prefill_context_parallel_size"),
+        *("speculative_algorithm", "speculative_eagle_topk"),
+    )
     ONLINE = _ONLINE
     CHOICES: ClassVar[Mapping[str, Collection[str]]] = {
         "quantization": (*_ONLINE, *_CHECKPOINT_METHODS),
         "kv_cache_dtype": attention.CACHE_DTYPES,
         "attention_backend": attention.BACKENDS,
+        "prefill_attention_backend": attention.BACKENDS,
+        "decode_attention_backend": attention.BACKENDS,
         "linear_backend": gemms.BLOCK_BACKENDS,
         "moe_a2a_backend": _ALL_TO_ALL,
-        "speculative_algorithm": ("eagle", "eagle3", "nextn", "ngram", "standalone"),
+        "speculative_algorithm": _ALGORITHMS,
+        "moe_backend": (*MOE.backends, *OTHER_BACKENDS),
     }
+    read_line = staticmethod(line.read)
 
     def __init__(self, model: Model, method: Method | None, gpu: Gpu, options: Options) -> None:
         if options.kv_cache_dtype == "fp8":
@@ -79,11 +96,15 @@ class Sglang(Prediction):
         super().__init__(model, method, gpu, options)
         if options.cpu_offload_gb % 1:
             raise InputError(f"--cpu-offload-gb {options.cpu_offload_gb}: SGLang takes whole GiB")
-        if method and self.online:
+        if method and self.online and options.quantization not in _REPLACING.get(method.name, ()):
             raise InputError(
                 f"--quantization {options.quantization}: the checkpoint is already quantised with "
                 f"{method.name}, and SGLang cannot quantise only the layers that it leaves out"
             )
+
+    @staticmethod
+    def variables(options: Options) -> dict[str, str]:
+        return {MOE.aiter_switch: "1"} if options.aiter else {}
 
     def launch(self) -> Launch:
         return self._launch
@@ -97,41 +118,48 @@ class Sglang(Prediction):
             Feature.TREE_DRAFTS: options.speculative_eagle_topk > 1,
             Feature.FLASHINFER_DRAFTS: options.speculative_algorithm
             and self.model.mla
-            and self.attention().backend == "flashinfer",
+            and "flashinfer" in self._backends(),
             Feature.HISPARSE: options.enable_hisparse,
             Feature.LORA: options.enable_lora,
             Feature.OFFLOAD: options.cpu_offload_gb,
             Feature.DETERMINISTIC: options.batch_invariant,
         }
         aiter_input_norm = options.aiter and self._aiter_takes_the_input_norm()
-        return rules.launch(filter(features.get, features), options.aiter, aiter_input_norm)
+        present = dict.fromkeys([*filter(features.get, features), *options.features])
+        return rules.launch(present, options.aiter, aiter_input_norm)
 
     def _aiter_takes_the_input_norm(self) -> bool:
         """On gfx950 it emits MXFP4, and FP8 groups unless their scales are `weight_scale_inv`."""
         if self.gpu.architecture != "gfx950" or not (self.model.mla and self.model.mla.q_lora_rank):
             return False
         groups = self.method and self.method.name != "fp8"
-        fused = (each.inputs[0] for each in layer_modules(self.model, "sglang") if each.inputs)
+        fused = (each.inputs[0] for each in layer_modules(self.model, self.RENAMED) if each.inputs)
         inputs = {self.scheme(module, draft=False).inputs for module in fused}
         return Quant.MXFP4 in inputs or bool(groups and Quant.FP8_GROUP128 in inputs)
 
+    def _backends(self) -> list[str]:
+        """For prefill and for decode."""
+        options, default = self.options, self.options.attention_backend
+        if default == "auto":
+            heads = self.model.num_heads // options.attention_ranks
+            default = attention.default_backend(self.model, self.gpu, heads)
+        phases = options.prefill_attention_backend, options.decode_attention_backend
+        names = [name or default for name in phases]
+        for name in names:
+            attention.check(name, self.gpu)
+        # SGLang swaps fa3 even when it was asked for.
+        swaps = {"fa3": "triton"} if options.kv_cache_dtype == "fp8_e5m2" else {}
+        return [swaps.get(name, name) for name in names]
+
     def attention(self) -> Attention:
         model, options = self.model, self.options
-        backend = options.attention_backend
-        if backend == "auto":
-            heads = model.num_heads // options.attention_ranks
-            backend = attention.default_backend(model, self.gpu, heads)
-        if (backend, options.kv_cache_dtype) == ("fa3", "fp8_e5m2"):
-            backend = "triton"  # SGLang swaps it even when it was asked for.
+        backend = " and ".join(dict.fromkeys(self._backends()))
         declared = self.method.kv_cache if self.method else None
         cache = attention.cache(model, self.gpu, options.kv_cache_dtype, declared, options.aiter)
         return Attention(backend, cache)
 
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
-        model = self.model
-        if model.mla and model.family not in _HOOKED:
-            return (Obstacle(f"the attention layers of {model.architecture} are not hooked"),)
-        return ()
+        return built.obstacles(self.model.architecture)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):
@@ -153,9 +181,7 @@ class Sglang(Prediction):
     def _quantises_w_uk(self, layer: Layer) -> bool:
         """SGLang widens kv_b_proj's weights only on CUDA, and only from blocks of 128 x 128."""
         model, name = self.model, self.method and self.method.name
-        scheme = self.scheme(
-            attention_module(model, "sglang", layer.index, "kv_b_proj"), layer.draft
-        )
+        scheme = self.scheme(attention_module(model, layer.index, "kv_b_proj"), layer.draft)
         if scheme.is_fp8:
             return self.gpu.is_rocm or scheme.block != (128, 128)
         # With AITER on gfx950, it quantises the 16-bit weights of these two.
@@ -173,7 +199,9 @@ class Sglang(Prediction):
     def scheme(self, module: Module, draft: bool) -> Scheme:
         if draft and isinstance(self.method, ModelOpt) and self.method.algorithm == "nvfp4":
             return schemes.PLAIN
-        scheme = super().scheme(module, draft)
+        online = self.online or Online(None, None)
+        replacing = online.experts if module.is_experts else online.linear
+        scheme = replacing or super().scheme(module, draft)
         if module.is_experts:
             return scheme
         if scheme.inputs == Quant.FP8_TENSOR:  # On CUDA, every dynamic scale is a token's.
@@ -194,7 +222,8 @@ class Sglang(Prediction):
             )
         if not gpu.fp8_gemm and not gpu.is_rocm:
             return Projection(module.name, quant, "Marlin")
-        method = self.method.name if self.method else options.quantization
+        replaced = self.online and self.online.linear
+        method = self.method.name if self.method and not replaced else options.quantization
         if scheme.block:
             backend = options.linear_backend
             gemm = gemms.block(gpu, scheme, module.shape, self.dtype, backend, options.aiter)
@@ -204,16 +233,19 @@ class Sglang(Prediction):
             gemm = gemms.unblocked(gpu, quant, method, options.aiter)
         return Projection(module.name, quant, *gemm)
 
-    def command(self, model: str) -> tuple[dict[str, str], list[str]]:
+    def command(self, model: str) -> list[str]:
         options = self.options
-        words = ["sglang", "serve", "--model-path", model, "--enable-mlafuse"]
-        algorithm = options.speculative_algorithm.upper()
-        words += arguments(replace(options, speculative_algorithm=algorithm), _FLAGS)
-        if options.prefill_context_parallel_size > 1:
-            words += ["--enable-prefill-cp"]
+        words = [
+            "sglang",
+            "serve",
+            "--model-path",
+            model,
+            *self.SWITCH,
+            *arguments(options, _FLAGS),
+        ]
         if options.enable_expert_parallel:
             words += ["--ep-size", str(options.tensor_parallel_size)]
-        return {"SGLANG_USE_AITER": "1"} if options.aiter else {}, words
+        return words
 
     def _automatic_dtype(self) -> str:
         return "bfloat16" if self.model.dtype == "bfloat16" else "float16"
