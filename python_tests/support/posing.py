@@ -9,10 +9,7 @@ import copy
 import ctypes
 import functools
 import gc
-import inspect
-import json
 import os
-import runpy
 import subprocess
 import sys
 import tempfile
@@ -20,6 +17,8 @@ from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 from unittest.mock import MagicMock, patch
+
+import fork_server
 
 # No host run leaves this machine or touches a GPU.
 ISOLATION = {
@@ -55,25 +54,12 @@ _DRIVER_SYMBOLS = (
 
 
 def run_in_subprocess(function, *args, env=None):
-    """`function(*args)` in a fresh interpreter, with `env` added to its environment.
+    """`function(*args)` in a process of its own, with `env` added to its environment.
 
     `function` is defined at the top of its file. Arguments and result travel as JSON.
     """
-    with tempfile.TemporaryDirectory() as folder:
-        exchange = Path(folder, "exchange.json")
-        call = [inspect.getfile(function), function.__name__, args]
-        exchange.write_text(json.dumps(call, default=os.fspath))
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLAFUSE_")}
-        done = subprocess.run(
-            [sys.executable, __file__, exchange],
-            env=inherited | ISOLATION | (env or {}),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-        )
-        assert done.returncode == 0, f"{function.__name__} failed:\n{done.stdout[-8000:]}"
-        print(done.stdout)
-        return json.loads(exchange.read_text())
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith("MLAFUSE_")}
+    return fork_server.call(function, args, inherited | ISOLATION | (env or {}))
 
 
 def pose_as_cuda(capability):
@@ -156,10 +142,18 @@ class _Absent:
         pass
 
 
+def inspect_models_in_process():
+    """To keep CUDA uninitialised, vLLM would import itself anew for each class of model."""
+    from vllm.model_executor.models import registry
+
+    registry._run_in_subprocess = lambda inspect: inspect()
+
+
 def engine_config(folder, **engine_args):
     """The VllmConfig that `vllm serve folder` would make with these engine arguments."""
     from vllm.engine.arg_utils import EngineArgs
 
+    inspect_models_in_process()
     return EngineArgs(str(folder), skip_tokenizer_init=True, **engine_args).create_engine_config()
 
 
@@ -249,14 +243,3 @@ def _start_groups():
     with patch.object(current_platform, "is_cuda_alike", return_value=False):
         parallel_state.init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
         parallel_state.initialize_model_parallel(1, 1, backend="gloo")
-
-
-def _answer(exchange):
-    file, name, args = json.loads(exchange.read_text())
-    exchange.write_text(json.dumps(runpy.run_path(file)[name](*args)))
-
-
-if __name__ == "__main__":
-    tests = Path(__file__).parents[1]
-    sys.path += [str(tests), str(tests.parent / "benchmarks")]
-    _answer(Path(sys.argv[1]))

@@ -62,6 +62,7 @@ def _build(command, gpu):
     _, _, folder, _, _, *flags = shlex.split(command[command.index("vllm serve") :])
     fixed = ["--model", folder, "--skip-tokenizer-init", "--max-model-len", "64"]
     parsed = _parser().parse_args([*fixed, "--language-model-only", *flags])
+    posing.inspect_models_in_process()
     config = EngineArgs.from_cli_args(parsed).create_engine_config()
     init_workspace_manager(torch.device("meta"))
     with (
