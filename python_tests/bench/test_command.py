@@ -14,6 +14,8 @@ from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
+from mlafuse.model.layer import Mlp
+from mlafuse.ops import Routing
 from mlafuse.runtime.readback import read_cache, relative_error
 from mlafuse.runtime.workload import Inputs, Workload
 from mlafuse_entrypoints.cli import main
@@ -115,11 +117,20 @@ def test_a_small_batch_takes_the_fused_projections(quant):
     assert given.cache.flatten(0, 1)[given.slots].float().any(1).all()
 
 
+def test_each_batch_of_the_moe_block_chooses_its_own_experts():
+    sizes = 256, SHAPE, Quant.NONE, CacheLayout.FP8, None, torch.float8_e4m3fn, torch.device("cpu")
+    work = Workload(*sizes, mlp=Mlp(128, (), experts=16, routing=Routing(top_k=2)))
+    first, second = (Ours(work).moe_block(Inputs(work, 3)) for _ in range(2))
+    assert "moe_block" in ops_of(work) and first.isfinite().all()
+    assert relative_error(first, second) > 1
+    with pytest.raises(NotImplementedError):
+        Ours(work).moe_block(Inputs(work, 65))
+
+
 @pytest.mark.gpu
 def test_every_op_is_timed():
     command = [sys.executable, "-m", "mlafuse_entrypoints.cli", "bench", "--json", "--tokens", "2"]
     found = json.loads(subprocess.check_output(command))
-    assert len(found["results"]) == 7
-    assert all(
-        row["times"]["torch.compile"].keys() == {"median", "spread"} for row in found["results"]
-    )
+    assert len(found["results"]) == 8
+    peers = [row["times"]["torch.compile"] for row in found["results"] if row["op"] != "moe_block"]
+    assert all(times.keys() == {"median", "spread"} for times in peers)

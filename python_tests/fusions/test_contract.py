@@ -15,7 +15,7 @@ from mlafuse.fusions.steps import Ours, Steps
 from mlafuse.hardware import CPU, GPUS
 from mlafuse.hosts.sglang.rules import launch as sglang
 from mlafuse.hosts.vllm.rules import launch as vllm
-from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Projection
+from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Mlp, Projection
 from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 from mlafuse.plan import Decision, Kernels, Launch, decide
 from mlafuse.plan.report import summary
@@ -33,7 +33,9 @@ def layer_for(fusion):
     fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
     reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
     shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
-    return Layer(0, 7168, "bfloat16", (reader,), Mla(shape, cache, fp8, Indexer(64, 128, fp8)))
+    mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8))
+    mlp = Mlp(2304, (fp8,)) if fusion == Fusion.DENSE_MLP else Mlp(256, (fp8,), 256, ops.Routing(8))
+    return Layer(0, 7168, "bfloat16", (reader,), mla, mlp=mlp)
 
 
 def plan_for(fusion, layer=None, gpu=HOPPER, launch=LAUNCH, **settings):

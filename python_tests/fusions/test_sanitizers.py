@@ -1,4 +1,4 @@
-"""Every kernel of `decode_prologue` under NVIDIA's compute-sanitizer."""
+"""Every kernel of `decode_prologue` and `moe_block` under NVIDIA's compute-sanitizer."""
 
 import os
 import shutil
@@ -9,8 +9,10 @@ from itertools import product
 import pytest
 import torch
 
+from fusions import test_moe
 from fusions.test_decode_prologue import BLOCK, PLAIN, TOKEN, inputs, run
 from layers import DEEPSEEK, GLM_5, GLM_FLASH
+from mlafuse import ops
 
 # A cluster takes one head, with the weights fetched early or late, or three heads in turn.
 MODELS = {
@@ -29,15 +31,42 @@ def launch_all(model, form):
     torch.cuda.synchronize()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("form", [BLOCK, TOKEN, PLAIN])
-@pytest.mark.parametrize("model", MODELS)
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_the_tool_finds_nothing(tool, model, form):
+def launch_experts():
+    """A ring that is filled once or several times; experts with one visit and with two."""
+    device = torch.device("cuda", 0)
+    for tokens, hidden, width, experts in (
+        (1, 7168, 256, 256),
+        (35, 2048, 128, 384),
+        (9, 6144, 512, 8),
+    ):
+        shape = {"hidden": hidden, "width": width, "experts": experts}
+        given = test_moe.inputs(device, tokens, routing=ops.Routing(top_k=8), **shape)
+        ops.moe_block(**given, is_padding=torch.arange(tokens, device=device) == 2)
+    given = test_moe.inputs(device, 11, width=1152)
+    ops.mlp(given["x"], given["shared"])
+    torch.cuda.synchronize()
+
+
+def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
     # Without torch's pool, the tool knows where each tensor ends.
     env = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "PYTHONPATH": os.pathsep.join(sys.path)}
-    script = f"from fusions.test_sanitizers import launch_all; launch_all({model!r}, {form!r})"
+    script = f"from fusions import test_sanitizers; test_sanitizers.{call}"
     command = ["compute-sanitizer", f"--tool={tool}", "--error-exitcode=1"]
-    subprocess.run([*command, sys.executable, "-c", script], env=os.environ | env, check=True)
+    command += ["--kernel-name=kns=mlafuse", sys.executable, "-c", script]
+    return subprocess.run(command, env=os.environ | env, check=False).returncode
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("form", [BLOCK, TOKEN, PLAIN])
+@pytest.mark.parametrize("model", MODELS)
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_prologue(tool, model, form):
+    assert sanitise(tool, f"launch_all({model!r}, {form!r})") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_experts(tool):
+    assert sanitise(tool, "launch_experts()") == 0

@@ -137,7 +137,11 @@ def errors_against_transformers(run, fuse, hidden, tokens=24):
         ours = run(x.clone())
     (call,) = calls
     want, ids = by_transformers(**call)
-    same = [(chosen[:, : ids.shape[1]].sort()[0] == ids.sort()[0]).all(1) for _, chosen in (stock, ours)]
+    same = [
+        (chosen[:, : ids.shape[1]].sort()[0] == ids.sort()[0]).all(1) for _, chosen in (stock, ours)
+    ]
     both = same[0] & same[1]
-    errors = [float((out[both] - want[both]).norm() / want[both].norm()) for out, _ in (stock, ours)]
+    errors = [
+        float((out[both] - want[both]).norm() / want[both].norm()) for out, _ in (stock, ours)
+    ]
     return {"stock": errors[0], "ours": errors[1], "same experts": float(both.float().mean())}

@@ -13,16 +13,17 @@ from mlafuse import __version__
 from mlafuse.bench import report
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
-from mlafuse.formats import CacheLayout, MlaShape, Quant, projections
+from mlafuse.formats import CacheLayout, MlaShape, Quant, moe, projections
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import GPUS
-from mlafuse.model.layer import Cache, Layer, Mla, Projection
+from mlafuse.model.layer import Cache, Layer, Mla, Mlp, Projection
 from mlafuse.settings import Backend, Settings
 
 _SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _QUANTS = (Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64)
 _CHARTS = (".png", ".svg", ".pdf")
 _DEEPSEEK_V3 = MlaShape(128, 1536, 512, 128, 64, 128)
+_DEEPSEEK_V3_MOE = Mlp(2048, (), experts=256, routing=moe.Routing(8, 8, top_groups=4, scale=2.5))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -61,18 +62,19 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
             raise InputError(f"--tensor-parallel-size: 128 heads cannot be split by {ranks}")
         shape = replace(_DEEPSEEK_V3, num_heads=_DEEPSEEK_V3.num_heads // ranks)
         mla = Mla(shape, Cache(CacheLayout.FP8 if cache == "fp8" else CacheLayout.PLAIN, ""))
-        return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla)
+        mlp = _DEEPSEEK_V3_MOE if ranks in (2, 4, 8, 16) else None
+        mlp = mlp and replace(mlp, width=mlp.width // ranks)
+        return Layer(0, 7168, "bfloat16", (Projection("", Quant.FP8_GROUP128),), mla, mlp=mlp)
     # Hopper's layouts are those that the ops write, whatever the GPU.
     options = Options(tensor_parallel_size=ranks, kv_cache_dtype=cache)
     plan = explain(model, GPUS["sm90"], options, any_family=True).plan
-    layers = [planned.layer for planned in plan.layers if planned.layer.mla]
-    layer = next((layer for layer in layers if layer.mlp and layer.mlp.experts), None)
-    layer = layer and replace(layers[0], mlp=layer.mlp) or next(iter(layers), None)
+    layer = next((planned.layer for planned in plan.layers if planned.layer.mla), None)
     if not layer or not layer.mla or not isinstance(layer.mla.cache.layout, CacheLayout):
         raise InputError(f"{model}: it has no MLA layer whose cache mlafuse writes")
     if against := layer.mla.shape.refusal():
         raise InputError(f"{model}: {against}")
-    return layer
+    fused = (planned.layer.mlp for planned in plan.layers if planned.has(Fusion.MOE_BLOCK))
+    return replace(layer, mlp=next(fused, None))
 
 
 def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
@@ -103,6 +105,9 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         mla.indexer.num_heads if mla.indexer else None,
         *(getattr(torch, gpu.fp8_dtype), device),
         projects=backend == Backend.NATIVE and not against,
+        mlp=layer.mlp
+        if (backend, gpu.architecture) == (Backend.NATIVE, moe.ARCHITECTURE)
+        else None,
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}
     return {

@@ -37,7 +37,10 @@ def measure(work: Workload, sizes: Sequence[int]) -> dict[str, Any]:
     for op, tokens in tqdm(cases, "mlafuse bench", leave=False):
         calls = min(max(_TOKENS // tokens, 2), _CALLS)
         batches = [Inputs(work, tokens) for _ in range(1 + calls)]
-        times = {OURS: _time(Ours(work), op, batches)._asdict()}
+        try:
+            times = {OURS: _time(Ours(work), op, batches)._asdict()}
+        except NotImplementedError:  # The host keeps a batch of this size.
+            continue
         times |= {name: _best(variants, op, batches) for name, variants in present.items()}
         rows.append({"op": op, "tokens": tokens, "times": times})
     return {

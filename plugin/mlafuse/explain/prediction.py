@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from mlafuse.errors import InputError, unknown
+from mlafuse.explain.mlp import with_mlp
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import FLAGS, Options, flag_of
 from mlafuse.hosts.prediction import Attention, Prediction
@@ -62,8 +63,11 @@ def explain(
     host = HOSTS[options.host](model, method, gpu, options)
     attention = host.attention() if model.mla else None
     modules = list(layer_modules(model, host.RENAMED, ranks))
-    layers = [_layer(host, model, each, attention) for each in modules]
-    moe = _moe(host, (each.experts for each in modules if each.experts), settings)
+    layers = [_layer(host, model, parts, attention) for parts in modules]
+    moe = _moe(host, (parts.experts for parts in modules if parts.experts), settings)
+    layers = [
+        with_mlp(layer, host, parts, moe) for layer, parts in zip(layers, modules, strict=True)
+    ]
     plan = decide(layers, gpu, host.launch(), settings, kernels, moe)
     words = host.command(files.model or "")
     if not files.model:

@@ -50,6 +50,7 @@ class Prediction(ABC):
     SWITCH: ClassVar[tuple[str, ...]]  # the arguments that turn the plugin on
     # Options with which it starts only beside further flags, which are the operator's to choose.
     INCOMPLETE: ClassVar[Collection[str]]
+    SHARED_EXPERTS: ClassVar[Collection[int]]  # how many a MoE block may have, to be hooked
     ONLINE: ClassVar[Mapping[str, Online]]
     # For options that name something: the host's valid names.
     CHOICES: ClassVar[Mapping[str, Collection[str]]]
@@ -99,6 +100,14 @@ class Prediction(ABC):
 
     @abstractmethod
     def _automatic_dtype(self) -> str: ...
+
+    @abstractmethod
+    def experts_gemm(self, backend: str) -> str:
+        """What the adapter calls the kernels of this MoE back end."""
+
+    def fuses_shared_expert(self) -> bool:
+        """Whether the shared expert becomes one more of the routed ones."""
+        return False
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         """`layer`, with what only this host adds to it."""

@@ -9,6 +9,7 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.projections import BLOCK
+from mlafuse.model.layer import Mlp
 from mlafuse.runtime.readback import empty_cache
 from mlafuse.runtime.scratch import Scratch
 
@@ -29,6 +30,23 @@ class Workload:
     fp8: torch.dtype
     device: torch.device
     projects: bool = False  # whether `decode_prologue` takes small batches
+    mlp: Mlp | None = None  # the layer's experts, if `moe_block` takes them
+
+    @cached_property
+    def experts(self) -> list[Tensor]:
+        """The routed experts' weights and scales. Batches share them, and choose different ones."""
+        assert self.mlp
+        return _block_fp8_mlp(self, self.mlp.experts)
+
+
+def _block_fp8_mlp(work: Workload, *experts: int) -> list[Tensor]:
+    assert work.mlp
+    scratch, tensors = Scratch(work.device, torch.bfloat16, work.fp8), []
+    for rows, columns in (2 * work.mlp.width, work.hidden_size), (work.hidden_size, work.mlp.width):
+        blocks = *experts, rows // BLOCK, columns // BLOCK
+        tensors.append(scratch.random(*experts, rows, columns, dtype=work.fp8))
+        tensors.append(torch.full(blocks, columns**-0.5, device=work.device))
+    return tensors
 
 
 @dataclass(frozen=True)
@@ -163,6 +181,26 @@ class Inputs:
         """The values and the scales of the indexer's cache, apart."""
         scales = torch.zeros(len(self.cache), PAGE, device=self.work.device)
         return scales.new_zeros(*scales.shape, WIDTH, dtype=self.work.fp8), scales
+
+    @cached_property
+    def routed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The MoE block's input, router and bias. Every batch routes in a way of its own."""
+        work = self.work
+        assert work.mlp
+        rows = torch.randn(self.tokens + work.mlp.experts, work.hidden_size, device=work.device)
+        x, router = rows[: self.tokens], rows[self.tokens :] * work.hidden_size**-0.5
+        return x.bfloat16(), router.bfloat16(), rows.new_zeros(work.mlp.experts)
+
+    @cached_property
+    def shared_expert(self) -> list[Tensor]:
+        """Its weights and scales."""
+        return _block_fp8_mlp(self.work)
+
+    @cached_property
+    def only_expert(self) -> tuple[Tensor, Tensor]:
+        """The gains and ids with which every token chooses expert 0."""
+        gains = torch.ones(self.tokens, 1, device=self.work.device)
+        return gains, torch.zeros_like(gains, dtype=torch.int32)
 
 
 class Contender:

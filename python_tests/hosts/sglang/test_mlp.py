@@ -109,7 +109,9 @@ class Blocks(Rig):
         from sglang.srt.model_executor.forward_context import ForwardContext, forward_context
 
         chosen = []
-        capturer = SimpleNamespace(capture=lambda layer_id, topk_indices: chosen.append(topk_indices))
+        capturer = SimpleNamespace(
+            capture=lambda layer_id, topk_indices: chosen.append(topk_indices)
+        )
         context = ForwardContext(self.backend, moe_num_token_non_padded=lambda: real_tokens)
         with (
             self._kernels(),

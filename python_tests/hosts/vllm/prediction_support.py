@@ -29,7 +29,7 @@ def compare(gpus, cases, hopper_only=()):
             posing.pose_as_rocm(target, any(options.get("aiter") for _, options in cases.values()))
         gpu = by_architecture(f"sm{target}" if isinstance(target, int) else target)
         for name, (folder, options) in cases.items():
-            if name in hopper_only and each != 90:
+            if name in hopper_only and target != 90:
                 continue
             command, predicted = _predict(folder, gpu, Options(**options))
             try:

@@ -25,7 +25,11 @@ FOUR_HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 TWO_RANKS = FOUR_HEADS | {"moe_intermediate_size": 256, "intermediate_size": 256}
 # Name: changes to the config, engine arguments, and the reason against `moe_block`.
 STANDING_DOWN = {
-    "expert parallelism": (TWO_RANKS, EXPERT_PARALLEL | {"moe_backend": "triton"}, "ranks exchange"),
+    "expert parallelism": (
+        TWO_RANKS,
+        EXPERT_PARALLEL | {"moe_backend": "triton"},
+        "ranks exchange",
+    ),
     "softmax": ({"scoring_func": "softmax"}, {}, "sigmoid scores with a bias"),
     "no shared expert": ({"n_shared_experts": None}, {}, "no shared expert"),
     "two shared experts": ({"n_shared_experts": 2}, {}, "gate_up_proj is built as 512 x 2048"),

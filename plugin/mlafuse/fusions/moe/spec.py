@@ -15,7 +15,7 @@ _UNKNOWN = Decision(False, "mlafuse does not hook this model's MLP or experts")
 def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
     for projection in mlp.projections:
         if projection.quant != Quant.FP8_GROUP128:
-            return f"the fused MLP and experts need block-FP8 weights, unlike {projection.name}'s"
+            return f"the weights of {projection.name} are not in DeepSeek's block FP8"
     against = moe.kernel_refusal(
         architecture=context.gpu.architecture,
         dtype=layer.dtype,

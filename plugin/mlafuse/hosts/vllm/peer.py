@@ -3,12 +3,20 @@
 import torch
 from torch import Tensor
 from vllm import _custom_ops as kernels
+from vllm.model_executor.layers.fused_moe.config import fp8_w8a8_moe_quant_config
+from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
 from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.indexer import WIDTH
 from mlafuse.fusions.steps import Steps
 from mlafuse.runtime.workload import EPS, Inputs
+
+
+def _experts(x: Tensor, weights: list[Tensor], gains: Tensor, ids: Tensor) -> Tensor:
+    gate_up, gate_up_scale, down, down_scale = weights
+    config = fp8_w8a8_moe_quant_config(gate_up_scale, down_scale, block_shape=[128, 128])
+    return fused_experts(x, gate_up, down, gains, ids, quant_config=config)
 
 
 class Separate(Steps):
@@ -53,6 +61,14 @@ class Separate(Steps):
         kernels.indexer_k_quant_and_cache(key, cache, given.slots, WIDTH, "ue8m0")
         values, scales = per_token_group_quant_fp8(query.flatten(1), WIDTH, use_ue8m0=True)
         return values, weights * scales * (WIDTH * weights.shape[1]) ** -0.5
+
+    def moe_block(self, given: Inputs) -> Tensor:
+        """The shared expert runs as a routed one does, and on the same stream."""
+        (x, router, bias), routing = given.routed, self.work.mlp.routing
+        choice = routing.groups, routing.top_groups, routing.top_k, routing.renormalise
+        gains, ids = kernels.grouped_topk(x @ router.T, *choice, routing.scale, bias, 1)
+        shared = [tensor[None] for tensor in given.shared_expert]
+        return _experts(x, self.work.experts, gains, ids) + _experts(x, shared, *given.only_expert)
 
     def _cache(self, given: Inputs) -> tuple[Tensor, str]:
         if self.work.layout == CacheLayout.PLAIN:

@@ -69,6 +69,17 @@ def attention_module(model: Model, index: int, name: str) -> Module:
     return _Layer(model, {}, index, model.family.attentions[0])._linear(name, 0, 0)
 
 
+def mlp_modules(model: Model, index: int, *, width: int, shared: bool) -> tuple[Module, Module]:
+    """The two linear layers of layer `index`'s dense MLP, or of its `shared` expert."""
+    family, hidden = model.family, model.hidden_size
+    parent = f"{family.moe}.shared_experts" if shared else family.moe
+    paths = _Layer(model, {}, index, family.attentions[0])._paths(parent)
+    return (
+        Module("gate_up_proj", "gate_up_proj", family.expert[:2], *paths, (2 * width, hidden)),
+        Module("down_proj", "down_proj", family.expert[2:], *paths, (hidden, width)),
+    )
+
+
 @dataclass(frozen=True)
 class _Layer:
     model: Model

@@ -66,6 +66,7 @@ class Sglang(Prediction):
 
     TITLE = "SGLang"
     MOE = MOE
+    SHARED_EXPERTS = (0, 1)
     READERS = checkpoints.READERS
     RENAMED = checkpoints.RENAMED
     FUSIONS = rules.FUSIONS
@@ -123,6 +124,8 @@ class Sglang(Prediction):
             Feature.LORA: options.enable_lora,
             Feature.OFFLOAD: options.cpu_offload_gb,
             Feature.DETERMINISTIC: options.batch_invariant,
+            Feature.SPREAD_EXPERTS: options.enable_expert_parallel
+            or options.moe_a2a_backend != "none",
         }
         aiter_input_norm = options.aiter and self._aiter_takes_the_input_norm()
         present = dict.fromkeys([*filter(features.get, features), *options.features])
@@ -160,6 +163,13 @@ class Sglang(Prediction):
 
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
         return built.obstacles(self.model.architecture)
+
+    def experts_gemm(self, backend: str) -> str:
+        return rules.experts_gemm(backend)
+
+    def fuses_shared_expert(self) -> bool:
+        experts = self.model.config["n_routed_experts"].value
+        return experts == 256 and self.model.family != families.DEEPSEEK_SPARSE
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):

@@ -38,6 +38,7 @@ class Vllm(Prediction):
 
     TITLE = "vLLM"
     MOE = MOE
+    SHARED_EXPERTS = (1,)
     READERS = checkpoints.READERS
     FUSIONS = rules.FUSIONS
     PROGRAMS = line.PROGRAMS
@@ -138,6 +139,9 @@ class Vllm(Prediction):
         elif attention:
             found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
         return tuple(found)
+
+    def experts_gemm(self, backend: str) -> str:
+        return rules.TRITON_EXPERTS if backend == "triton" else f"the {backend} MoE back end"
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
@@ -264,5 +268,6 @@ def _features(options: Options) -> list[Feature]:
         Feature.LORA: options.enable_lora,
         Feature.OFFLOAD: options.cpu_offload_gb,
         Feature.BATCH_INVARIANT: options.batch_invariant,
+        Feature.SPREAD_EXPERTS: options.enable_expert_parallel or options.data_parallel_size > 1,
     }
     return [feature for feature, on in features.items() if on or feature in options.features]

@@ -1,0 +1,69 @@
+"""Describe a layer's dense MLP or MoE block as a host's adapter would."""
+
+from dataclasses import replace
+
+from mlafuse.formats import Quant
+from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.fusions import Fusion
+from mlafuse.hosts.prediction import Prediction
+from mlafuse.model import families
+from mlafuse.model.checkpoint import LayerModules, Module, Scheme
+from mlafuse.model.checkpoint.modules import mlp_modules
+from mlafuse.model.fields import Field
+from mlafuse.model.layer import Layer, Mlp, Projection
+from mlafuse.model.obstacles import only
+from mlafuse.plan import MoeChoice
+
+# Both hosts build these with DeepSeek's MLP and MoE classes.
+_HOOKED = (families.DEEPSEEK, families.DEEPSEEK_SPARSE, families.GLM_SPARSE)
+
+
+def with_mlp(layer: Layer, host: Prediction, modules: LayerModules, moe: MoeChoice | None) -> Layer:
+    """`layer`, with what follows its post-attention norm."""
+    config, ranks = host.model.config, host.options.tensor_parallel_size
+    size = config["moe_intermediate_size" if modules.experts else "intermediate_size"]
+    if host.model.family not in _HOOKED or not size:
+        return layer
+    width = size.number() // ranks
+    linears = mlp_modules(host.model, layer.index, width=width, shared=bool(modules.experts))
+    if not modules.experts:
+        return replace(layer, mlp=Mlp(width, tuple(_linear(host, it) for it in linears)))
+
+    shared = config["n_shared_experts"].number(0, least=0)
+    experts = config.first("n_routed_experts", "num_experts", "num_local_experts").number()
+    routed = Projection("experts", Quant.OTHER)
+    native = host.method and host.method.name == "fp8" and moe and moe.selected
+    if native and _is_block_fp8(host.scheme(modules.experts, layer.draft)):
+        routed = Projection("experts", Quant.FP8_GROUP128, host.experts_gemm(native))
+    separate = linears if shared and not host.fuses_shared_expert() else ()
+    projections = routed, *(_linear(host, module) for module in separate)
+    layer = replace(layer, mlp=Mlp(width, projections, experts=experts, routing=_routing(config)))
+    if routed.quant == Quant.OTHER or shared in host.SHARED_EXPERTS:
+        return layer
+    odd = only(Fusion.MOE_BLOCK, f"the layer has {shared} shared experts, not one")
+    return replace(layer, obstacles=(*layer.obstacles, odd))
+
+
+def _is_block_fp8(scheme: Scheme) -> bool:
+    return scheme.inputs == Quant.FP8_GROUP128 and scheme.block == (BLOCK, BLOCK)
+
+
+def _linear(host: Prediction, module: Module) -> Projection:
+    scheme = host.method.scheme(module) if host.method else host.scheme(module, draft=False)
+    whole_blocks = not any(size % BLOCK for size in module.shape)
+    if _is_block_fp8(scheme) and whole_blocks:
+        return host.projection(module, scheme)
+    return Projection(module.name, scheme.inputs)
+
+
+def _routing(config: Field) -> Routing | None:
+    """The scale and the logits' dtype change no verdict, and are left out."""
+    words = config["scoring_func"].word("softmax"), config["topk_method"].word("")
+    if words != ("sigmoid", "noaux_tc") or not config["num_experts_per_tok"]:
+        return None
+    return Routing(
+        top_k=config["num_experts_per_tok"].number(),
+        groups=config["n_group"].number(1),
+        top_groups=config["topk_group"].number(1),
+        renormalise=config["norm_topk_prob"].flag(default=True),
+    )
