@@ -125,12 +125,13 @@ def planted(name):
     return patch.object(ops, "moe_block", lambda x, **given: real(x, **given | wrong(given)))
 
 
-def errors_against_transformers(run, fuse, hidden, tokens=24):
+def errors_against_transformers(run, fuse, hidden, tokens=24, device="cpu"):
     """Stock's error and ours, over the tokens for which both chose transformers' experts.
 
     `run(x)` gives the block's output and its captured ids, before and after `fuse()`.
     """
     x = torch.randn(tokens, hidden, generator=torch.manual_seed(3), device="cpu").bfloat16()
+    x = x.to(device)
     stock = run(x.clone())
     fuse()
     with watching() as calls:

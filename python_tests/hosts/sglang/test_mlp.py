@@ -1,4 +1,4 @@
-"""SGLang's real MLP and MoE block on the CPU, posing as a Hopper GPU, before and after the adapter."""
+"""SGLang's real MLP and MoE block on the CPU, posing as a Hopper GPU, with and without mlafuse."""
 
 import contextlib
 import sys

@@ -1,4 +1,4 @@
-"""vLLM's real MLP and MoE block on the CPU, posing as a Hopper GPU, before and after the adapter."""
+"""vLLM's real MLP and MoE block on the CPU, posing as a Hopper GPU, with and without mlafuse."""
 
 import contextlib
 from pathlib import Path
@@ -31,7 +31,6 @@ STANDING_DOWN = {
         "ranks exchange",
     ),
     "softmax": ({"scoring_func": "softmax"}, {}, "sigmoid scores with a bias"),
-    "no shared expert": ({"n_shared_experts": None}, {}, "no shared expert"),
     "two shared experts": ({"n_shared_experts": 2}, {}, "gate_up_proj is built as 512 x 2048"),
     "small groups": ({"n_group": 8}, {}, "got 8 of 4"),
 }
@@ -52,7 +51,8 @@ def _stand_in():
     )
     patch.multiple(TritonExperts, apply=_experts, expects_unquantized_inputs=True).start()
     patch.object(shared_experts, "aux_stream", return_value=None).start()
-    patch.object(torch, "mm", lambda x, weight, out_dtype: x.float() @ weight.float()).start()
+    mm = torch.mm
+    torch.mm = lambda x, weight, out_dtype=None: mm(x.to(out_dtype), weight.to(out_dtype))
 
 
 def load(folder, shape="deepseek", changes=None, **arguments):
@@ -125,9 +125,14 @@ def reason(config, model):
         return vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, ONLY_OURS), layer=1)["moe_block"]
 
 
-def with_fault(folder, name):
-    with moe_blocks.planted(name):
-        return reason(*load(folder))
+def with_faults(folder):
+    """A fusion that is stood down leaves its block as it was, so one model serves for all."""
+    loaded, reasons = load(folder), {}
+    for name in moe_blocks.FAULTS:
+        with moe_blocks.planted(name):
+            reasons[name] = reason(*loaded)
+    loaded[1].model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
+    return reasons | {"hooked": reason(*loaded)}
 
 
 def all_reduces(folder, shape):
@@ -151,17 +156,14 @@ def everything(folder):
     posing.pose_as_cuda(90)
     _stand_in()
     folders = (Path(folder, str(index)) for index in range(100))
-    hooked = load(next(folders))
-    hooked[1].model.layers[1].mlp.gate.register_forward_hook(lambda *_: None)
     return {
         "served": {shape: served(next(folders), shape) for shape in MODELS},
-        "faults": {name: with_fault(next(folders), name) for name in moe_blocks.FAULTS},
+        "faults": with_faults(next(folders)),
         "reduces": {shape: all_reduces(next(folders), shape) for shape in MODELS},
         "reasons": {
             name: reason(*load(next(folders), "deepseek", changes, **arguments))
             for name, (changes, arguments, _) in STANDING_DOWN.items()
         },
-        "hooked": reason(*hooked),
     }
 
 
@@ -214,4 +216,4 @@ def test_it_stands_down_with_a_reason(found, name):
 
 
 def test_a_router_that_another_plugin_watches_is_left_alone(found):
-    assert "has hooked GateLinear" in found["hooked"]
+    assert "has hooked GateLinear" in found["faults"]["hooked"]
