@@ -35,7 +35,7 @@ def random_mlp(scratch: Scratch, *, hidden: int, width: int, experts: int | None
         matrices = values.as_strided((experts or 1, rows, columns), (_SHIFT, columns, 1))
         return matrices if experts else matrices[0]
 
-    tensors, spare = [], _SHIFT * (experts or 0)
+    tensors, spare = list[Tensor](), _SHIFT * (experts or 0)
     for rows, columns in (2 * width, hidden), (hidden, width):
         weights = scratch.random(rows * columns + spare, dtype=scratch.fp8, spread=_FP8_SPREAD)
         scales = scratch.random(rows * columns // BLOCK**2 + spare, dtype=torch.float32)

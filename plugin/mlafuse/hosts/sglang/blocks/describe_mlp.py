@@ -26,7 +26,7 @@ def describe(
     decoder: Any, hidden_size: int, dtype: torch.dtype
 ) -> tuple[Mlp | None, list[Obstacle]]:
     """What follows the post-attention norm, if it is of a class that we hook."""
-    block = getattr(decoder, "mlp", None)
+    block: Any = getattr(decoder, "mlp", None)
     if type(block) in _MLPS:
         width = _built(block.down_proj).input_size_per_partition
         faults = _dense_faults(block, hidden_size=hidden_size, width=width, dtype=dtype)
@@ -47,7 +47,7 @@ def describe(
 
 def scopes_of(decoder: Any) -> set[str]:
     """The names of the classes and functions through which the block reaches its kernels."""
-    block = getattr(decoder, "mlp", None)
+    block: Any = getattr(decoder, "mlp", None)
     if type(block) not in (*_MLPS, *_MOES):
         return set()
     dense = [module for module in block.modules() if type(module) in _MLPS]

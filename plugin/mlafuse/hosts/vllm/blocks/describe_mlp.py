@@ -22,7 +22,7 @@ _ROUTING = ("select_experts", "_select_experts", "_compute_routing")
 
 def describe(decoder: Any, hidden_size: int) -> tuple[Mlp | None, list[Obstacle]]:
     """What follows the post-attention norm, if it is of a class that we hook."""
-    block = getattr(decoder, "mlp", None)
+    block: Any = getattr(decoder, "mlp", None)
     if type(block) in (DeepseekV2MLP, FusedMlp):
         width = block.down_proj.input_size_per_partition
         faults = _dense_faults(block, hidden_size=hidden_size, width=width)
