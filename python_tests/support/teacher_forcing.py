@@ -1,8 +1,12 @@
 """Log-probabilities of fixed tokens in a vLLM engine. These functions run in its process."""
 
 import random
+import tempfile
 from functools import partial
+from pathlib import Path
 from unittest.mock import patch
+
+from whole_step.traces import read_trace
 
 ARGUMENTS = {"enable_trace_replay": True, "enable_prefix_caching": True}
 
@@ -13,14 +17,14 @@ def prompt_scores(llm, prompts):
 
     sampling = SamplingParams(max_tokens=1, prompt_logprobs=0, detokenize=False)
     outputs = llm.generate(
-        [{"prompt_token_ids": each} for each in prompts], sampling, use_tqdm=False
+        [{"prompt_token_ids": prompt} for prompt in prompts], sampling, use_tqdm=False
     )
     return [
         [
             step[token].logprob
-            for token, step in zip(prompt[1:], each.prompt_logprobs[1:], strict=True)
+            for token, step in zip(prompt[1:], output.prompt_logprobs[1:], strict=True)
         ]
-        for prompt, each in zip(prompts, outputs, strict=True)
+        for prompt, output in zip(prompts, outputs, strict=True)
     ]
 
 
@@ -30,15 +34,15 @@ def _forced_scores(llm, starts, forced):
 
     options = {"logprobs": 0, "ignore_eos": True, "detokenize": False}
     decoded = llm.generate(
-        [{"prompt_token_ids": each} for each in starts],
+        [{"prompt_token_ids": start} for start in starts],
         [SamplingParams(max_tokens=len(it), trace_decode_token_ids=it, **options) for it in forced],
         use_tqdm=False,
     )
     assert [list(output.outputs[0].token_ids) for output in decoded] == forced
     scores = [
         step[token].logprob
-        for output, each in zip(decoded, forced, strict=True)
-        for token, step in zip(each, output.outputs[0].logprobs, strict=True)
+        for output, tokens in zip(decoded, forced, strict=True)
+        for token, step in zip(tokens, output.outputs[0].logprobs, strict=True)
     ]
     return scores, sum(output.num_cached_tokens for output in decoded)
 
@@ -56,7 +60,7 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
 
     llm.reset_prefix_cache(reset_connector=evict)
     prompts = [tokens(length) for length in (5, longest, longest // 9, longest // 2, 19)]
-    prefill = [score for each in prompt_scores(llm, prompts) for score in each]
+    prefill = [score for scores in prompt_scores(llm, prompts) for score in scores]
     if evict:  # Steps go by until the connector has finished with the blocks.
         assert any(prompt_scores(llm, [[1, 2]]) and llm.reset_prefix_cache() for _ in range(50))
         [restored] = llm.generate(
@@ -81,7 +85,7 @@ def continued(llm):
     """Forced continuations of prompts that a KV connector may hold, with 215 tokens in all."""
     generator, vocabulary = random.Random(1), range(llm.model_config.get_vocab_size())
     starts = [generator.choices(vocabulary, k=length) for length in (70, 45, 100)]
-    scores, cached = _forced_scores(llm, starts, [each[:24] for each in starts])
+    scores, cached = _forced_scores(llm, starts, [start[:24] for start in starts])
     return {"decode": scores, "cached": cached}
 
 
@@ -107,7 +111,7 @@ def biased_scores(llm, requests):
 
     options = {"temperature": 0, "logprobs": 0, "detokenize": False}
     outputs = llm.generate(
-        [{"prompt_token_ids": each.prompt} for each in requests],
+        [{"prompt_token_ids": request.prompt} for request in requests],
         [
             SamplingParams(max_tokens=it.steps, logit_bias={it.forced: 100}, **options)
             for it in requests
@@ -171,7 +175,10 @@ def launches(llm):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         llm.generate({"prompt_token_ids": prompt}, sampling, use_tqdm=False)
         torch.cuda.synchronize()
-    names = [event.name for event in profiler.events()]
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "trace.json")
+        profiler.export_chrome_trace(str(file))
+        names = [kernel.name for kernel in read_trace(file, categories=["kernel"])]
     ops = ("norm_quant", "rope_store", "concat_k")
     return {op: sum(f"mlafuse::{op}_kernel" in name for name in names) for op in ops}
 

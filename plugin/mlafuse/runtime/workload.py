@@ -9,7 +9,9 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.projections import BLOCK
+from mlafuse.model.layer import Mlp
 from mlafuse.runtime.readback import empty_cache
+from mlafuse.runtime.scratch import Scratch
 
 EPS, PAGE = 1e-6, 64
 _POSITIONS = 8192
@@ -28,6 +30,23 @@ class Workload:
     fp8: torch.dtype
     device: torch.device
     projects: bool = False  # whether `decode_prologue` takes small batches
+    mlp: Mlp | None = None  # the layer's experts, if `moe_block` takes them
+
+    @cached_property
+    def experts(self) -> list[Tensor]:
+        """The routed experts' weights and scales. Batches share them, and choose different ones."""
+        assert self.mlp
+        return _block_fp8_mlp(self, self.mlp.experts)
+
+
+def _block_fp8_mlp(work: Workload, *experts: int) -> list[Tensor]:
+    assert work.mlp
+    scratch, tensors = Scratch(work.device, torch.bfloat16, work.fp8), []
+    for rows, columns in (2 * work.mlp.width, work.hidden_size), (work.hidden_size, work.mlp.width):
+        blocks = *experts, rows // BLOCK, columns // BLOCK
+        tensors.append(scratch.random(*experts, rows, columns, dtype=work.fp8))
+        tensors.append(torch.full(blocks, columns**-0.5, device=work.device))
+    return tensors
 
 
 @dataclass(frozen=True)
@@ -42,9 +61,13 @@ class Inputs:
         """Larger batches are taken for prefill, whose query is not absorbed."""
         return self.tokens <= _DECODE_TOKENS
 
-    def random(self, *size: int, dtype: torch.dtype = torch.bfloat16) -> Tensor:
-        """Normal values on the GPU."""
-        return torch.randn(size, dtype=torch.bfloat16, device=self.work.device).to(dtype)
+    @cached_property
+    def _scratch(self) -> Scratch:
+        return Scratch(self.work.device, torch.bfloat16, self.work.fp8)
+
+    def random(self, *size: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Normal values. They are copied, as torch.compile would guard on the base of a view."""
+        return self._scratch.random(*size, dtype=dtype).clone()
 
     @cached_property
     def hidden(self) -> tuple[Tensor, Tensor, Tensor]:
@@ -100,21 +123,21 @@ class Inputs:
         if self.work.quant == Quant.NONE:
             return [None, None]
         blocks = self.work.quant.group_size
-        shapes = (each.shape for each in self.projections)
+        shapes = (weight.shape for weight in self.projections)
         sizes = [(-(-n // BLOCK), k // BLOCK) if blocks else (n,) for n, k in shapes]
         return [torch.ones(size, device=self.work.device) for size in sizes]
 
     @cached_property
     def rotary(self) -> tuple[Tensor, Tensor]:
         """Positions, and the float32 table of cosines and sines."""
-        positions = torch.randint(_POSITIONS, (self.tokens,), device=self.work.device)
+        positions = self._scratch.shuffled(_POSITIONS + self.tokens)[: self.tokens] % _POSITIONS
         return positions, self.random(_POSITIONS, self.widths[2], dtype=torch.float32)
 
     @cached_property
     def slots(self) -> Tensor:
         """Scattered over the cache, and never 0, which SGLang reserves."""
         slots = self.cache.shape[0] * PAGE
-        return 1 + torch.randperm(slots - 1, device=self.work.device)[: self.tokens]
+        return 1 + self._scratch.shuffled(slots - 1)[: self.tokens]
 
     @cached_property
     def cache(self) -> Tensor:
@@ -147,7 +170,7 @@ class Inputs:
         """The indexer's query, key, head weights, norm weight and bias, RoPE table and cache."""
         heads, size = self.work.index_heads or 0, (len(self.cache), PAGE, TOKEN_BYTES)
         return (
-            *(self.random(self.tokens, *each) for each in ((heads, WIDTH), (WIDTH,), (heads,))),
+            *(self.random(self.tokens, *shape) for shape in ((heads, WIDTH), (WIDTH,), (heads,))),
             *(self.random(WIDTH, dtype=torch.float32) for _ in range(2)),
             self.random(_POSITIONS, ROPE_WIDTH),
             torch.zeros(size, dtype=torch.uint8, device=self.work.device),
@@ -158,6 +181,26 @@ class Inputs:
         """The values and the scales of the indexer's cache, apart."""
         scales = torch.zeros(len(self.cache), PAGE, device=self.work.device)
         return scales.new_zeros(*scales.shape, WIDTH, dtype=self.work.fp8), scales
+
+    @cached_property
+    def routed(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The MoE block's input, router and bias. Every batch routes in a way of its own."""
+        work = self.work
+        assert work.mlp
+        rows = torch.randn(self.tokens + work.mlp.experts, work.hidden_size, device=work.device)
+        x, router = rows[: self.tokens], rows[self.tokens :] * work.hidden_size**-0.5
+        return x.bfloat16(), router.bfloat16(), rows.new_zeros(work.mlp.experts)
+
+    @cached_property
+    def shared_expert(self) -> list[Tensor]:
+        """Its weights and scales."""
+        return _block_fp8_mlp(self.work)
+
+    @cached_property
+    def only_expert(self) -> tuple[Tensor, Tensor]:
+        """The gains and ids with which every token chooses expert 0."""
+        gains = torch.ones(self.tokens, 1, device=self.work.device)
+        return gains, torch.zeros_like(gains, dtype=torch.int32)
 
 
 class Contender:
