@@ -3,6 +3,7 @@
 import fcntl
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -96,7 +97,13 @@ def test_without_a_compiler_it_installs_and_says_so(venv, source, dist, way):
     what = dist["gz"] if way == "sdist" else f"git+{source.as_uri()}"
     output = run(venv[0] / "pip", "install", "--verbose", "--no-cache-dir", what, **NO_COMPILER)
     assert "found no nvcc or hipcc" in output
-    assert "without nvcc" in checked(venv, "vllm")
+    report = checked(venv, "vllm")
+    assert "without nvcc" in report and "slower and has no decode_prologue" in report
+    # The cure builds again over what is installed, and does not succeed in silence.
+    [cure] = re.findall(r"source folder: (.*)", report)
+    path = os.pathsep.join([str(venv[0]), os.environ["PATH"]])
+    output = run("sh", "-c", cure, cwd=source, check=False, PATH=path, **NO_COMPILER)
+    assert "Set CUDA_HOME or ROCM_PATH" in output
 
 
 @pytest.mark.vllm

@@ -62,6 +62,12 @@ def test_mistral_s_params(tmp_path, quantization, quant, host):
         assert f" {tmp_path} " in found.command
 
 
+def test_vllm_takes_the_ends_of_names_in_ling_s_ignore_list_but_not_in_deepseek_s():
+    quantization = fp8(ignored_layers=["q_b_proj"])
+    assert "does not apply" in explained(model(quantization)).notes[0]
+    assert explained(model(quantization, architectures=["BailingMoeV3ForCausalLM"])).notes == ()
+
+
 def test_params_come_before_mistral_s_config_unless_the_launch_says_otherwise(tmp_path):
     write(
         tmp_path, {"architectures": ["Mistral3ForConditionalGeneration"], "model_type": "mistral3"}

@@ -32,7 +32,10 @@ class Parser(argparse.ArgumentParser):
 
     def __init__(self, unfollowed: Collection[str]) -> None:
         super().__init__(add_help=False, argument_default=argparse.SUPPRESS)
-        self.add_argument(*unfollowed, dest="unfollowed", action=_Naming, nargs="*", default=())
+        # `with_config_file` has taken the one spelling of --config that the hosts read.
+        self.add_argument(
+            "--config", *unfollowed, dest="unfollowed", action=_Naming, nargs="*", default=()
+        )
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"in the launch, {message}")

@@ -50,9 +50,10 @@ def _predict(folder, gpu, options):
         return plain, None
     if explanation.refusal:
         assert not explanation.command
-        return plain.replace(
-            f"--quantization {options.quantization}", ""
-        ) if explanation.method else plain, None
+        online = options.quantization
+        if online and explanation.method:  # vLLM takes no second method as --quantization.
+            plain = plain.replace("--quantization ", "--quantization-config.linear ")
+        return plain, None
     drafts = "mtp" in options.speculative_config
     facts = _facts(explanation.plan, explanation.attention_backend, drafts)
     return explanation.command or plain, facts | {"cache": explanation.plan.kv_cache()["layout"]}

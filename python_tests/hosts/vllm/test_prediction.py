@@ -77,10 +77,11 @@ OWN = {
 }
 # These are built for Hopper alone.
 LING = {"architectures": ["BailingMoeV3ForCausalLM"], "model_type": "bailing_hybrid"}
-LING |= {"layer_group_size": 2, "head_dim": 128, "q_lora_rank": None}
+LING |= {"layer_group_size": 2, "head_dim": 128, "q_lora_rank": None, "no_kda_lora": True}
+LING |= {"use_bias": False, "use_qkv_bias": False, "short_conv_kernel_size": 4}
 LONGCAT = {"architectures": ["LongcatFlashForCausalLM"], "model_type": "longcat_flash"}
-LONGCAT |= {"num_layers": 2, "expert_ffn_hidden_size": 256, "moe_topk": 2, "zero_expert_num": 4}
-LONGCAT |= {"zero_expert_type": "identity"}
+LONGCAT |= {"num_layers": 1, "expert_ffn_hidden_size": 256, "moe_topk": 2, "zero_expert_num": 4}
+LONGCAT |= {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 ON_HOPPER = {
     "rotated-input": (model(compressed("token", transform_config=rotated("re:.*a_proj"))), {}),

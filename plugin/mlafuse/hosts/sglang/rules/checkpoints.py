@@ -8,7 +8,8 @@ from mlafuse.model.checkpoint.methods import modelopt
 from mlafuse.model.checkpoint.methods.base import BY_PATH, Reading
 from mlafuse.model.checkpoint.methods.compressed_tensors import CompressedTensors
 from mlafuse.model.checkpoint.methods.fp8 import Fp8
-from mlafuse.model.checkpoint.patterns import Style
+from mlafuse.model.checkpoint.methods.weight_only import AutoRound, is_regex
+from mlafuse.model.checkpoint.patterns import Patterns, Style
 from mlafuse.model.fields import Field
 
 RENAMED = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
@@ -60,6 +61,22 @@ class _Untransformed(CompressedTensors):
         return super().scheme(module)
 
 
+class _WholeNames(AutoRound):
+    """SGLang takes a key of `extra_config` only if it matches a whole name."""
+
+    def __init__(self, config: Field, files: Files) -> None:
+        super().__init__(config)
+        keys = (rf"re:(?:model\.)?(?:{key})$" for key in self._extra.members() if is_regex(key))
+        names = (f"model.{key.removeprefix('model.')}" for key in self._extra.members())
+        self._whole = Patterns(self._extra, [*self._extra.members(), *names, *keys], Style.REGEX)
+
+    def _scheme(self, module: Module) -> Scheme:
+        names = [name for leaf in (module.built, *module.parts) for name in module.spellings(leaf)]
+        if self._patterns.first(names) and not self._whole.first(names):
+            self._misread(self._extra, "does not apply a partial name to", module)
+        return super()._scheme(module)
+
+
 def _modelopt(config: Field, files: Files) -> Method:
     config = modelopt.section(config, files.modelopt)
     algorithm, layers = config["quant_algo"].word(), config["quantized_layers"]
@@ -74,6 +91,7 @@ def _modelopt(config: Field, files: Files) -> Method:
 READERS: Readers = {
     **dict.fromkeys(("fp8", "mxfp8"), partial(Fp8, reading=BY_PATH)),
     "w4afp8": partial(Fp8, reading=_W4AFP8),
+    "auto-round": _WholeNames,
     "modelopt": _modelopt,
     "compressed-tensors": _Untransformed,
 }

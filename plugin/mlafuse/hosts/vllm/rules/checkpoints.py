@@ -2,16 +2,19 @@
 
 from functools import partial
 
+from mlafuse.model import families
 from mlafuse.model.checkpoint import Files, Method, Module, Readers, Scheme, schemes
 from mlafuse.model.checkpoint.methods import modelopt
 from mlafuse.model.checkpoint.methods.base import Reading
 from mlafuse.model.checkpoint.methods.compressed_tensors import CompressedTensors
 from mlafuse.model.checkpoint.methods.fp8 import Fp8
+from mlafuse.model.checkpoint.model import architecture_of
 from mlafuse.model.checkpoint.patterns import Style
 from mlafuse.model.fields import Field
 
 _LOOSE = Style.GLOB | Style.SUBSTRING
 _FP8 = Reading(format=Style.PATH, fused=Style.EXACT, parts=Style.EXACT)
+_BY_SUFFIX = (families.GLM_NEXT, families.LING)  # Their models loosen that.
 # vLLM loads this format with its ModelOpt code.
 _MXFP8 = Reading(
     format=Style.PATH | _LOOSE, fused=_LOOSE, parts=_LOOSE, unread=("modules_to_not_convert",)
@@ -41,6 +44,8 @@ def _cache_by_flag(method: Method) -> Method:
 
 
 def _fp8(config: Field, files: Files, reading: Reading = _FP8) -> Method:
+    if reading == _FP8 and families.family_of(architecture_of(files.config)) in _BY_SUFFIX:
+        reading = Reading(format=Style.PATH, fused=Style.SUFFIX, parts=Style.SUFFIX)
     return _cache_by_flag(Fp8(config, files, reading))
 
 

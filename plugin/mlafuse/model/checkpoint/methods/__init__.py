@@ -13,7 +13,7 @@ __all__ = ["Method", "Readers", "read_method"]
 
 # By a format's name: what makes its Method from its section of the config, and from the files.
 Readers = Mapping[str, Callable[[Field, Files], Method]]
-_ALIKE_IN_EVERY_HOST: Readers = {
+_DEFAULTS: Readers = {
     "quark": lambda config, _: Quark(config),
     "auto-round": lambda config, _: weight_only.AutoRound(config),
     **dict.fromkeys(weight_only.AWQ, lambda config, _: weight_only.awq(config)),
@@ -42,7 +42,7 @@ def read_method(files: Files, readers: Readers) -> Method | None:
     by_algorithm = config is files.modelopt or modelopt.settings(config)["quant_algo"]
     name = config["quant_method"].word("modelopt" if by_algorithm else None)
     name = "modelopt" if name.startswith("modelopt") else _ALIASES.get(name, name)
-    if reader := {**_ALIKE_IN_EVERY_HOST, **readers}.get(name):
+    if reader := {**_DEFAULTS, **readers}.get(name):
         return reader(config, files)
     lists = "ignored_layers", "modules_to_not_convert", "llm_int8_skip_modules", "ignore"
     ignore = config.first(*lists)

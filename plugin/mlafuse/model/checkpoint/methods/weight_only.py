@@ -9,7 +9,6 @@ from mlafuse.model.fields import Field
 
 AWQ = ("awq", "auto_awq", "awq_marlin")
 GPTQ = ("gptq", "auto_gptq", "gptq_marlin")
-_REGEX_SIGNS = frozenset("*+?^$()[]{}|\\")
 
 
 def awq(config: Field) -> Method:
@@ -33,40 +32,38 @@ class Gptq(Method):
         self._patterns = Patterns(self._rules, self._skips, Style.REGEX)
 
     def _scheme(self, module: Module) -> Scheme:
-        rule = self._patterns.first(module.spellings(module.built))
-        return schemes.PLAIN if rule and self._skips[rule] else self._default
+        paths = module.spellings(module.built)
+        rules = (self._patterns.first(paths + module.spellings(part)) for part in module.parts)
+        parts = [schemes.PLAIN if rule and self._skips[rule] else self._default for rule in rules]
+        return parts[0] if module.is_experts else agreed(self._rules, module, parts)
+
+
+def is_regex(key: str) -> bool:
+    """Whether AutoRound takes a key for a regex. A dot does not make it one."""
+    return not set(key).isdisjoint("*+?^$()[]{}|\\")
 
 
 class AutoRound(Method):
-    """Blocks to quantise, and in `extra_config` the settings of single layers, by name or regex."""
+    """Blocks to quantise, and in `extra_config` the bits of single layers, by name or regex."""
 
     def __init__(self, config: Field) -> None:
-        super().__init__(
-            "auto-round", config["ignored_layers"], BY_PATH, _auto_round(config, config)
-        )
+        # Its data types are many, and mlafuse serves none of them.
+        super().__init__("auto-round", config["ignored_layers"], BY_PATH, schemes.UNKNOWN)
         blocks = config.first("block_name_to_quantize", "to_quant_block_names")
         names = blocks.value.split(",") if isinstance(blocks.value, str) else blocks.names()
         self._blocks = tuple(names)
         self._extra = extra = config["extra_config"]
-        self._schemes = {
-            f"re:.*(?:{key})" if _REGEX_SIGNS & set(key) else key: _auto_round(extra[key], config)
+        self._bits = {
+            f"re:.*(?:{key})" if is_regex(key) else key: extra[key]["bits"].number(1)
             for key in extra.members()
         }
-        self._patterns = Patterns(extra, self._schemes, Style.SUFFIX | Style.REGEX)
+        self._patterns = Patterns(extra, self._bits, Style.SUFFIX | Style.REGEX)
 
     def _scheme(self, module: Module) -> Scheme:
-        if (whole := self._patterns.first(module.spellings(module.built))) is not None:
-            return self._schemes[whole]
         paths = module.spellings(module.built)
         inside = not self._blocks or any(path.startswith(self._blocks) for path in paths)
-        default = self._default if inside else schemes.PLAIN
-        keys = [self._patterns.first(module.spellings(part)) for part in module.parts]
-        parts = [default if key is None else self._schemes[key] for key in keys]
-        return agreed(self._extra, module, parts)
-
-
-def _auto_round(layer: Field, config: Field) -> Scheme:
-    if (layer["bits"] or config["bits"]).number() >= 16:
-        return schemes.PLAIN
-    integers = config["data_type"].word("int") == "int" and config["act_bits"].number(16) >= 16
-    return schemes.WEIGHT_ONLY if integers else schemes.UNKNOWN
+        keys = (self._patterns.first(paths + module.spellings(part)) for part in module.parts)
+        narrow = (self._bits[key] < 16 if key else inside for key in keys)
+        return agreed(
+            self._extra, module, [self._default if it else schemes.PLAIN for it in narrow]
+        )
