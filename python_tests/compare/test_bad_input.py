@@ -101,6 +101,12 @@ def test_every_batch_is_full_and_every_prompt_counts_once(run, serve, tmp_path):
     assert [batch["compared_tokens"] for batch in json.loads(out)["batches"]] == [12, 12]
 
 
+def test_only_a_terminal_gets_the_progress_bar(run, serve, monkeypatch):
+    assert run(serve(), serve())[2] == ""
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    assert "Comparing:   0%" in run(serve(), serve())[2]
+
+
 @pytest.mark.parametrize(("context", "count"), [(None, 32), (8192, 31), (4096, 30)])
 def test_built_in_prompts_that_may_not_fit_are_left_out(run, serve, context, count):
     short = serve(models=(200, json.dumps({"data": [{"id": "model", "max_model_len": context}]})))

@@ -80,7 +80,8 @@ def key(monkeypatch):
 
 
 def test_a_fused_server_agrees_with_stock(servers, run):
-    assert "rope_store: fused in 2 of 2 layers" in (servers.folder / "fused.log").read_text()
+    log = (servers.folder / "fused.log").read_text()
+    assert "reference kernels. Supported: " in log and "rope_store: fused in 2 of 2 layers" in log
     status, out, error = run(*servers.urls, *servers.flags, "--json")
     print(out)
     found = json.loads(out)

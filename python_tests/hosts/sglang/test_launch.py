@@ -66,6 +66,7 @@ def test_the_flag_reaches_the_scheduler_which_reports_once(root):
     status, output = launch([*MODULE, *server_arguments(root / "block")], root)
     assert status is None, output
     assert output.count(f"mlafuse {__version__} in sglang {version('sglang')} on cpu") == 1, output
+    assert "on cpu, no kernels. Not supported: nothing is fused" in output
     assert "FP8 MoE back end: triton" in output
 
 

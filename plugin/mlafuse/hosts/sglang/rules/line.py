@@ -108,7 +108,9 @@ def read(words: Sequence[str], environ: Mapping[str, str]) -> Line:
     removed = [flag for flag in REMOVED if flag in ignored]
     removed += ["--enable-dp-attention"] * ("enable_dp_attention" in given)
     current = _modernised(words, removed, options.attn_dp_size)
-    outcome = "its error says what to use" if current is None else "the launch below replaces that"
+    outcome = (
+        "its error says what to use" if current is None else "a command printed here replaces it"
+    )
     source = Source(
         model=given["model"],
         revision=given.get("revision"),
