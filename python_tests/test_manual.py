@@ -48,11 +48,8 @@ def test_check(tmp_path):
 
 
 @pytest.mark.parametrize(
-<<<<<<< HEAD
-    "line", [line for line in LINES if line.startswith(("mlafuse bench", "python benchmarks/"))]
-=======
-    "line", [each for each in LINES if each.startswith(("mlafuse bench", "mlafuse compare", "python benchmarks/"))]
->>>>>>> part-n
+    "line",
+    [line for line in LINES if re.match("mlafuse (bench|compare)|python benchmarks/", line)],
 )
 def test_a_command_for_the_gpu_has_the_flags_shown(line):
     command = line.split("#")[0].split()

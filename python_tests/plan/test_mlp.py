@@ -7,6 +7,7 @@ from moe_blocks import GROUPED
 
 R1 = GROUPED | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
 R1 |= {"moe_intermediate_size": 2048, "intermediate_size": 18432, "num_nextn_predict_layers": 1}
+R1 |= {"hidden_size": 7168, "num_hidden_layers": 2}
 HOSTS = pytest.mark.parametrize("host", ["vllm", "sglang"])
 
 
@@ -14,7 +15,7 @@ def verdicts(changes=None, quantization=None, gpu="sm90", tensor_parallel_size=8
     """Of `dense_mlp` in the dense layer, and of `moe_block` in the next one and in the draft."""
     config = model(quantization or fp8(), **R1 | (changes or {}))
     plan = explained(config, gpu, tensor_parallel_size=tensor_parallel_size, **options).plan
-    dense, experts, *_, draft = plan.layers
+    dense, experts, draft = plan.layers
     found = dense.fusions["dense_mlp"], experts.fusions["moe_block"], draft.fusions["moe_block"]
     assert not dense.has("moe_block") and not experts.has("dense_mlp")
     return [verdict.enabled or verdict.reason for verdict in found]
