@@ -1,6 +1,6 @@
-"""Arguments of real vLLM engines that serve on the CPU, over the reference ops."""
+"""Real vLLM engines that serve on the CPU, over the reference ops."""
 
-from engines import VARIANTS
+from engines import VARIANTS, Engine, preloading
 from teacher_forcing import ARGUMENTS
 
 ENVIRONMENT = {
@@ -36,3 +36,10 @@ TWO_RANKS = VARIANTS["mlafuse-eager"] | {"distributed_executor_backend": "mp"}
 WITH_A_DRAFT = {"max_num_batched_tokens": 128, "enable_trace_replay": False}
 SIZES, SPECULATION_SIZES = (72, 4), (24, 6)
 PHASES = ("prefill", "decode")
+
+
+class CpuEngine(Engine):
+    """The process that starts one must have `ENVIRONMENT`."""
+
+    def _context(self):
+        return preloading("cpu_preload")

@@ -7,6 +7,7 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm.model_executor.layers.fused_moe.experts.cpu_moe import CPUUnquantizedExperts
 from vllm.v1.worker.cpu_worker import CPUWorker
 
+import cpu_gemms  # noqa: F401
 from mlafuse.formats import projections
 
 projections.ARCHITECTURE = "cpu"  # so that small batches take the reference of that op too

@@ -2,11 +2,14 @@
 
 import multiprocessing
 import os
+import sys
 import traceback
 from collections.abc import Callable
+from multiprocessing import forkserver
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 _OPT_IN = ("fuse_norm_quant", "fuse_act_quant", "fuse_attn_quant", "fuse_rope_kvcache_cat_mla")
 _PLUGIN = {"additional_config": {"mlafuse": True}}
@@ -50,17 +53,31 @@ def variant_arguments(weights: str, variant: str) -> dict[str, Any]:
     return VARIANTS[variant] | ({"linear_backend": "deep_gemm"} if exposed else {})
 
 
+def preloading(module: str) -> Any:
+    """A context that forks from a server. The first call starts it, and it imports our `module`."""
+    forkserver.set_forkserver_preload([module])
+    # Python 3.11's server does not search its parent's sys.path for it.
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(sys.path)):
+        forkserver.ensure_running()
+    return multiprocessing.get_context("forkserver")
+
+
 class Engine:
     """A vllm.LLM that starts at once, in the background, and writes its output to `log`."""
 
     def __init__(self, model: Path, log: Path, **arguments: Any) -> None:
         os.environ.update(ENVIRONMENT)
-        context = multiprocessing.get_context("forkserver")
-        context.set_forkserver_preload(["vllm.entrypoints.llm", "torch._inductor.compile_fx"])
+        context = self._context()
         self._log, (self._pipe, far_end) = log, context.Pipe()
         self._process = context.Process(target=_serve, args=(far_end, model, log, arguments))
         self._process.start()
         far_end.close()
+
+    def _context(self) -> Any:
+        multiprocessing.set_forkserver_preload(
+            ["vllm.entrypoints.llm", "torch._inductor.compile_fx"]
+        )
+        return multiprocessing.get_context("forkserver")
 
     def submit(self, function: Callable[..., Any], *arguments: Any) -> None:
         """Queue `function(llm, *arguments)`. It must be importable."""

@@ -10,8 +10,10 @@ from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
-from engines import Engine
+from engines import Engine, preloading
+from posing import ISOLATION
 
 PLUGIN = {"MLAFUSE_ENABLE": "1", "MLAFUSE_STRICT": "1"}
 # Each step verifies four tokens a request.
@@ -65,7 +67,7 @@ class SglangEngine(Engine):
         in_scheduler: Callable[[], None] | None = None,
         **arguments: Any,
     ) -> None:
-        context: Any = multiprocessing.get_context("spawn")
+        context = self._context()
         self._log, (self._pipe, far_end) = log, context.Pipe()
         arguments = _ARGUMENTS | arguments | {"model_path": str(model)}
         given = far_end, log, _ENVIRONMENT | dict(environment), in_scheduler, arguments
@@ -73,12 +75,25 @@ class SglangEngine(Engine):
         self._process.start()
         far_end.close()
 
+    def _context(self) -> Any:
+        return multiprocessing.get_context("spawn")
+
     def close(self) -> None:
         """End the process and its children."""
         assert self._process.pid
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         super().close()
+
+
+class SglangCpuEngine(SglangEngine):
+    """Without CUDA, an engine can be forked from a process that has imported SGLang."""
+
+    def _context(self) -> Any:
+        variables = _ENVIRONMENT | ISOLATION | {"TRITON_INTERPRET": "1"}
+        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
+        with patch.dict(os.environ, variables):
+            return preloading("sglang_cpu_preload")
 
 
 def _schedule(prepare: Callable[[], None] | None, *args: Any, **kwargs: Any) -> None:

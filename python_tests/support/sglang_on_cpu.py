@@ -6,6 +6,7 @@ from unittest.mock import patch
 
 import torch
 
+import cpu_gemms  # noqa: F401
 from mlafuse.formats import Activation, Quant
 from mlafuse.hardware import GPUS
 from mlafuse.runtime import quantiser, reference

@@ -13,8 +13,7 @@ from mlafuse.hardware import GPUS
 from mlafuse.hosts.sglang.rules.launch import GATHERED_INPUT
 from mlafuse.settings import Backend
 from models import WEIGHTS, write_checkpoint
-from posing import ISOLATION
-from sglang_engines import PLUGIN, SglangEngine
+from sglang_engines import PLUGIN, SglangCpuEngine
 from sglang_forcing import distances, fused_layers, log_probabilities, predicted_layers
 
 pytestmark = pytest.mark.sglang
@@ -63,10 +62,8 @@ def folder(tmp_path_factory):
 
 
 def start(folder, name, environment, prepare=sglang_on_cpu.install, **arguments):
-    environment = environment | ISOLATION | {"TRITON_INTERPRET": "1"}
-    environment["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
     given = folder, folder / name, environment, prepare
-    return contextlib.closing(SglangEngine(*given, **ARGUMENTS | arguments))
+    return contextlib.closing(SglangCpuEngine(*given, **ARGUMENTS | arguments))
 
 
 def run_variants(folder, **settings):

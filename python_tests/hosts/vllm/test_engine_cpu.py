@@ -17,9 +17,10 @@ from cpu_engines import (
     SPECULATION_SIZES,
     TWO_RANKS,
     WITH_A_DRAFT,
+    CpuEngine,
 )
 from derived_models import lora_of
-from engines import VARIANTS, Engine
+from engines import VARIANTS
 from mlafuse.explain import explain
 from mlafuse.hardware import GPUS
 from models import MTP, write_checkpoint
@@ -40,8 +41,11 @@ def _serve_all(folder):
     results = {}
     for name, launch in LAUNCHES.items():
         log = folder / f"{name}.log"
-        launch = launch | {"environment": {"MLAFUSE_PLAN_FILE": str(folder / f"plan {name}")}}
-        with contextlib.closing(Engine(model, log, **ENGINE | launch)) as engine:
+        environment = {"MLAFUSE_PLAN_FILE": str(folder / f"plan {name}")}
+        if name == "tensor parallel":  # A spawned rank must load the plugin for itself.
+            environment["RANK_START_METHOD"] = "spawn"
+        launch = launch | {"environment": environment}
+        with contextlib.closing(CpuEngine(model, log, **ENGINE | launch)) as engine:
             results[name] = engine.call(log_probabilities, *SIZES) | {"log": log.read_text()}
             if name == "mlafuse-eager":
                 results["broken"] = engine.call(with_fault, "rope", *SIZES)
@@ -49,12 +53,14 @@ def _serve_all(folder):
         arguments = ENGINE | draft | WITH_A_DRAFT
         for variant in ("stock-eager", "mlafuse"):
             log = folder / f"{name}-{variant}.log"
-            with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
+            with contextlib.closing(
+                CpuEngine(model, log, **arguments | VARIANTS[variant])
+            ) as engine:
                 found = engine.call(speculated, *SPECULATION_SIZES)
                 results[f"{name} {variant}"] = found | {"log": log.read_text()}
     for variant in ("stock-eager", "mlafuse-eager"):
         log, arguments = folder / f"lora-{variant}.log", ENGINE | {"enable_lora": True}
-        with contextlib.closing(Engine(model, log, **arguments | VARIANTS[variant])) as engine:
+        with contextlib.closing(CpuEngine(model, log, **arguments | VARIANTS[variant])) as engine:
             found = engine.call(with_lora, lora_of(model), *SIZES)
             results[f"lora {variant}"] = found | {"log": log.read_text()}
     plans = {file.name: json.loads(file.read_text()) for file in folder.glob("plan *")}

@@ -17,9 +17,10 @@ from cpu_engines import (
     SPECULATION_SIZES,
     TWO_RANKS,
     WITH_A_DRAFT,
+    CpuEngine,
 )
 from derived_models import in_kimis_wrapper
-from engines import VARIANTS, Engine
+from engines import VARIANTS
 from models import MOE, write_checkpoint
 from posing import run_in_subprocess
 from speculation import eagle3, other_drafts, speculated
@@ -47,7 +48,7 @@ def _serve_all(folder):
     model = write_checkpoint(folder / "model", "deepseek", "bf16", 3, **MODEL | MOE)
 
     def start(name, launch, model=model):
-        return contextlib.closing(Engine(model, folder / f"{name}.log", **ENGINE | launch))
+        return contextlib.closing(CpuEngine(model, folder / f"{name}.log", **ENGINE | launch))
 
     def serve(name, launch, call=(log_probabilities, *SIZES), model=model):
         with start(name, launch, model) as engine:
