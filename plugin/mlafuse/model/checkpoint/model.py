@@ -62,7 +62,7 @@ def read_model(root: Field) -> Model:
         layers=layers,
         draft_layers=drafts,
         linear_attention=family.linear_attention(config, layers),
-        expert_layers=_expert_layers(config, layers),
+        expert_layers=_expert_layers(config, layers + drafts),
     )
 
 
