@@ -49,11 +49,7 @@ def test_check(tmp_path):
 
 @pytest.mark.parametrize(
     "line",
-    [
-        line
-        for line in LINES
-        if line.startswith(("mlafuse bench", "mlafuse compare", "python benchmarks/"))
-    ],
+    [line for line in LINES if re.match("mlafuse (bench|compare)|python benchmarks/", line)],
 )
 def test_a_command_for_the_gpu_has_the_flags_shown(line):
     command = line.split("#")[0].split()

@@ -68,7 +68,8 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     assert report.splitlines()[0].endswith("gfx942")
     assert "The triton back end cannot run: no Triton." in report
     passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
-    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - {"decode_prologue"}
+    hoppers = {"decode_prologue", "moe_block", "mlp", "Mlp", "Routing"}
+    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers
 
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import layers
+from fusions import test_moe
 from mlafuse import ops
 from mlafuse.errors import InputError
 from tensors import assert_same_bytes
@@ -166,6 +167,10 @@ def every_argument(name):
     floats, outputs = torch.float32, {"latent_out": ones(2, 512), "rope_out": ones(2, 64)}
     scales = {"scale": torch.tensor(0.5), "query_scale": torch.tensor(0.25)}
     rope = rope_arguments() | outputs | scales | {"decode_query": ones(1, 4, 576, dtype=FP8)}
+    if name in ("moe_block", "mlp"):
+        block = test_moe.inputs(torch.device("cpu"), tokens=2, hidden=128)
+        padding = {"is_padding": ones(2).bool(), "real_tokens": torch.tensor(1).int()}
+        return {"x": block["x"], "weights": block["shared"]} if name == "mlp" else block | padding
     if name == "decode_prologue":
         rest = {
             key: rope[key] for key in rope.keys() - {"query", "latent", "rope", "weight", "eps"}
@@ -201,7 +206,8 @@ def parameters_of(name):
     return inspect.signature(getattr(ops, name)).parameters
 
 
-PARAMETERS = [(name, parameter) for name in ops.__all__ for parameter in parameters_of(name)]
+OPS = [name for name in ops.__all__ if inspect.isfunction(getattr(ops, name))]
+PARAMETERS = [(name, parameter) for name in OPS for parameter in parameters_of(name)]
 NORMS = "input_norm", "q_norm", "kv_norm"
 
 

@@ -1,10 +1,11 @@
-"""`moe_block` and `mlp` against their reference, and the reference against transformers."""
+"""`moe_block` and `mlp` against their reference."""
 
 import functools
 
 import pytest
 import torch
 
+import moe_blocks
 from devices import native
 from mlafuse import ops
 from mlafuse.errors import InputError
@@ -173,6 +174,26 @@ def test_strided_arguments(device, by_reference):
     assert torch.equal(check(given | strided, by_reference)[0], ops.moe_block(**given)[0])
 
 
+@pytest.mark.vllm  # which brings transformers
+@native
+def test_two_ranks_sum_to_what_transformers_gives_for_the_whole(device):
+    given = inputs(device, 5, width=256, experts=32, routing=Routing(4, 4, top_groups=2, scale=2.5))
+
+    def share(mlp, rank):
+        rows = [
+            tensor.unflatten(-2, (2, 2, -1))[..., rank, :, :].flatten(-3, -2) for tensor in mlp[:2]
+        ]
+        return Mlp(*rows, *(tensor.chunk(2, -1)[rank] for tensor in mlp[2:]))
+
+    ranks = [
+        ops.moe_block(**given | {name: share(given[name], rank) for name in ("experts", "shared")})
+        for rank in range(2)
+    ]
+    want, ids = moe_blocks.by_transformers(**given)
+    assert all(torch.equal(chosen.sort()[0], ids.sort()[0].int()) for _, chosen in ranks)
+    assert relative_error(ranks[0][0].float() + ranks[1][0], want) < ROUNDING
+
+
 @on_gpu
 @pytest.mark.parametrize("tokens", [1, 6, 40])
 def test_every_replay_of_a_graph_gives_the_same_bits(device, tokens):
@@ -205,6 +226,7 @@ def test_every_replay_of_a_graph_gives_the_same_bits(device, tokens):
         (lambda it: {"routing": 2}, "routing: expected a Routing"),
         (lambda it: {"routing": Routing(top_k=0)}, "top_k must be from 1 to 16"),
         (lambda it: {"routing": Routing(top_k=2.0)}, "top_k: expected an integer"),
+        (lambda it: {"routing": Routing(top_k=2, scale=torch.nan)}, "scale must be finite"),
         (lambda it: {"routing": Routing(top_k=9)}, "a top-k of up to 8"),
         (lambda it: {"routing": Routing(top_k=2, groups=3)}, "3 equal groups"),
         (lambda it: {"routing": Routing(top_k=2, groups=4)}, "got 4 of 4"),

@@ -1,5 +1,6 @@
 """The shapes of an MLP or MoE block, and where `moe_block` and `mlp` have kernels."""
 
+import math
 from typing import NamedTuple
 
 ARCHITECTURE = "sm90"
@@ -36,6 +37,8 @@ class Routing(NamedTuple):
             return f"top_groups must be from 1 to groups, {self.groups}, got {self.top_groups}"
         if experts % self.groups or (self.groups > 1 and experts < 2 * self.groups):
             return f"{experts} experts do not make {self.groups} equal groups of two or more"
+        if not math.isfinite(self.scale):
+            return f"scale must be finite, got {self.scale}"
         allowed = experts // self.groups * self.top_groups
         if not 1 <= self.top_k <= allowed:
             return f"top_k must be from 1 to {allowed}, got {self.top_k}"

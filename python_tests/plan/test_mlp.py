@@ -1,0 +1,58 @@
+"""The plan for a layer's dense MLP or MoE block."""
+
+import pytest
+
+from configs import explained, fp8, model
+from moe_blocks import GROUPED
+
+R1 = GROUPED | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
+R1 |= {"moe_intermediate_size": 2048, "intermediate_size": 18432, "num_nextn_predict_layers": 1}
+R1 |= {"hidden_size": 7168, "num_hidden_layers": 2}
+HOSTS = pytest.mark.parametrize("host", ["vllm", "sglang"])
+
+
+def verdicts(changes=None, quantization=None, gpu="sm90", tensor_parallel_size=8, **options):
+    """Of `dense_mlp` in the dense layer, and of `moe_block` in the next one and in the draft."""
+    config = model(quantization or fp8(), **R1 | (changes or {}))
+    plan = explained(config, gpu, tensor_parallel_size=tensor_parallel_size, **options).plan
+    dense, experts, draft = plan.layers
+    found = dense.fusions["dense_mlp"], experts.fusions["moe_block"], draft.fusions["moe_block"]
+    assert not dense.has("moe_block") and not experts.has("dense_mlp")
+    return [verdict.enabled or verdict.reason for verdict in found]
+
+
+@HOSTS
+@pytest.mark.parametrize("ranks", [4, 8, 16])
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"architectures": ["DeepseekV32ForCausalLM"], "index_topk": 2048},
+        {"n_routed_experts": 384, "n_group": 1, "topk_group": 1},
+    ],
+)
+def test_every_layer_is_fused(host, ranks, changes):
+    assert verdicts(changes, host=host, tensor_parallel_size=ranks) == [True] * 3
+
+
+@HOSTS
+@pytest.mark.parametrize(
+    ("arguments", "dense_too", "reason"),
+    [
+        ({"enable_expert_parallel": True, "moe_backend": "triton"}, False, "ranks exchange"),
+        ({"moe_backend": "deep_gemm"}, False, "does not read the weights of the deep_gemm"),
+        ({"changes": {"scoring_func": "softmax"}}, False, "sigmoid scores"),
+        ({"changes": {"n_shared_experts": 2}}, False, "2 shared experts"),
+        ({"changes": {"n_routed_experts": 160}}, False, "8 of 20"),
+        ({"tensor_parallel_size": 1}, False, "up to 1024 wide"),
+        ({"enable_lora": True}, True, "LoRA"),
+        ({"batch_invariant": True}, True, "own order of summation"),
+        ({"gpu": "sm100"}, True, "sm90 alone"),
+        ({"changes": {"hidden_size": 4096}}, True, "hidden size of"),
+        ({"quantization": fp8(weight_block_size=None)}, True, "not in DeepSeek's block FP8"),
+    ],
+)
+def test_it_stands_down_with_a_reason(host, arguments, dense_too, reason):
+    dense, experts, _ = verdicts(host=host, **arguments)
+    assert reason in experts
+    assert reason in dense if dense_too else dense is True
