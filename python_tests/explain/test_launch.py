@@ -9,12 +9,15 @@ from configs import A_PARTS, cache_as, fp8, model, names, write
 from explain.test_command import in_fresh_python
 from mlafuse_entrypoints.cli import main
 
+MOE = {"moe_intermediate_size": 256, "num_experts_per_tok": 2, "n_shared_experts": 1}
+MOE |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "hidden_size": 7168}
+
 
 @pytest.fixture
 def launch(capsys, tmp_path, monkeypatch):
     """Explains a line, in a folder that holds the model `m`. It gives the JSON, or the error."""
     monkeypatch.chdir(tmp_path)
-    write(tmp_path / "m", model(fp8()))
+    write(tmp_path / "m", model(fp8(), **MOE))
 
     def explain(line, gpu="H200", quoted=False):
         words = [line] if quoted else shlex.split(line)
@@ -46,6 +49,7 @@ def plan(found):
         ("vllm serve m -O 0", "H200", "--enforce-eager"),
         ("""vllm serve m -ac '{"hisparse_config": {}}'""", "H200", "--enable-hisparse"),
         ("vllm serve m --offload-group-size 4", "H200", "--cpu-offload-gb 1"),
+        ("sglang serve m --enable-eplb", "H200", "--host sglang --enable-expert-parallel"),
         ("SGLANG_USE_AITER=true sglang serve m", "MI355X", "--host sglang --aiter"),
         (
             "python -u -m sglang.launch_server --model m --tp 8 --dp 8 --enable-dp-attention",

@@ -2,6 +2,7 @@
 
 import contextlib
 import tempfile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
@@ -41,6 +42,8 @@ HARMLESS = {
     "memory": {"enable_memory_saver": True},
     "default": {},
 }
+# Whether the list of families rules out layers that the adapter would otherwise hook.
+FAMILIES = {"DeepseekV3ForCausalLM": False, "KimiLinearForCausalLM": True, "NewForCausalLM": False}
 ATTENTION = "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA"
 NORMS = {"input_norm_quant", "q_norm_quant"}
 AROUND_ATTENTION = {"rope_store", "decode_query", "projections"}
@@ -113,6 +116,12 @@ def describe_everything(folders):
         if name == "block":
             decoder.self_attn.w_kc = torch.empty(0)
             rivalled = decoder, config
+            holder = SimpleNamespace(model=built, model_config=config, is_draft_worker=False)
+            for architecture in FAMILIES:
+                with patch.object(config.hf_config, "architectures", [architecture]):
+                    cache = Cache(CacheLayout.FP8, "")
+                    layers = describe._layers(holder, "fa3", GPUS["sm90"], lambda _, it=cache: it)
+                found[architecture] = [it.reason for it in layers[decoder].obstacles]
     return found | beside_rivals(*rivalled)
 
 
@@ -185,6 +194,11 @@ def test_built_projections_are_the_predicted_ones(found, name):
     layer = explained(MODELS[name], "H100", host="sglang").plan.layers[0].layer
     assert found[name] == repr((layer.inputs, layer.mla.q_b_proj, layer.mla.shape))
     assert found[f"{name} norms"] == []
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_the_adapter_goes_by_the_families_that_explain_does(found, name):
+    assert (f"the attention layers of {name} are not hooked" in found[name]) == FAMILIES[name]
 
 
 @pytest.mark.parametrize("deed", RIVALS)

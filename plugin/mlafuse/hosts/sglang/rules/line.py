@@ -19,6 +19,7 @@ _UNFOLLOWED = (
     *("--cuda-graph-config", "--dsa-decode-backend", "--dsa-prefill-backend", "--dwdp-size"),
     *("--enable-attn-tp-input-scattered", "--enable-layernorm-sp", "--fp4-gemm-backend"),
     *("--model-impl", "--moe-dense-tp-size", "--speculative-draft-attention-backend"),
+    *("--disable-shared-experts-fusion", "--enforce-shared-experts-fusion"),
 )
 # By the field of Options: its type and flags, the usual one first.
 OPTIONS: dict[str, tuple[Any, ...]] = {
@@ -53,6 +54,7 @@ _FEATURES = {
     "enable_torch_compile": Feature.COMPILE,
     "enable_nvidia_megakernel": Feature.COMPILE,
     "enable_amd_monokernel": Feature.COMPILE,
+    "enable_eplb": Feature.SPREAD_EXPERTS,
 }
 NO_GRAPHS = ("--disable-decode-cuda-graph", "--disable-prefill-cuda-graph")
 # SGLang 1.0 refuses these, which its older recipes are full of. Two have a plain replacement.
@@ -63,11 +65,12 @@ REMOVED = (
 )
 _TEXTS = (
     *("revision", "model_config_parser", "dllm_algorithm", "rl_on_policy_target", "kv_canary"),
-    *("cuda_graph_backend_prefill", "cuda_graph_backend_decode"),
+    *("cuda_graph_backend_prefill", "cuda_graph_backend_decode", "init_expert_location"),
 )
 _OTHERS: dict[str, tuple[Any, ...]] = {
     "model": (str, "--model-path", "--model"),
     "ep_size": (int, "--ep-size", "--expert-parallel-size", "--ep"),
+    "ep_num_redundant_experts": (int, "--ep-num-redundant-experts"),
     "offload_group_size": (int, "--offload-group-size"),
     "json_model_override_args": (json_object, "--json-model-override-args"),
     **{name: (str, flag_of(name)) for name in _TEXTS},
@@ -133,6 +136,8 @@ def _features(given: Mapping[str, Any]) -> tuple[Feature, ...]:
         Feature.DIFFUSION: "dllm_algorithm" in given,
         Feature.POOL_MODE: given.get("kv_canary", "none") != "none",
         Feature.GRAPH_MODE: graphs[0] == "full" or graphs[1] == "breakable",
+        Feature.SPREAD_EXPERTS: given.get("ep_num_redundant_experts", 0) > 0
+        or given.get("init_expert_location", "trivial") != "trivial",
         Feature.OFFLOAD: given.get("offload_group_size", 0) > 0,
     }
     switched = (feature for name, feature in _FEATURES.items() if name in given)
