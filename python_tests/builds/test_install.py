@@ -1,6 +1,5 @@
 """Installing beside a host, in each way and away from the checkout."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -10,6 +9,8 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+
+from build_cache import built_once
 
 ROOT = Path(__file__).parents[2]
 NO_COMPILER = {"CUDA_HOME": os.devnull, "ROCM_PATH": os.devnull}
@@ -49,14 +50,14 @@ def source(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def dist(request, source):
+def dist(source):
     """The sdist, and the wheel that is built from it. The other host's run finds both."""
-    folder = request.config.cache.mkdir("dist") / run("git", "write-tree", cwd=source).strip()
-    with open(f"{folder}.lock", "w") as lock:  # The two hosts' runs go side by side.
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not list(folder.glob("*.whl")):
-            variables = {"TORCH_CUDA_ARCH_LIST": "9.0", "ROCM_PATH": os.devnull}
-            run(sys.executable, "-m", "build", "--outdir", folder, source, **variables)
+
+    def build(folder):
+        variables = {"TORCH_CUDA_ARCH_LIST": "9.0", "ROCM_PATH": os.devnull}
+        run(sys.executable, "-m", "build", "--outdir", folder, source, **variables)
+
+    folder = built_once("dist", inputs=run("git", "write-tree", cwd=source), build=build)
     return {kind: next(folder.glob(f"*.{kind}")) for kind in ("whl", "gz")}
 
 
