@@ -18,7 +18,8 @@ def report(host: Host) -> bool:
     differences = list(host.differences(host.seams))
     for seam, release, symbols in differences:
         scope = f" ({seam.scope})" if seam.scope else ""
-        print(f"{', '.join(it for it in Fusion if it in seam.fusions)}{scope}, against {release}:")
+        fusions = ", ".join(fusion for fusion in Fusion if fusion in seam.fusions)
+        print(f"{fusions}{scope}, against {release}:")
         print(*(f"    {symbol}" for symbol in symbols), sep="\n")
     print(f"{host.package} {host.version}: {len(differences)} of {len(host.seams)} seams differ")
     return bool(differences)

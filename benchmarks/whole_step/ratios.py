@@ -62,7 +62,7 @@ def headlines(runs: list[Run]) -> list[Headline]:
         for row in run.rows:
             if row.launch == HEADLINE:
                 measured = {} if "plan" in row.errors else figures(run, row)
-                ratios = {case: each.ratio for case, each in measured.items() if each.ratio}
+                ratios = {case: times.ratio for case, times in measured.items() if times.ratio}
                 found.append(Headline(run=run, model=row.model, ratios=ratios))
     return found
 

@@ -124,8 +124,8 @@ class Schedule:
         for engine in engines:
             if samples := self._call(engine, stage="decode", method="time_decode"):
                 self._rows[engine.job.name].decode_ms = {
-                    str(size): [round(sample, 4) for sample in each]
-                    for size, each in samples.items()
+                    str(size): [round(sample, 4) for sample in case_samples]
+                    for size, case_samples in samples.items()
                 }
                 self._note(engine.job, "decode timed")
         self._load_profilers([engine for engine in engines if not engine.closed])

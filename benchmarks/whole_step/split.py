@@ -31,7 +31,7 @@ class Split:
 
 def _cost(samples: Sequence[Sequence[Share]]) -> Cost:
     return Cost(
-        time_us=statistics.median(sum(share.added_us for share in each) for each in samples),
+        time_us=statistics.median(sum(share.added_us for share in layer) for layer in samples),
         launches=statistics.median_low(map(len, samples)),
     )
 

@@ -83,7 +83,9 @@ def _machine(device: torch.device) -> Iterator[str]:
         yield f"GPU: {facts.name} ({target}), 1 of {torch.cuda.device_count()}, {runtime}"
         yield f"Waves of {facts.warp_size}; FP8 is {gpu.fp8_dtype}"
     yield f"Python {platform.python_version()} on {platform.platform()}"
-    packages = {(each.name or "").lower(): each for each in metadata.distributions()}
+    packages = {
+        (distribution.name or "").lower(): distribution for distribution in metadata.distributions()
+    }
     peers = [f"{name} {packages[name].version}" for name in packages if _PEERS.search(name)]
     yield f"Beside it: {', '.join(sorted(peers)) or 'no host and no Triton'}"
     built = found if isinstance(found, str) else ", ".join(sorted(found.architectures))

@@ -91,7 +91,7 @@ class Layer:
         nope, values = self._expand(latent)
         keys = torch.cat([nope, rope.expand(-1, HEADS, -1)], -1)
         if self.layout == CacheLayout.FP8:
-            latent, rope = (_through(each, CACHE_SCALE, self.fp8) for each in (latent, rope))
+            latent, rope = (_through(part, CACHE_SCALE, self.fp8) for part in (latent, rope))
         elif self.layout == CacheLayout.DS_MLA:
             latent = _through_groups(latent, TILE, True, torch.float8_e4m3fn)
         absorbed = torch.einsum("thn,hnl->thl", q_nope.float(), self.kv_b_proj[:, :NOPE].float())
@@ -142,7 +142,7 @@ def _through_groups(x: Tensor, size: int, ue8m0: bool, fp8: torch.dtype) -> Tens
 
 
 def _attend(query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    q, k, v = (each.float().transpose(0, 1) for each in (query, keys, values))
+    q, k, v = (tensor.float().transpose(0, 1) for tensor in (query, keys, values))
     return scaled_dot_product_attention(q, k, v, is_causal=True, scale=(NOPE + ROPE) ** -0.5)
 
 

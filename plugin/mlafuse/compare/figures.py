@@ -68,7 +68,7 @@ def compare(
     noise = max(batch.noise or 0.0 for batch in batches)
     # Stock may give the same bits at every size, and another order of summation still moves a
     # logit to its neighbour.
-    resolution = statistics.median_low(_spacing(step) for it in stock[1] for step in it.steps)
+    resolution = statistics.median_low(_spacing(step) for reply in stock[1] for step in reply.steps)
     limit = max(NOISE_FACTOR * noise, resolution, tolerance)
     return Comparison(
         agree=difference <= limit,

@@ -28,13 +28,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", help="a product or an architecture, such as H100 or gfx942")
     parser.add_argument("--json", action="store_true", help="print JSON")
     group = parser.add_argument_group("host settings")
-    for each in FLAGS:
-        flag, default, help = flag_of(each.name), each.default, each.metadata["help"]
+    for option in FLAGS:
+        flag, default, help = flag_of(option.name), option.default, option.metadata["help"]
         if default is False:
             group.add_argument(flag, action="store_true", help=help)
         elif isinstance(default, int | float):
             group.add_argument(flag, type=type(default), default=default, metavar="N", help=help)
-        elif each.name.endswith("_config"):
+        elif option.name.endswith("_config"):
             group.add_argument(flag, default=default, metavar="JSON", help=help)
         else:
             group.add_argument(flag, type=str.lower, default=default, metavar="NAME", help=help)
@@ -47,7 +47,9 @@ def run(arguments: argparse.Namespace) -> int:
     if words := words_of(arguments.model):
         # The launch names its host, so --host is no mistake.
         if given := [
-            it.name for it in FLAGS if values[it.name] != it.default and it.name != "host"
+            option.name
+            for option in FLAGS
+            if values[option.name] != option.default and option.name != "host"
         ]:
             raise InputError(f"{flag_of(given[0])}: with a launch, the host's flags go inside it")
         explanation = explain_launch(words, gpu, os.environ, quoted=len(arguments.model) == 1)

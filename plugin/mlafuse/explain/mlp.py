@@ -27,7 +27,7 @@ def with_mlp(layer: Layer, host: Prediction, modules: LayerModules, moe: MoeChoi
     width = size.number() // ranks
     linears = mlp_modules(host.model, layer.index, width=width, shared=bool(modules.experts))
     if not modules.experts:
-        return replace(layer, mlp=Mlp(width, tuple(_linear(host, it) for it in linears)))
+        return replace(layer, mlp=Mlp(width, tuple(_linear(host, module) for module in linears)))
 
     shared = config["n_shared_experts"].number(0, least=0)
     experts = config.first("n_routed_experts", "num_experts", "num_local_experts").number()

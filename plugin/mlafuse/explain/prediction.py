@@ -119,15 +119,18 @@ def _check(options: Options, gpu: Gpu) -> None:
         raise unknown("--host", options.host, HOSTS)
     if options.aiter and not gpu.is_rocm:
         raise InputError(f"--aiter: AITER needs an AMD GPU, not {gpu.architecture}")
-    for each in FLAGS:
-        flag, value = flag_of(each.name), getattr(options, each.name)
-        if type(each.default) in (int, float) and not each.default <= value < math.inf:
-            raise InputError(f"{flag}: expected at least {each.default:g}, got {value}")
-        if (owner := each.metadata["host"]) not in (None, options.host) and value != each.default:
+    for option in FLAGS:
+        flag, value = flag_of(option.name), getattr(options, option.name)
+        if type(option.default) in (int, float) and not option.default <= value < math.inf:
+            raise InputError(f"{flag}: expected at least {option.default:g}, got {value}")
+        if (owner := option.metadata["host"]) not in (
+            None,
+            options.host,
+        ) and value != option.default:
             raise InputError(
                 f"{flag} is {HOSTS[owner].TITLE}'s; {HOSTS[options.host].TITLE} has no such flag"
             )
-        if each.name.endswith("_config") and value:
+        if option.name.endswith("_config") and value:
             try:
                 json.loads(value)
             except (ValueError, RecursionError) as error:
@@ -164,7 +167,7 @@ def _layer(
 def _moe(host: Prediction, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:
     """The choice for the first layer with FP8 experts."""
     schemes = (host.scheme(module, draft=False) for module in modules)
-    scheme = next((each for each in schemes if each.is_fp8), None)
+    scheme = next((scheme for scheme in schemes if scheme.is_fp8), None)
     if scheme is None:
         return None
     options, method = host.options, host.method.name if host.method else "online"

@@ -10,7 +10,7 @@ from mlafuse.plan.report import Explanation
 
 def printable(text: str) -> str:
     """`text` with each control character spelt out, so that a terminal obeys none of them."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
 
 
 def render(explanation: Explanation) -> str:
@@ -46,10 +46,10 @@ def _launch(explanation: Explanation) -> list[str]:
 
 def _layers(plan: Plan) -> Iterator[list[str]]:
     groups: dict[tuple[str, ...], list[int]] = {}
-    for each in plan.layers:
-        kind = "Draft layer" if each.layer.draft else "Layer"
-        key = (kind, _projections(each), *_verdicts(each.fusions))
-        groups.setdefault(key, []).append(each.layer.index)
+    for planned in plan.layers:
+        kind = "Draft layer" if planned.layer.draft else "Layer"
+        key = (kind, _projections(planned), *_verdicts(planned.fusions))
+        groups.setdefault(key, []).append(planned.layer.index)
     last = None
     for (kind, projections, *verdicts), indices in groups.items():
         shown, last = ["  as above"] if verdicts == last else verdicts, verdicts
@@ -62,7 +62,10 @@ def _layers(plan: Plan) -> Iterator[list[str]]:
 def _projections(plan: LayerPlan) -> str:
     mla = plan.layer.mla
     projections = [*plan.layer.inputs, *([mla.q_b_proj] if mla and mla.q_b_proj else [])]
-    return ", ".join(f"{each.name} ({each.quant})" for each in projections) or "linear attention"
+    return (
+        ", ".join(f"{projection.name} ({projection.quant})" for projection in projections)
+        or "linear attention"
+    )
 
 
 def _verdicts(decisions: Mapping[Any, Decision]) -> list[str]:
@@ -89,7 +92,7 @@ def _cache(plan: Plan, backend: str | None) -> Iterator[str]:
         yield f"Attention  {backend}"
     summary = cache["layout"] or "not MLA"
     if size := cache["bytes_per_token"]:
-        layers = sum(1 for each in plan.layers if each.layer.mla and not each.layer.draft)
+        layers = sum(1 for planned in plan.layers if planned.layer.mla and not planned.layer.draft)
         summary += f", {size:,} bytes per token in a layer, {size * layers:,} in all {layers}"
     yield f"KV cache   {summary} ({cache['reason']})"
 

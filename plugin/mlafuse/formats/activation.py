@@ -146,13 +146,13 @@ class Activation:
             if option not in valid:
                 raise unknown("format option", option, valid)
         for noun, kind in ("layout", ScaleLayout), ("rule", Rule):
-            if len(named := [each for each in options if each in list(kind)]) > 1:
+            if len(named := [option for option in options if option in list(kind)]) > 1:
                 raise InputError(f"format: expected one {noun}, got {' and '.join(named)}")
         return Activation(
             Quant(name),
-            layout=next((each for each in ScaleLayout if each in options), ScaleLayout.ROW),
+            layout=next((member for member in ScaleLayout if member in options), ScaleLayout.ROW),
             ue8m0="ue8m0" in options,
-            rule=next((each for each in Rule if each in options), None),
+            rule=next((member for member in Rule if member in options), None),
             swap_ab="swap_ab" in options,
         )
 

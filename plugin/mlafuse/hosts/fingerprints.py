@@ -32,7 +32,7 @@ def fingerprint(folder: Path, symbol: str) -> str | None:
     """
     module, _, name = symbol.partition(":")
     stem = folder.joinpath(*module.split(".")[1:])
-    files = (each for each in (stem.with_suffix(".py"), stem / "__init__.py") if each.is_file())
+    files = (file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file())
     if (file := next(files, None)) is None:
         return None
     found = list(_definitions(_parsed(file.read_bytes()), name.split(".")))
@@ -50,7 +50,7 @@ def _definitions(scope: ast.AST, path: list[str]) -> Iterator[Any]:
             yield _canonical(statement)
         elif isinstance(statement, ast.ClassDef) and statement.name == path[0]:
             header = _canonical([*statement.decorator_list, *statement.bases, *statement.keywords])
-            yield from ([header, each] for each in _definitions(statement, path[1:]))
+            yield from ([header, definition] for definition in _definitions(statement, path[1:]))
 
 
 def _statements(scope: ast.AST) -> Iterator[ast.AST]:
@@ -67,18 +67,18 @@ def _binds(statement: ast.AST, name: str) -> bool:
         case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef():
             return statement.name == name
         case ast.Assign(targets=targets):
-            return any(ast.unparse(each) == name for each in targets)
+            return any(ast.unparse(target) == name for target in targets)
         case ast.AnnAssign(target=target) | ast.AugAssign(target=target):
             return ast.unparse(target) == name
         case ast.ImportFrom(names=aliases):
-            return any((each.asname or each.name) == name for each in aliases)
+            return any((alias.asname or alias.name) == name for alias in aliases)
     return False
 
 
 def _canonical(node: Any) -> Any:
     """The tree as nested lists. Later Pythons add fields, which are empty in code that all run."""
     if isinstance(node, list):
-        return [_canonical(each) for each in node if not _is_docstring(each)]
+        return [_canonical(child) for child in node if not _is_docstring(child)]
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):

@@ -149,9 +149,9 @@ def by_token_if(possible: bool, scheme: Scheme) -> Scheme:
 def arguments(options: Options, flags: Mapping[str, str | None]) -> list[str]:
     """The options that are set, as arguments. `flags` renames some, or with None drops them."""
     words = []
-    for each in FLAGS:
-        value, flag = getattr(options, each.name), flags.get(each.name, flag_of(each.name))
-        if flag and value != each.default:
+    for option in FLAGS:
+        value, flag = getattr(options, option.name), flags.get(option.name, flag_of(option.name))
+        if flag and value != option.default:
             text = str(value).removesuffix(".0") if isinstance(value, float) else str(value)
             words += flag.split() if value is True else [flag, text]
     return words

@@ -68,11 +68,15 @@ class Host:
         installed, recorded = self.installed(seams, folder), self.recorded()
         for seam in seams:
             differing = {
-                release: [it for it in seam.symbols if known.get(it, "") != installed[it]]
+                release: [
+                    symbol for symbol in seam.symbols if known.get(symbol, "") != installed[symbol]
+                ]
                 for release, known in reversed(recorded.items())
                 if release not in seam.not_in
             }
-            having = [it for it in differing if any(map(recorded[it].get, seam.symbols))]
+            having = [
+                release for release in differing if any(map(recorded[release].get, seam.symbols))
+            ]
             nearest = min(
                 having if in_use and having else differing,
                 key=lambda release: len(differing[release]),

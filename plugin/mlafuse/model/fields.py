@@ -58,9 +58,9 @@ class Field:
 
     def names(self) -> list[str]:
         """A list of strings; empty if it is absent."""
-        if isinstance(self.value, list) and all(isinstance(each, str) for each in self.value):
+        if isinstance(self.value, list) and all(isinstance(item, str) for item in self.value):
             return self.value
-        return [each.text() for each in self.items()]
+        return [item.text() for item in self.items()]
 
     def text(self, default: str | None = None) -> str:
         """A string, required unless there is a default."""

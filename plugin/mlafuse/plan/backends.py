@@ -12,12 +12,15 @@ def candidates(backend: Backend) -> tuple[Backend, ...]:
 
 def backend_for(gpu: Gpu, backend: Backend, kernels: Kernels) -> Backend | None:
     """The back end that runs the ops on `gpu` under this setting, if any does."""
-    return next((each for each in candidates(backend) if not _refusal(gpu, each, kernels)), None)
+    return next(
+        (candidate for candidate in candidates(backend) if not _refusal(gpu, candidate, kernels)),
+        None,
+    )
 
 
 def backend_refusal(gpu: Gpu, backend: Backend, kernels: Kernels) -> str | None:
     """Why nothing that this setting allows can run the ops on `gpu`."""
-    reasons = [_refusal(gpu, each, kernels) or "" for each in candidates(backend)]
+    reasons = [_refusal(gpu, candidate, kernels) or "" for candidate in candidates(backend)]
     return "; ".join(dict.fromkeys(reasons)) if all(reasons) else None
 
 

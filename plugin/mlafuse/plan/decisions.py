@@ -47,9 +47,9 @@ class LayerPlan:
             "mla": layer.mla is not None,
             "input_projection": layer.inputs[0].name if layer.inputs else None,
             "input_quant": layer.inputs[0].quant if layer.inputs else Quant.NONE,
-            "input_readers": {each.name: each.quant for each in layer.inputs},
+            "input_readers": {reader.name: reader.quant for reader in layer.inputs},
             "q_b_quant": q_b_proj.quant if q_b_proj else None,
-            "fusions": {name: each.as_json() for name, each in self.fusions.items()},
+            "fusions": {name: verdict.as_json() for name, verdict in self.fusions.items()},
         }
 
 
@@ -78,17 +78,22 @@ class Plan:
     @property
     def fuses_anything(self) -> bool:
         """Whether some layer has a fusion on."""
-        return any(each.enabled for layer in self.layers for each in layer.fusions.values())
+        return any(verdict.enabled for layer in self.layers for verdict in layer.fusions.values())
 
     @property
     def enabled(self) -> frozenset[str]:
         """The fusions that are on in some layer, or for the FX patterns."""
-        on = {name for it in self.layers for name, each in it.fusions.items() if each.enabled}
+        on = {
+            name
+            for planned in self.layers
+            for name, verdict in planned.fusions.items()
+            if verdict.enabled
+        }
         return frozenset(on | self.by_pattern)
 
     def kv_cache(self) -> dict[str, Any]:
         """The first MLA layer's cache layout, and the bytes that a token takes in it."""
-        mla = next((each.layer.mla for each in self.layers if each.layer.mla), None)
+        mla = next((planned.layer.mla for planned in self.layers if planned.layer.mla), None)
         if mla is None:
             return {"layout": None, "reason": "the model has no MLA cache", "bytes_per_token": None}
         layout, widths = mla.cache.layout, (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim)
@@ -108,7 +113,7 @@ class Plan:
             "backend": self.backend,
             **({"fallbacks": dict(self.fallbacks)} if self.fallbacks else {}),
             "layers": [layer.as_json() for layer in self.layers],
-            "patterns": {name: each.as_json() for name, each in self.patterns.items()},
+            "patterns": {name: verdict.as_json() for name, verdict in self.patterns.items()},
             "kv_cache": self.kv_cache(),
             "moe": {"selected": moe.selected, "rejected": dict(moe.rejected)} if moe else None,
         }

@@ -22,7 +22,7 @@ def pattern_of(form: Activation) -> Pattern | None:
     """The FX pattern that produces `form`."""
     if form.quant.group_size:
         return Pattern.PACKED if form.layout == ScaleLayout.PACKED else Pattern.GROUP
-    return next((each for each, quant in PATTERN_QUANTS.items() if quant == form.quant), None)
+    return next((pattern for pattern, quant in PATTERN_QUANTS.items() if quant == form.quant), None)
 
 
 def needs_hook(form: Activation, launch: Launch) -> bool:

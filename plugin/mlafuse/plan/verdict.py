@@ -47,7 +47,9 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
 def _main_reasons(plan: Plan) -> str:
     """Without MLA, that is the commonest reason, and the next one is about the norms."""
     latent = [layer for layer in plan.layers if layer.layer.mla]
-    reasons = Counter(it.reason for layer in latent or plan.layers for it in layer.fusions.values())
+    reasons = Counter(
+        verdict.reason for layer in latent or plan.layers for verdict in layer.fusions.values()
+    )
     commonest = reasons.most_common(1 if latent else 2)
     return "; ".join(reason for reason, _ in commonest) or "no decoder layer was recognised"
 

@@ -48,7 +48,7 @@ def _fault(got: Tensor, want: Tensor, allowed: float) -> str | None:
     if not want.numel():
         return None
     got, want, difference, comparable = _widened(got, want)
-    by_token = [each.reshape(len(want), -1).norm(dim=1) for each in (difference, want, got)]
+    by_token = [tensor.reshape(len(want), -1).norm(dim=1) for tensor in (difference, want, got)]
     errors = [_worst(*by_token[:2])]
     if want.dim() == 3:
         errors.append(_worst(difference.norm(dim=(0, 2)), want.norm(dim=(0, 2))))

@@ -59,7 +59,11 @@ class Selection:
             if not (found := ranks.gather([*stranded, *self._misses(passed)], self.groups)):
                 break
             obstacles += [finding for finding in found if isinstance(finding, Obstacle)]
-            misses = {(it.op, it.backend): (it, found[it]) for it in found if isinstance(it, _Miss)}
+            misses = {
+                (finding.op, finding.backend): (finding, found[finding])
+                for finding in found
+                if isinstance(finding, _Miss)
+            }
             for miss, place in misses.values():
                 self._rule_out(miss, place)
         for op, backend in self.chosen().items():

@@ -87,7 +87,7 @@ def activations(tokens: int, width: int, like: Tensor, seed: int) -> Tensor:
 
 def bring_weights(modules: Iterable[torch.nn.Module], device: torch.device, edits: Edits) -> None:
     """Move offloaded weights to `device` until `edits` closes, as the host does for each layer."""
-    for weight in (each for module in modules for each in module.parameters()):
+    for weight in (parameter for module in modules for parameter in module.parameters()):
         if weight.device.type != device.type:
             edits.callback(setattr, weight, "data", weight.data)
             weight.data = weight.data.to(device)
@@ -146,13 +146,15 @@ class _Proof:
             return []
         try:
             with _own_stream(self.device):
-                cases = [it for it in self.hooks.cases(plan) if it.fusions & plan.enabled]
+                cases = [case for case in self.hooks.cases(plan) if case.fusions & plan.enabled]
                 host = {case: _attempt(case) for case in cases}
-            results = {case: each for case, each in host.items() if not isinstance(each, str)}
+            results = {
+                case: outcome for case, outcome in host.items() if not isinstance(outcome, str)
+            }
             if unproven := [case for case in cases if case not in results]:
                 return [
-                    Obstacle(f"the host's own path {host[it]}", it.fusions & plan.enabled)
-                    for it in unproven
+                    Obstacle(f"the host's own path {host[case]}", case.fusions & plan.enabled)
+                    for case in unproven
                 ]
             if not (faults := self._faults(plan, results, edits)):
                 return []

@@ -25,6 +25,6 @@ def gather(own: Iterable[_Finding], groups: Sequence[Any]) -> dict[_Finding, str
     places: dict[_Finding, str] = {}
     for rank, found in sorted(by_rank.items()):
         for finding in found:
-            everywhere = all(finding in each for each in by_rank.values())
+            everywhere = all(finding in findings for findings in by_rank.values())
             places.setdefault(finding, "" if everywhere else f"on rank {rank}, ")
     return places

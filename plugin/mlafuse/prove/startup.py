@@ -46,7 +46,7 @@ def fuse(
     possible = decided(()).enabled
     unknown = []
     for seam, place in ranks.gather(
-        (it for it in changed if it.fusions & possible), groups
+        (seam for seam in changed if seam.fusions & possible), groups
     ).items():
         if settings.strict:
             raise StartupError(f"MLAFUSE_STRICT=1, and {place}{seam.reason}")

@@ -31,7 +31,7 @@ def dequantise(values: Tensor, scales: Tensor, form: Activation) -> Tensor:
 
 def fp4_values(pairs: Tensor) -> Tensor:
     """Rows of FP4, two values to a byte, in float32."""
-    table = torch.tensor([*_FP4, *(-each for each in _FP4)], device=pairs.device)
+    table = torch.tensor([*_FP4, *(-size for size in _FP4)], device=pairs.device)
     return table[torch.stack([pairs & 15, pairs >> 4], -1).flatten(1).long()]
 
 

@@ -44,7 +44,7 @@ def try_indexer(scratch: Scratch, heads: int) -> list[Tensor]:
         )
         keys, scales = index_keys(cache.cpu())
         results += [keys.view(scratch.fp8).float() * scales[:, None]]
-        results += [each.cpu() for each in (*outputs, selection)]
+        results += [output.cpu() for output in (*outputs, selection)]
     return results
 
 

@@ -37,7 +37,7 @@ _PATTERN_FORMS = {
 }
 
 
-_SEPARATE_BATCHES = tuple(each for each in BATCHES if each > MAX_TOKENS)
+_SEPARATE_BATCHES = tuple(size for size in BATCHES if size > MAX_TOKENS)
 # A norm wider than this has its last switch at 384 tokens, so a smaller batch saves memory.
 _NARROW, _WIDE_TOKENS = 2048, 389
 _SCALES = {Quant.FP8_STATIC: 0.03, Quant.NVFP4: 17.33}
@@ -47,7 +47,7 @@ def _norm_cases(scratch: Scratch, width: int) -> list[tuple[int, torch.dtype]]:
     """Batches, each with the dtype of the norm's weight."""
     if not scratch.full:
         return [(tokens, scratch.dtype) for tokens in _BRIEF_BATCHES]
-    batches = [each if width <= _NARROW else min(each, _WIDE_TOKENS) for each in _SEPARATE_BATCHES]
+    batches = [size if width <= _NARROW else min(size, _WIDE_TOKENS) for size in _SEPARATE_BATCHES]
     return [(batches[-1], scratch.dtype), *((tokens, torch.float32) for tokens in batches)]
 
 
@@ -87,8 +87,8 @@ def try_every_fp4(scratch: Scratch) -> list[Tensor]:
     values = every_value(scratch).view(-1, 16)
     weights = torch.cat([values, torch.full_like(values, 6)], 1).view(-1, 16384)
     ones = torch.ones_like(weights[:1]).to(scratch.device)
-    results = [norm_quant(ones, each, 0.0, Quant.MXFP4) for each in weights.to(scratch.device)]
-    return [each.cpu() for pair in results for each in pair]
+    results = [norm_quant(ones, row, 0.0, Quant.MXFP4) for row in weights.to(scratch.device)]
+    return [tensor.cpu() for pair in results for tensor in pair]
 
 
 def _trial(dtype: str, width: int, form: Activation) -> Trial:

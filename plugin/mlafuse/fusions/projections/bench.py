@@ -42,7 +42,7 @@ class Ours(Steps, rope_store_bench.Ours):
         (x, norm_weight, residual), options = given.hidden, self._options(given)
         pairs = zip(given.projections, given.weight_scales, strict=True)
         a, q_b = ((weight, scales, self.work.quant) for weight, scales in pairs)
-        q_norm, kv_norm = ((each, EPS) for each in given.norm_weights)
+        q_norm, kv_norm = ((weight, EPS) for weight in given.norm_weights)
         op.decode_prologue(
             x, a, q_norm, q_b, kv_norm, input_norm=(norm_weight, EPS), residual=residual, **options
         )

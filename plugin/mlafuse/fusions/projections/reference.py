@@ -26,7 +26,7 @@ def project(x: Tensor, stage: Stage) -> Tensor:
         scale = scale.repeat_interleave(BLOCK, 0)[: len(weight)]
     values, scales = reference.quantise(x, group, stage.quantiser)
     # [groups, tokens, rows]: each group is summed before it is scaled.
-    left, right = (each.unflatten(1, (-1, group)).transpose(0, 1) for each in (values, weight))
+    left, right = (matrix.unflatten(1, (-1, group)).transpose(0, 1) for matrix in (values, weight))
     factors = scales.T[:, :, None] * scale.reshape(len(weight), -1).T[:, None]
     return (left.float() @ right.mT * factors).sum(0).to(x.dtype)
 

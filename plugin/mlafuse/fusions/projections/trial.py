@@ -28,7 +28,7 @@ _MODELS = ((7168, DEEPSEEK), (6144, GLM_5), (2048, MlaShape(5, 768, 512, 192, 64
 _MANY_HEADS = 20  # With so many, a cluster of the q projection takes several in turn.
 
 
-_FUSED_BATCHES = tuple(each for each in BATCHES if each <= MAX_TOKENS)
+_FUSED_BATCHES = tuple(size for size in BATCHES if size <= MAX_TOKENS)
 
 
 def try_decode_prologue(
@@ -47,7 +47,7 @@ def try_decode_prologue(
 
     a_proj = projection(rank + width + rope, hidden, forms[0])
     q_b_proj = projection(heads * (nope + rope), rank, forms[1])
-    norms = [(scratch.random(each), 1e-6) for each in (hidden, rank, width)]
+    norms = [(scratch.random(columns), 1e-6) for columns in (hidden, rank, width)]
     results = []
     # The kernels differ with the number of tokens, and with who has the input norm. Over the two
     # passes, each batch meets both entries, both layouts of W_UK and both dtypes of the table.

@@ -15,7 +15,7 @@ def cache_rows(latent: Tensor, rope: Tensor, store: Store) -> Tensor:
     if store.layout == CacheLayout.DS_MLA:
         fields = [*quantise(latent, TILE, store.quantiser), rope.bfloat16()]
         return torch.cat(
-            [each.contiguous().view(torch.uint8) for each in fields if each.numel()], 1
+            [field.contiguous().view(torch.uint8) for field in fields if field.numel()], 1
         )
     row = torch.cat([latent, rope], 1)
     if store.layout == CacheLayout.FP8:

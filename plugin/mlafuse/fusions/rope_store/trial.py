@@ -60,7 +60,7 @@ def try_rope_store(scratch: Scratch, shape: MlaShape, layout: CacheLayout) -> li
             _RopeCase(tokens=7, decodes=3, by_column=True, float_table=True, neox=True),
             _RopeCase(tokens=7, decodes=0, neox=True),
         ]
-    return [each for case in cases for each in _rope_store_case(scratch, shape, layout, case)]
+    return [tensor for case in cases for tensor in _rope_store_case(scratch, shape, layout, case)]
 
 
 def _rope_store_case(

@@ -57,7 +57,7 @@ def report(plan: Plan, runner: Any, described: describe.Description, settings: S
         logger.info("For the draft model, %s", summary(plan))
         return
     logger.log(level(plan), "%s", summary(plan))
-    first = next((each.layer for each in plan.layers if each.layer.mla), None)
+    first = next((planned.layer for planned in plan.layers if planned.layer.mla), None)
     if first and (note := rules.advice(first, plan.gpu, plan.launch, described.backend, False)):
         logger.info("mlafuse: %s", note)
     if settings.plan_file:

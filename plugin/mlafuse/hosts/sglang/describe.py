@@ -118,7 +118,7 @@ def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
 
 def _scopes_of(decoder: Any) -> set[str]:
     layer = decoder.self_attn
-    projections = (each for fusion in rules.NORMS for each in readers(layer, fusion).values())
+    projections = (reader for fusion in rules.NORMS for reader in readers(layer, fusion).values())
     own = {type(decoder).__name__, *["sparse"] * layer.use_dsa}
     return own.union(describe_mlp.scopes_of(decoder), *map(linears.scopes_of, projections))
 
@@ -172,7 +172,9 @@ def describe_launch(model: torch.nn.Module, sized_late: bool) -> Launch:
         or run.moe.moe_a2a_backend != "none"
         or is_expert_remapping_enabled(),
     }
-    formats = (getattr(each, "_resolve_gfx95_quant_format", str)() for _, each in decoders(model))
+    formats = (
+        getattr(decoder, "_resolve_gfx95_quant_format", str)() for _, decoder in decoders(model)
+    )
     return rules.launch(filter(present.get, present), use_aiter(), any(formats))
 
 
@@ -239,7 +241,9 @@ def describe_layer(
     layer = replace(
         layer,
         hidden_size=width,
-        inputs=tuple(describe_projection(*it, dtype) for it in input_linears(attention).items()),
+        inputs=tuple(
+            describe_projection(*named, dtype) for named in input_linears(attention).items()
+        ),
         mla=Mla(shape, cache(shape), q_b_proj, indexer),
         obstacles=(*_layer_obstacles(decoder, width, dtype), *after_attention),
         mlp=mlp,

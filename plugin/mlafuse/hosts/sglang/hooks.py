@@ -69,7 +69,10 @@ def _hook_norms(decoder: Any, plan: LayerPlan, dtype: torch.dtype, edits: Edits)
     def hook(fusion: Fusion, norm: Any, form: Activation, shared_up_to: int) -> None:
         lead, *others = linears = list(describe.readers(layer, fusion).values())
         described = partial(describe_projection, "", dtype=dtype)
-        takers = [lead, *(it for it in others if shares_input(described(lead), described(it)))]
+        takers = [
+            lead,
+            *(linear for linear in others if shares_input(described(lead), described(linear))),
+        ]
         norms.fuse_norm(norm, form, takers, edits, shared or takers != linears, shared_up_to)
 
     if input_form := fusions[Fusion.INPUT_NORM_QUANT].emits:

@@ -22,13 +22,13 @@ def hook(patches: Sequence[Patch]) -> None:
     same target. So what comes after that, as all does that the flag enables, is patched directly.
     """
     patching.check(patches)
-    patches = [each for each in patches if _target(each) not in _registered]
+    patches = [patch for patch in patches if _target(patch) not in _registered]
     if hook_registry._current_plugin_source.get() is None:
         patching.install(patches)
         return
     patching.install([Patch(HookRegistry, "apply_hooks", ("cls",), _verifying)])
-    patching.install([each for each in patches if _target(each) in HookRegistry._patched])
-    for patch in (each for each in patches if not patching.installed(each)):
+    patching.install([patch for patch in patches if _target(patch) in HookRegistry._patched])
+    for patch in (patch for patch in patches if not patching.installed(patch)):
         HookRegistry.register(_target(patch), partial(_around, patch), HookType.AROUND)
         _registered[_target(patch)] = patch
 
@@ -48,7 +48,9 @@ def _verifying(original: Function) -> Function:
         original(cls)
         # One bad hook of another plugin's makes the registry drop all hooks of that target.
         try:
-            patching.install([it for name, it in _registered.items() if name not in cls._patched])
+            patching.install(
+                [hook for name, hook in _registered.items() if name not in cls._patched]
+            )
         except StartupError as error:  # Our other hooks are in, so SGLang must not serve on.
             raise SystemExit(f"mlafuse: {error}") from error
 

@@ -250,8 +250,11 @@ _BACKEND_SEAMS = [
         {f"{_ATTENTION}.flashattention_backend": _of("FlashAttentionBackend", *_STEPS)},
         "fa3",
     ),
-    *(Seam(AROUND_ATTENTION | _GATHER_KV, _FLASHINFER, it) for it in ("flashinfer", "flashmla")),
-    *(Seam(_GATHER_KV, _FLASHINFER_TABLES, it) for it in ("flashinfer", "flashmla")),
+    *(
+        Seam(AROUND_ATTENTION | _GATHER_KV, _FLASHINFER, name)
+        for name in ("flashinfer", "flashmla")
+    ),
+    *(Seam(_GATHER_KV, _FLASHINFER_TABLES, name) for name in ("flashinfer", "flashmla")),
     Seam(
         AROUND_ATTENTION | _GATHER_KV,
         {

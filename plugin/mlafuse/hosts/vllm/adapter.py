@@ -25,8 +25,8 @@ def prepare(
 ) -> describe.Description:
     """Describe a loaded model and its speculative draft. What they compute stays as it is."""
     patching.install([compilation.PATCH])
-    for each in filter(None, (model, draft)):
-        linears.drop_stale_shortcuts(each)
+    for loaded in filter(None, (model, draft)):
+        linears.drop_stale_shortcuts(loaded)
     return describe.describe(model, draft, config)
 
 

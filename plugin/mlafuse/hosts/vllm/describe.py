@@ -72,15 +72,17 @@ def describe(model: torch.nn.Module, draft: torch.nn.Module | None, config: Any)
     if draft is not None:
         named |= dict(draft.named_modules(prefix="draft"))
     modules = list(named.values())
-    backends = (each.attn_backend.get_name() for each in modules if isinstance(each, MLAAttention))
+    backends = (
+        module.attn_backend.get_name() for module in modules if isinstance(module, MLAAttention)
+    )
     layers = _layers(model, draft, config, launch)
-    hooks_norms = not all(_by_pass(each.inputs, each.mla, launch) for each in layers.values())
+    hooks_norms = not all(_by_pass(layer.inputs, layer.mla, launch) for layer in layers.values())
     return Description(
         launch,
         layers,
         moe.chosen(model),
         next(backends, None),
-        [each.vllm_config for each in modules if _is_traced(each)],
+        [module.vllm_config for module in modules if _is_traced(module)],
         named,
         HOST.changed(_scopes(modules, launch.compiled, hooks_norms)),
     )
@@ -99,7 +101,9 @@ def _scopes(modules: list[Any], compiled: bool, hooks_norms: bool) -> set[str]:
 
 def _by_pass(inputs: Sequence[Projection], mla: Mla | None, launch: Launch) -> bool:
     """Whether the FX pass, and no hook, would fuse a layer's norms."""
-    forms = (each.accepts for each in (*inputs, mla and mla.q_b_proj) if each and each.accepts)
+    forms = (
+        reader.accepts for reader in (*inputs, mla and mla.q_b_proj) if reader and reader.accepts
+    )
     return launch.compiled and not any(needs_hook(form, launch) for form in forms)
 
 
@@ -131,7 +135,7 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         or parallel.enable_eplb
         or parallel.data_parallel_size > 1,
     }
-    obstacles = rules.feature_obstacles([each for each, on in present.items() if on])
+    obstacles = rules.feature_obstacles([feature for feature, on in present.items() if on])
     if traced and not compiled:
         obstacles += (Obstacle("vLLM traces this model without its FX passes", rules.NORMS),)
     left = rules.LEFT_TO_AITER if rocm_aiter_ops.is_enabled() else frozenset()
@@ -185,7 +189,7 @@ def wrapper_of(decoder: Any) -> Any:
     """The layer's MLA wrapper, if it has one."""
     modules = decoder.self_attn.modules()
     return next(
-        (each for each in modules if isinstance(each, MultiHeadLatentAttentionWrapper)), None
+        (module for module in modules if isinstance(module, MultiHeadLatentAttentionWrapper)), None
     )
 
 
@@ -215,10 +219,12 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     """One decoder layer of the model that has this ModelConfig."""
     wrapper, dtype, readers = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
     hidden_size, mla = model_config.get_hidden_size(), wrapper and _describe_mla(wrapper)
-    inputs = tuple(describe_projection(*each) for each in readers.items())
+    inputs = tuple(describe_projection(*named) for named in readers.items())
     by_pass = _by_pass(inputs, mla, launch)
     obstacles = [*_norm_obstacles(decoder.input_layernorm, Fusion.INPUT_NORM_QUANT, by_pass)]
-    if any(getattr(each, "input_size", hidden_size) != hidden_size for each in readers.values()):
+    if any(
+        getattr(reader, "input_size", hidden_size) != hidden_size for reader in readers.values()
+    ):
         # As in the first layer of an EAGLE3 draft.
         both = _INPUT_NORM | {Fusion.INPUT_NORM, Fusion.PROJECTIONS}
         obstacles.append(Obstacle("the projection reads more than the input norm", both))
@@ -237,7 +243,7 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
             obstacles.append(Obstacle(reason, _INPUT_NORM))
         if not by_pass:
             obstacles += foreign.taken(_INPUT_NORM, decoder.self_attn)
-    elif any(isinstance(each, MLAAttention) for each in decoder.self_attn.modules()):
+    elif any(isinstance(module, MLAAttention) for module in decoder.self_attn.modules()):
         obstacles.append(_unknown_class(decoder.self_attn, by_pass))
     if mla and mla.q_b_proj:
         if wrapper and getattr(model_config.hf_text_config, "llama_4_scaling", None):

@@ -31,7 +31,7 @@ def taken(fusions: frozenset[str], owner: Any, *methods: str) -> Iterator[Obstac
 
 def overridden(fusions: frozenset[str], owner: Any, method: str) -> Iterator[Obstacle]:
     """An obstacle if `owner`'s class takes `method` from a class that has no fingerprint for it."""
-    home = next((each for each in type(owner).__mro__ if method in vars(each)), None)
+    home = next((base for base in type(owner).__mro__ if method in vars(base)), None)
     if home and f"{home.__module__}:{home.__qualname__}.{method}" not in _FINGERPRINTED:
         yield Obstacle(f"{home.__name__} has a {method} that mlafuse does not know", fusions)
 
@@ -41,4 +41,6 @@ def _package(function: Any) -> str:
     while isinstance(function, partial):
         function = function.func
     scope = getattr(function, "__globals__", {"__name__": type(function).__module__})
+    if scope["__name__"] == "torch._dynamo.eval_frame":  # vLLM compiles some of its own steps.
+        return _package(function._torchdynamo_orig_callable)
     return str(scope["__name__"]).partition(".")[0]

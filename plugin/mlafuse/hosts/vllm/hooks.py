@@ -53,8 +53,8 @@ class Hooks:
             _hook_attention(decoder, layer, norms_latent, projections, edits)
             _hook_mlp(decoder, layer, edits)
         configs = [self.config, *self.described.compiled_under]
-        for each in configs:
-            attention.split_graphs_at_our_op(each, edits)
+        for config in configs:
+            attention.split_graphs_at_our_op(config, edits)
         allowed = {site.norm for site in searched.sites(self.described, plan, self.config)}
         compilation.record(configs, plan, self.settings, allowed, edits)
 
@@ -89,9 +89,9 @@ def _emitter(
     if form is None:
         return norms.plain
     lead, *rest = readers
-    takers = [lead, *(each for each in rest if shares_input(lead, each))]
-    others = [linears[each.name] for each in rest if each not in takers]
-    return norms.emitter(form, [linears[each.name] for each in takers], others, edits)
+    takers = [lead, *(reader for reader in rest if shares_input(lead, reader))]
+    others = [linears[reader.name] for reader in rest if reader not in takers]
+    return norms.emitter(form, [linears[reader.name] for reader in takers], others, edits)
 
 
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:

@@ -72,7 +72,7 @@ def _fuse_worker(worker: Any, settings: Settings) -> None:
     from vllm.distributed import get_pcp_group, get_pp_group, get_tp_group
 
     config = worker.vllm_config
-    groups = [each().cpu_group for each in (get_tp_group, get_pcp_group, get_pp_group)]
+    groups = [get_group().cpu_group for get_group in (get_tp_group, get_pcp_group, get_pp_group)]
     # On another version, importing the adapter or describing is what meets a missing name.
     part = Part("fuses nothing", settings, _LOG)
     if described := part.attempt_together(groups, _prepare, worker):

@@ -140,6 +140,6 @@ def _parse(path: Path) -> Field:
 def _too_deep(value: Any) -> bool:
     level = [value] if isinstance(value, dict | list) else []
     for _ in range(MAX_DEPTH):
-        groups = (each.values() if isinstance(each, dict) else each for each in level)
-        level = [each for group in groups for each in group if isinstance(each, (dict, list))]
+        groups = (node.values() if isinstance(node, dict) else node for node in level)
+        level = [item for group in groups for item in group if isinstance(item, (dict, list))]
     return bool(level)

@@ -72,6 +72,6 @@ def _expert_layers(config: Field, layers: int) -> frozenset[int]:
         return frozenset()
     frequency = config["moe_layer_freq"]
     if isinstance(frequency.value, list):
-        return frozenset(i for i, each in enumerate(frequency.items()) if each.number(least=0))
+        return frozenset(i for i, item in enumerate(frequency.items()) if item.number(least=0))
     first, step = config["first_k_dense_replace"].number(0, least=0), frequency.number(1)
     return frozenset(index for index in range(first, layers) if index % step == 0)

@@ -30,7 +30,7 @@ class Module:
 
     def spellings(self, leaf: str, aliases: bool = True) -> list[str]:
         """The full names of `leaf`, which is `built` or one of `parts`."""
-        return [f"{each}.{leaf}" for each in self.parents + (self.aliases if aliases else ())]
+        return [f"{parent}.{leaf}" for parent in self.parents + (self.aliases if aliases else ())]
 
 
 @dataclass(frozen=True)

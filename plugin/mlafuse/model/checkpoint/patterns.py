@@ -90,7 +90,7 @@ class Patterns:
 
     def _matching(self, name: str, style: Style) -> list[str]:
         start, spent = time.process_time(), self._spent
-        found = [each for each in _spellings(name, style) if each in self._order]
+        found = [spelling for spelling in _spellings(name, style) if spelling in self._order]
         regexes, globs, substrings = (
             Style.REGEX in style,
             Style.GLOB in style,

@@ -218,7 +218,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
 
     def _decode_prologue(self, x: Tensor, *step: Any, **outputs: Any) -> _Keys:
         norms = self.q_a_layernorm, self.kv_a_layernorm
-        q_norm, kv_norm = ((each.weight, each.variance_epsilon) for each in norms)
+        q_norm, kv_norm = ((norm.weight, norm.variance_epsilon) for norm in norms)
         linears = self.fused_qkv_a_proj_with_mqa, self.q_b_proj
         a, q_b = map(weights_of, linears, self.mlafuse_forms)
         op = partial(ops.decode_prologue, x, a, q_norm, q_b, kv_norm, **outputs)

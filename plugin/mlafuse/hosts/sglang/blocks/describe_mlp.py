@@ -52,7 +52,9 @@ def scopes_of(decoder: Any) -> set[str]:
         return set()
     dense = [module for module in block.modules() if type(module) in _MLPS]
     names = {kind.__name__ for module in (block, *dense) for kind in type(module).__mro__}
-    return names.union(*(linears.scopes_of(getattr(mlp, it)) for mlp in dense for it in _LINEARS))
+    return names.union(
+        *(linears.scopes_of(getattr(mlp, name)) for mlp in dense for name in _LINEARS)
+    )
 
 
 def _built(layer: Any) -> Any:

@@ -46,7 +46,7 @@ def of_model_config(config: Any) -> Experts | None:
         return None
     holders = (config.hf_config, config.hf_text_config)
     declared: dict[str, Any] = next(
-        filter(None, (getattr(each, "quantization_config", None) for each in holders)), {}
+        filter(None, (getattr(holder, "quantization_config", None) for holder in holders)), {}
     )
     static = declared.get("activation_scheme") == "static"
     return _experts("fp8", block=bool(declared.get("weight_block_size")), static=static)

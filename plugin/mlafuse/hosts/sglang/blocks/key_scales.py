@@ -53,7 +53,7 @@ def hold_at_one(runner: Any, log: logging.Logger) -> None:
 def _is_scaled(layer: Any) -> bool:
     """A scale that the checkpoint lacks is -1, until SGLang settles it at 1."""
     scales = (getattr(layer, name, None) for name in _SCALES)
-    return any(abs(float(each)) != 1 for each in scales if each is not None)
+    return any(abs(float(scale)) != 1 for scale in scales if scale is not None)
 
 
 def _hold(layer: Any, device: Any) -> None:

@@ -89,12 +89,12 @@ def scopes_of(linear: Any) -> set[str]:
     """The names of the classes and functions through which the layer reaches its kernel."""
     steps = _steps_of(getattr(linear, "base_layer", linear))
     gemms = [getattr(step, name, None) for step in steps for name in _GEMM_ATTRIBUTES]
-    names = {type(each).__name__ for each in steps}
+    names = {type(step).__name__ for step in steps}
     unblocked = any(
-        type(each).__name__ in _TAKE_PAIRS and not getattr(each, "weight_block_size", None)
-        for each in steps
+        type(step).__name__ in _TAKE_PAIRS and not getattr(step, "weight_block_size", None)
+        for step in steps
     )
-    return names | {_name_of(each) for each in gemms if each} | set(_UNBLOCKED_GEMMS * unblocked)
+    return names | {_name_of(gemm) for gemm in gemms if gemm} | set(_UNBLOCKED_GEMMS * unblocked)
 
 
 def wrapped(linear: Any) -> str | None:
@@ -112,7 +112,7 @@ def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str 
     linear = getattr(linear, "base_layer", linear)  # LoRA has an obstacle of its own.
     if type(linear) not in _PLAIN_LINEARS:
         return f"mlafuse does not read the weights of {type(linear).__name__}"
-    steps = tuple(type(each).__name__ for each in _steps_of(linear))
+    steps = tuple(type(step).__name__ for step in _steps_of(linear))
     if steps not in _PLAIN_PRODUCTS:
         return f"mlafuse does not read the weights of {' with '.join(steps)}"
     if linear.bias is not None:
@@ -128,7 +128,7 @@ def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str 
 
 def _steps_of(linear: Any) -> list[Any]:
     steps = getattr(linear, "quant_method", None), getattr(linear, "scheme", None)
-    return [each for each in steps if each is not None]
+    return [step for step in steps if step is not None]
 
 
 def invite(linear: Any, form: Activation, edits: Edits) -> None:
@@ -226,7 +226,7 @@ def _block(linear: Any, method: Any) -> tuple[str, Activation | None]:
     name, layout = f"the {backend} block GEMM", ScaleLayout.ROW
     ue8m0 = getattr(gemm, "keywords", {}).get("act_scale_ue8m0", False)
     # AITER may keep a second copy of the weights, for input that it quantises in another way.
-    other_input = any(hasattr(weight, each) for each in ("_ptpc_weight", "_mxscale_w_scale"))
+    other_input = any(hasattr(weight, name) for name in ("_ptpc_weight", "_mxscale_w_scale"))
     if list(method.weight_block_size) != [128, 128] or other_input:
         return name, None
     if name == DEEP_GEMM:

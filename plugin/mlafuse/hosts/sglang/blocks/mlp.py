@@ -30,7 +30,9 @@ def _is_small(x: Any, most_tokens: int) -> bool:
 
 
 def _weights_of(mlp: Any) -> ops.Mlp:
-    up, down = (linears.weights_of(it, _BLOCK_FP8) for it in (mlp.gate_up_proj, mlp.down_proj))
+    up, down = (
+        linears.weights_of(linear, _BLOCK_FP8) for linear in (mlp.gate_up_proj, mlp.down_proj)
+    )
     assert up[1] is not None and down[1] is not None
     return ops.Mlp(gate_up=up[0], gate_up_scale=up[1], down=down[0], down_scale=down[1])
 

@@ -41,7 +41,7 @@ def patches(settings: Settings) -> list[Patch]:
 
 def chosen(model: torch.nn.Module) -> str | None:
     """The runner of the first FP8 experts in a built model."""
-    layers = (each for each in model.modules() if isinstance(each, FusedMoE))
+    layers = (module for module in model.modules() if isinstance(module, FusedMoE))
     return next((_runner(layer) for layer in layers if of_layer(layer)), None)
 
 
@@ -109,7 +109,11 @@ class _Guard:
         if gpu.known and experts.method == "fp8" and name in ("triton", "flashinfer_trtllm"):
             reason = reasons[name]
         if reason:
-            working = [each for each in reasons if not reasons[each]] if gpu.known else None
+            working = (
+                [candidate for candidate in reasons if not reasons[candidate]]
+                if gpu.known
+                else None
+            )
             raise MOE.refused(name, reason, working)
 
 

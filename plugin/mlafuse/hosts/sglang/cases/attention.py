@@ -124,9 +124,11 @@ def _record_attention(
 
     def flash_mla(q: Tensor, softmax_scale: float, **given: Any) -> tuple[Tensor, None]:
         note(q)
-        factors = [given.get(each) for each in ("descale_q", "descale_k")]
+        factors = [given.get(name) for name in ("descale_q", "descale_k")]
         scale = torch.full((1,), softmax_scale, device=q.device)
-        seen["scales"] = torch.cat([scale, *(it for it in factors if it is not None)])[:, None]
+        seen["scales"] = torch.cat([scale, *(factor for factor in factors if factor is not None)])[
+            :, None
+        ]
         return batch.rows(heads * latent, seed=2).view(batch.tokens, 1, heads, latent), None
 
     def trtllm(query: Tensor, **_: Any) -> NoReturn:

@@ -24,11 +24,11 @@ def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
     Without `rope_store`, the host's forward pass may gather keys or write to buffers of its own.
     """
     kinds = Kinds()
-    for decoder, each in zip(decoders, plan.layers, strict=True):
-        layer, on = each.layer, frozenset(filter(each.has, each.fusions)) - AFTER_ATTENTION
+    for decoder, planned in zip(decoders, plan.layers, strict=True):
+        layer, on = planned.layer, frozenset(filter(planned.has, planned.fusions)) - AFTER_ATTENTION
         if layer.mla:
             kind = layer.inputs, layer.mla, layer.index == 0, on
-            yield from _of_layer(decoder, each, on, batches(kinds, kind, runner))
+            yield from _of_layer(decoder, planned, on, batches(kinds, kind, runner))
 
 
 def _of_layer(
@@ -44,15 +44,15 @@ def _of_layer(
         return Case(f"{name} with {batch}", frozenset(fusions), allowed, partial(run, batch))
 
     def quants(*linears: Any) -> list[Quant]:
-        return [describe_projection("", each, dtype).quant for each in linears]
+        return [describe_projection("", linear, dtype).quant for linear in linears]
 
     readers = {fusion: quants(*describe.readers(layer, fusion).values()) for fusion in NORMS}
     # Decode batches reach every kernel, so the shortest and longest of these do for prompts.
-    longer = [each for each in sizes if each.tokens > MAX_TOKENS] or sizes
-    prompts = [replace(each, is_prompt=True) for each in dict.fromkeys([longer[0], longer[-1]])]
+    longer = [batch for batch in sizes if batch.tokens > MAX_TOKENS] or sizes
+    prompts = [replace(batch, is_prompt=True) for batch in dict.fromkeys([longer[0], longer[-1]])]
     if Fusion.ROPE_STORE in on:
         narrowed = mla.cache.layout != CacheLayout.PLAIN or layer.w_kc.dtype != dtype
-        steps = [quant for each in readers.values() for quant in each]
+        steps = [quant for group in readers.values() for quant in group]
         # In a later layer of its kind, the prompt stands for the longer batch.
         for batch in (*(sizes if len(sizes) > 2 else sizes[:1]), *prompts):
             allowed = tolerance(steps + quants(*[layer.kv_b_proj] * batch.is_prompt), narrowed)
@@ -61,7 +61,7 @@ def _of_layer(
     else:
         for fusion in sorted(NORMS & on):
             run = partial(norms.alone, decoder, plan, fusion)
-            yield from (case([fusion], tolerance(readers[fusion]), run, it) for it in sizes)
+            yield from (case([fusion], tolerance(readers[fusion]), run, batch) for batch in sizes)
         if Fusion.CONCAT_K in on:
             run = partial(attention.joined_keys, layer)
             yield from (case([Fusion.CONCAT_K], 0.0, run, batch) for batch in prompts)

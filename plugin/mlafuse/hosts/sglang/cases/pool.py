@@ -20,11 +20,11 @@ from mlafuse.prove.proof import Case, Kinds, Results
 
 def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
     """They read no weights, so the first MLA layer stands for all."""
-    stores, gathers = (everywhere(plan, it) for it in (Fusion.STORE_KV, Fusion.GATHER_KV))
+    stores, gathers = (everywhere(plan, fusion) for fusion in (Fusion.STORE_KV, Fusion.GATHER_KV))
     if not (stores or gathers):
         return
     pairs = zip(decoders, plan.layers, strict=True)
-    radix = next(decoder.self_attn.attn_mqa for decoder, each in pairs if each.layer.mla)
+    radix = next(decoder.self_attn.attn_mqa for decoder, planned in pairs if planned.layer.mla)
     layout = CacheLayout(plan.kv_cache()["layout"])
     # Rows that carry scales are divided by them, which may round either way. The others are cast.
     allowed = tolerance([], fp8_cache=True) if layout == CacheLayout.DS_MLA else 0.0

@@ -156,14 +156,14 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu) -> Iterator[Obstacle]:
     if mla.indexer and not isinstance(layout, CacheLayout):
         yield only(Fusion.INDEXER, f"mlafuse does not write the {layout} cache")
     readers = {Fusion.INPUT_NORM_QUANT: layer.inputs[0], Fusion.Q_NORM_QUANT: mla.q_b_proj}
-    for fusion, each in readers.items():
-        if each and each.accepts and each.quant == Quant.FP8_STATIC:
-            yield only(fusion, f"not verified with {each.quant} input to {each.gemm}")
+    for fusion, reader in readers.items():
+        if reader and reader.accepts and reader.quant == Quant.FP8_STATIC:
+            yield only(fusion, f"not verified with {reader.quant} input to {reader.gemm}")
 
 
 def everywhere(plan: Plan, fusion: Fusion) -> bool:
     """Whether `fusion` is on in every MLA layer, as one in their pool or back end has to be."""
-    verdicts = [each.fusions[fusion].enabled for each in plan.layers if each.layer.mla]
+    verdicts = [planned.fusions[fusion].enabled for planned in plan.layers if planned.layer.mla]
     return bool(verdicts) and all(verdicts)
 
 

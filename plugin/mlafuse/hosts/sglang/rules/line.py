@@ -125,7 +125,10 @@ def read(words: Sequence[str], environ: Mapping[str, str]) -> Line:
         options=options,
         switched_on=current and [*current, *SWITCH * ("enable_mlafuse" not in given)],
         ignored=[flag for flag in ignored if flag not in removed],
-        unfollowed=[*given["unfollowed"], *(it for it in UNFOLLOWED_VARIABLES if it in environ)],
+        unfollowed=[
+            *given["unfollowed"],
+            *(name for name in UNFOLLOWED_VARIABLES if name in environ),
+        ],
         notes=[f"SGLang 1.0 refuses {' and '.join(removed)}; {outcome}"] if removed else [],
     )
 

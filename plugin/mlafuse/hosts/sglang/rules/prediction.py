@@ -136,7 +136,11 @@ class Sglang(Prediction):
         if self.gpu.architecture != "gfx950" or not (self.model.mla and self.model.mla.q_lora_rank):
             return False
         groups = self.method and self.method.name != "fp8"
-        fused = (each.inputs[0] for each in layer_modules(self.model, self.RENAMED) if each.inputs)
+        fused = (
+            modules.inputs[0]
+            for modules in layer_modules(self.model, self.RENAMED)
+            if modules.inputs
+        )
         inputs = {self.scheme(module, draft=False).inputs for module in fused}
         return Quant.MXFP4 in inputs or bool(groups and Quant.FP8_GROUP128 in inputs)
 

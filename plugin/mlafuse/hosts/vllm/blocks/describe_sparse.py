@@ -29,7 +29,7 @@ _REPLACED = {
 def attention_of(decoder: Any) -> Any:
     """The layer's attention, if it is of the sparse models' kind."""
     ancestors = type(decoder.self_attn).__mro__
-    is_sparse = any(each.__module__.startswith(_PACKAGE) for each in ancestors)
+    is_sparse = any(ancestor.__module__.startswith(_PACKAGE) for ancestor in ancestors)
     return decoder.self_attn if is_sparse else None
 
 
@@ -46,7 +46,7 @@ def describe_mla(attention: Any) -> Mla:
 def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstacle]:
     """What rules fusions out in one layer."""
     attention, bundle = decoder.self_attn, sparse_rules.BUNDLE
-    for name in (type(each).__name__ for each in (decoder, attention)):
+    for name in (type(module).__name__ for module in (decoder, attention)):
         if name not in _READERS:
             yield Obstacle(f"{name} is not a class that mlafuse hooks")
     yield from foreign.taken(frozenset(Fusion), attention, "_sparse_indexer_and_attn")
@@ -54,7 +54,7 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
     yield from sparse_rules.obstacles(index, mla, dtype, current_gpu().architecture, backend)
     indexer = attention.indexer
     parts = () if indexer is None else (indexer, indexer.k_cache, indexer.k_norm)
-    for name in (type(each).__name__ for each in (attention, *parts)):
+    for name in (type(part).__name__ for part in (attention, *parts)):
         if name not in _REPLACED:
             yield Obstacle(f"{name} is not a class that mlafuse hooks", bundle)
     if getattr(attention, "use_sp_shardq", False):

@@ -83,19 +83,19 @@ def steps_of(linear: Any) -> list[Any]:
     """The objects through which the layer's forward pass reaches its GEMM, the kernel aside."""
     method = getattr(linear, "quant_method", None)
     steps = method, getattr(linear, "scheme", None), getattr(method, "fmt", None)
-    return [each for each in steps if each is not None]
+    return [step for step in steps if step is not None]
 
 
 def wrapped(linear: Any) -> str | None:
     """Whose foreign code runs between the layer's input and its output, as a reason."""
-    inside = (foreign.hooked(each, *_APPLYING) for each in (*steps_of(linear), kernel_of(linear)))
+    inside = (foreign.hooked(step, *_APPLYING) for step in (*steps_of(linear), kernel_of(linear)))
     return foreign.hooked(linear) or next(filter(None, inside), None)
 
 
 def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str | None:
     """Why a kernel that multiplies by the stored `rows` x `columns` weights cannot stand in."""
     linear = getattr(linear, "base_layer", linear)  # LoRA has an obstacle of its own.
-    steps = tuple(type(each).__name__ for each in steps_of(linear))
+    steps = tuple(type(step).__name__ for step in steps_of(linear))
     if steps not in _PLAIN_PRODUCTS:
         return f"mlafuse does not read the weights of {' with '.join(steps)}"
     if linear.bias is not None:

@@ -34,7 +34,9 @@ def shared_expert_of(runner: Any) -> Any:
 
 
 def _weights_of(mlp: Any) -> ops.Mlp:
-    up, down = (kernel_of(it)._get_layer_params(it) for it in (mlp.gate_up_proj, mlp.down_proj))
+    up, down = (
+        kernel_of(linear)._get_layer_params(linear) for linear in (mlp.gate_up_proj, mlp.down_proj)
+    )
     return ops.Mlp(up.weight, up.block_scale, down.weight, down.block_scale)
 
 

@@ -45,7 +45,7 @@ def patches(settings: Settings) -> list[Patch]:
 def chosen(model: torch.nn.Module) -> MoeChoice | None:
     """The back end of the first FP8 experts in a model that was built under `patches`."""
     configs = (getattr(module, "moe_config", None) for module in model.modules())
-    return next(filter(None, (getattr(each, "mlafuse_choice", None) for each in configs)), None)
+    return next(filter(None, (getattr(config, "mlafuse_choice", None) for config in configs)), None)
 
 
 def _vetoing(settings: Settings) -> Callable[[Function], Function]:

@@ -101,8 +101,10 @@ class Projections:
 
 
 def _fits(norm: Norm) -> bool:
-    x, *rest = (value(each) for each in (norm.x, norm.residual, norm.weight) if each)
-    return x.dim() == 2 and all(each.dtype == x.dtype and is_rows(each) for each in (x, *rest))
+    x, *rest = (value(node) for node in (norm.x, norm.residual, norm.weight) if node)
+    return x.dim() == 2 and all(
+        tensor.dtype == x.dtype and is_rows(tensor) for tensor in (x, *rest)
+    )
 
 
 def fold_norms(graph: fx.Graph, norms: Iterable[Norm]) -> int:

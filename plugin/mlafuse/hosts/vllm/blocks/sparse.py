@@ -154,7 +154,7 @@ def _project(layer: Any, hidden_states: Any, tokens: int) -> tuple[Tensor, Tenso
     # Under sequence parallelism a rank has only its share of the tokens, up to here.
     if layer.sequence_parallel_moe or len(parts[0]) < tokens:
         gathered = sp_all_gather(torch.cat(parts, 1) if selects else parts[0])[:tokens]
-        parts = gathered.split_with_sizes([each.shape[1] for each in parts], 1)
+        parts = gathered.split_with_sizes([part.shape[1] for part in parts], 1)
     return parts[0], parts[1] if selects else None
 
 

@@ -28,19 +28,19 @@ def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device
     Without `rope_store`, the host's forward pass may gather keys or write to buffers of its own.
     """
     kinds, joiners = Kinds(), set()
-    for decoder, each in zip(decoders, plan.layers, strict=True):
-        layer, on = each.layer, frozenset(filter(each.has, each.fusions)) - AFTER_ATTENTION
+    for decoder, planned in zip(decoders, plan.layers, strict=True):
+        layer, on = planned.layer, frozenset(filter(planned.has, planned.fusions)) - AFTER_ATTENTION
         if not layer.mla:
             continue
         name = f"{'draft ' * layer.draft}layer {layer.index}"
         kind = layer.inputs, layer.mla, layer.draft, on
         sizes = batches(kinds, kind, config, device)
         if Fusion.ROPE_STORE in on:
-            yield from _prologue(name, decoder, each, on - {Fusion.CONCAT_K}, sizes)
+            yield from _prologue(name, decoder, planned, on - {Fusion.CONCAT_K}, sizes)
         else:
             for fusion in _NORMS:
-                if (form := each.fusions[fusion].emits) and needs_hook(form, plan.launch):
-                    yield from _norm(name, decoder, each, fusion, sizes)
+                if (form := planned.fusions[fusion].emits) and needs_hook(form, plan.launch):
+                    yield from _norm(name, decoder, planned, fusion, sizes)
         if Fusion.CONCAT_K in on:
             # Joining keys reads no weights, so one batch does for a kind's later layers.
             for batch in sizes[-1:] if kind in joiners else sizes:
@@ -57,7 +57,11 @@ def _readers(plan: LayerPlan, fusion: Fusion) -> list[Projection]:
     layer, mla = plan.layer, plan.layer.mla
     if fusion == Fusion.INPUT_NORM_QUANT:
         return list(layer.inputs)
-    return [it for it in (mla and mla.q_b_proj, mla and mla.indexer and mla.indexer.wq_b) if it]
+    return [
+        reader
+        for reader in (mla and mla.q_b_proj, mla and mla.indexer and mla.indexer.wq_b)
+        if reader
+    ]
 
 
 def _prologue(
@@ -74,7 +78,7 @@ def _prologue(
         return
     steps = [(batch, attention.Step.SELECTED) for batch in sizes]
     if len(sizes) > 2:  # the first layer of its kind
-        mixed = next((each for each in sizes if each.decodes < each.tokens), sizes[-1])
+        mixed = next((batch for batch in sizes if batch.decodes < batch.tokens), sizes[-1])
         steps += [(mixed, step) for step in attention.Step if step != attention.Step.SELECTED]
     for batch, step in steps:
         run = partial(attention.sparse, decoder, plan, batch, step)
@@ -86,7 +90,7 @@ def _norm(
 ) -> Iterator[Case]:
     readers, is_input = _readers(plan, fusion), fusion == Fusion.INPUT_NORM_QUANT
     norm = decoder.input_layernorm if is_input else describe.owner_of(decoder).q_a_layernorm
-    linears = {each.name: describe.norm_readers(decoder)[each.name] for each in readers}
+    linears = {reader.name: describe.norm_readers(decoder)[reader.name] for reader in readers}
 
     def run(batch: Batch) -> Results:
         width, results = len(norm.weight), {}
@@ -96,9 +100,11 @@ def _norm(
                 x, results["residual"] = norm(x, activations(batch.tokens, width, x, seed=1))
             else:
                 x = norm(x)
-            return kept(results | {f"{it}'s output": linears[it](x)[0] for it in linears})
+            return kept(
+                results | {f"{linear}'s output": linears[linear](x)[0] for linear in linears}
+            )
 
-    allowed = tolerance(each.quant for each in readers)
+    allowed = tolerance(reader.quant for reader in readers)
     for batch in sizes:
         yield Case(_label(name, batch), frozenset({fusion}), allowed, partial(run, batch))
 

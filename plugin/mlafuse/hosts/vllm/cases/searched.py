@@ -45,7 +45,9 @@ def sites(described: describe.Description, plan: Plan, config: Any) -> Iterator[
     if not plan.launch.compiled:
         return
     hidden_size, q_lora_rank = config.model_config.get_hidden_size(), compilation.q_rank(config)
-    lenders = {len(it.weight): it for it in described.modules.values() if _is_norm(it)}
+    lenders = {
+        len(module.weight): module for module in described.modules.values() if _is_norm(module)
+    }
     for name, linear in described.modules.items():
         if not (form := _form(name, linear, plan)) or linear.input_size not in lenders:
             continue
@@ -56,10 +58,10 @@ def sites(described: describe.Description, plan: Plan, config: Any) -> Iterator[
             Fusion.Q_NORM_QUANT: width == q_lora_rank,
             Fusion.INPUT_NORM_QUANT: width != q_lora_rank or width == hidden_size,
         }
-        for fusion in (each for each in fits if fits[each] and each in plan.by_pattern):
+        for fusion in (site for site in fits if fits[site] and site in plan.by_pattern):
             yield Site(name, linear, lenders[width], AllowedNorm(fusion, width, str(form)))
-    for decoder, each in zip(described.layers, plan.layers, strict=True):
-        if each.fusions[Fusion.INPUT_NORM].enabled and _is_norm(decoder.input_layernorm):
+    for decoder, planned in zip(described.layers, plan.layers, strict=True):
+        if planned.fusions[Fusion.INPUT_NORM].enabled and _is_norm(decoder.input_layernorm):
             (reader, *_), lender = describe.input_linears(decoder).values(), decoder.input_layernorm
             plain = AllowedNorm(Fusion.INPUT_NORM, len(lender.weight), str(Activation(Quant.NONE)))
             yield Site(reader.prefix, reader, lender, plain)
@@ -71,8 +73,8 @@ def cases(
     """Each site, except the later ones of a kind that their own layer's cases reach."""
     reached = {
         linear
-        for decoder, each in zip(described.layers, plan.layers, strict=True)
-        if each.fusions[Fusion.PROJECTIONS].enabled
+        for decoder, planned in zip(described.layers, plan.layers, strict=True)
+        if planned.fusions[Fusion.PROJECTIONS].enabled
         for linear in describe.norm_readers(decoder).values()
     }
     kinds, tried = Kinds(), set()

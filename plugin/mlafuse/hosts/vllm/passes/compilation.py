@@ -51,7 +51,7 @@ def record(
     edits: Edits,
 ) -> None:
     """Tell the compiler about `plan`, before anything is compiled. The engine's config is first."""
-    norms = [[str(each.fusion), each.width, each.form] for each in sorted(allowed)]
+    norms = [[str(norm.fusion), norm.width, norm.form] for norm in sorted(allowed)]
     facts = [mlafuse.__version__, plan.as_json(), dataclasses.asdict(settings), norms]
     digest = hashlib.sha256(json.dumps(facts, sort_keys=True, default=sorted).encode())
     # A build from other sources may carry the same version.
@@ -84,13 +84,15 @@ class NormQuantPass(InductorPass):
         count = projections.fold_norms(graph, _norms(graph))
         norms = {norm.normed: norm for norm in _norms(graph)}
         found = [
-            each
-            for each in quantisers.find(graph)
-            if (norm := norms.get(before_reshapes(each.x)))
-            and self._allows(self._fusion(norm), norm, each.form)
+            quantiser
+            for quantiser in quantisers.find(graph)
+            if (norm := norms.get(before_reshapes(quantiser.x)))
+            and self._allows(self._fusion(norm), norm, quantiser.form)
         ]
         count += norm_quant.fuse(graph, norms.values(), found)
-        plain = [it for it in _norms(graph) if self._allows(Fusion.INPUT_NORM, it, _SIXTEEN_BITS)]
+        plain = [
+            norm for norm in _norms(graph) if self._allows(Fusion.INPUT_NORM, norm, _SIXTEEN_BITS)
+        ]
         small_batch_gemm = getattr(torch.ops.vllm, "min_latency_fused_qkv_a_proj", None)
         count += add_norm.fuse(graph, plain, [small_batch_gemm.default] if small_batch_gemm else [])
         _LOG.debug("mlafuse: the FX pass took %d norms in a graph", count)
@@ -126,7 +128,8 @@ def _adding_our_pass(configure: Function) -> Function:
         if isinstance(extra, dict) and _KEY in extra:
             # Ahead of the host's norm + quant pass. Its all-reduce fusion comes before both.
             rivals = [
-                type(each).__name__.endswith("RMSNormQuantFusionPass") for each in self.passes
+                type(host_pass).__name__.endswith("RMSNormQuantFusionPass")
+                for host_pass in self.passes
             ]
             self.passes.insert([*rivals, True].index(True), NormQuantPass(**extra[_KEY]))
 

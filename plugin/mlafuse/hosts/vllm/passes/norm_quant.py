@@ -62,7 +62,7 @@ def fuse(graph: fx.Graph, norms: Iterable[Norm], quantisers: Iterable[QuantNode]
     for quantiser in quantisers:
         readers[before_reshapes(quantiser.x)].append(quantiser)
     fitting = [
-        (norm, [each for each in readers[norm.normed] if _fits(norm, each)])
+        (norm, [reader for reader in readers[norm.normed] if _fits(norm, reader)])
         for norm in map(_with_add, norms)
     ]
     # Last first: rewriting a norm replaces a sum that the next norm reads.

@@ -44,7 +44,7 @@ _cast = torch.ops.prims.convert_element_type.default
 def available() -> frozenset[Pattern]:
     """The patterns whose op this build of vLLM has."""
     names = {pattern: name.split("::") for pattern, name in _OPS.items()}
-    found = {each for each, (space, op) in names.items() if hasattr(getattr(torch.ops, space), op)}
+    found = {kind for kind, (space, op) in names.items() if hasattr(getattr(torch.ops, space), op)}
     # On ROCm, some MXFP8 GEMMs quantise inside an op that takes nothing ready made.
     return frozenset(found - {Pattern.MXFP8} if current_platform.is_rocm() else found)
 
@@ -74,7 +74,7 @@ def _name(target: Any) -> str | None:
 def _arguments(node: fx.Node) -> dict[str, Any]:
     """An op's arguments by name, defaults included."""
     target: Any = node.target
-    defaults = {each.name: each.default_value for each in target._schema.arguments}
+    defaults = {argument.name: argument.default_value for argument in target._schema.arguments}
     return defaults | dict(zip(defaults, node.args, strict=False)) | node.kwargs
 
 
@@ -223,7 +223,7 @@ def _before_nan_to_num(node: fx.Node) -> fx.Node:
         ("x", (_cast, "x", torch.float32)), (-math.inf, math.inf)
     ):
         patterns.append((aten.eq.Scalar, operand, end))
-    known = all(any(match(test, each, {"x": inner}) for each in patterns) for test in tests)
+    known = all(any(match(test, pattern, {"x": inner}) for pattern in patterns) for test in tests)
     return inner if known else node
 
 
@@ -232,4 +232,4 @@ def _transposed(scale: fx.Node) -> fx.Node | None:
     copy = aten.clone.default, (aten.permute.default, (aten.squeeze.dim, "s", -1), [1, 0])
     permutes = scale.graph.find_nodes(op="call_function", target=aten.permute.default)
     pattern = aten.permute.default, copy, [1, 0]
-    return next((each for each in permutes if match(each, pattern, {"s": scale})), None)
+    return next((permute for permute in permutes if match(permute, pattern, {"s": scale})), None)

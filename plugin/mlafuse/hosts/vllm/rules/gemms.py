@@ -54,8 +54,8 @@ def choose(site: Site, scheme: Scheme, shape: tuple[int, int], backend: str) -> 
     kernels = _block(site, scheme, shape) if scheme.block else _unblocked(site, scheme)
     if site.swaps_scheme and not site.gpu.fp8_gemm and not site.gpu.is_rocm:
         kernels = [_HUMMING, _MARLIN]
-    kernels = [each for each in kernels if each.backend == backend] or kernels
-    return next((each for each in kernels if each.fits), None)
+    kernels = [gemm for gemm in kernels if gemm.backend == backend] or kernels
+    return next((gemm for gemm in kernels if gemm.fits), None)
 
 
 def microscaled_form(

@@ -70,7 +70,7 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
         "decode context parallelism gathers the query as it prepares it": context_parallel,
         "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
     }
-    return [only(Fusion.DECODE_QUERY, each) for each in reasons if reasons[each]]
+    return [only(Fusion.DECODE_QUERY, reason) for reason in reasons if reasons[reason]]
 
 
 # GEMM classes come in pairs: the name in vLLM 0.36, then that in 0.35.

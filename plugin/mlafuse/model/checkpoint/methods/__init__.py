@@ -36,7 +36,7 @@ def read_method(files: Files, readers: Readers) -> Method | None:
         root["text_config"]["quantization_config"],
         root["compression_config"],
     )
-    config = next((each for each in places if each and each.members()), None)
+    config = next((place for place in places if place and place.members()), None)
     if config is None:
         return None
     by_algorithm = config is files.modelopt or modelopt.settings(config)["quant_algo"]

@@ -26,8 +26,10 @@ class CompressedTensors(Method):
             if not (len(targets) == 1 and targets[0].endswith("Attention")):
                 self._schemes |= dict.fromkeys(targets, _scheme(group))
         self._targets = Patterns(groups, self._schemes, Style.REGEX)
-        self._classes = {target.lower(): each for target, each in self._schemes.items()}
-        self.has_blocks = any(each.block for each in self._schemes.values())
+        self._classes = {
+            target.lower(): target_scheme for target, target_scheme in self._schemes.items()
+        }
+        self.has_blocks = any(scheme.block for scheme in self._schemes.values())
         if _kind(config["kv_cache_scheme"]) == ("float", 8):
             self.kv_cache = "fp8"
         self._transforms = transforms = config["transform_config"]["config_groups"]

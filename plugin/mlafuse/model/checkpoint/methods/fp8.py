@@ -24,7 +24,7 @@ class Fp8(Method):
         model = files.config["text_config"] or files.config
         stored = config["store_dtype"] or config["expert_dtype"] or model["expert_dtype"]
         formats = (name, stored.word(""), config["moe_quant_algo"].word(""))
-        self._narrow_experts = any("4" in each for each in formats)
+        self._narrow_experts = any("4" in name for name in formats)
 
     def _scheme(self, module: Module) -> Scheme:
         return UNKNOWN if module.is_experts and self._narrow_experts else self._default

@@ -65,5 +65,5 @@ class AutoRound(Method):
         keys = (self._patterns.first(paths + module.spellings(part)) for part in module.parts)
         narrow = (self._bits[key] < 16 if key else inside for key in keys)
         return agreed(
-            self._extra, module, [self._default if it else schemes.PLAIN for it in narrow]
+            self._extra, module, [self._default if width else schemes.PLAIN for width in narrow]
         )
