@@ -46,10 +46,6 @@ struct DownBlock {
   static constexpr int kWarpRows = kDownRows / kWarps;  // that a warp loads
   static_assert(Format::kScaleRows % kDownRows == 0);
 
-  struct Step {
-    int visit = 0, slice = 0;
-  };
-
   const Down& arguments;
   const Block& p = arguments.block;
   const Memory memory{arguments, kSliceGroups};
@@ -59,19 +55,19 @@ struct DownBlock {
   float* const sums = reinterpret_cast<float*>(shared_memory() + memory.sums);
   float* const scales = reinterpret_cast<float*>(shared_memory() + memory.scales);
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize, quad = lane / 4;
+  const int tile = warp / 2, team = warp % 2;
   const int first_row = blockIdx.x * kDownRows, slices = p.width / kSliceWidth;
 
   // The router has finished before this kernel starts, so only the activations need the wait.
   MLAFUSE_DEVICE void run() {
-    ring.init(warp);
+    ring.init(warp, kWarps / 2);
     for (int i = threadIdx.x; i < 2 * p.tokens * Memory::kSumsPitch; i += kThreads) sums[i] = 0;
     __syncthreads();
     const int visits = routing.route(warp), steps = visits * slices;
-    const int first_lap = min(steps, ring.buffers);
+    const int early = 2 * lane + team;  // the step of the first lap that this lane loads
+    const bool loads = early < min(steps, ring.buffers);
     const float first_scale = read_scale(threadIdx.x, steps);
-    Step filled;
-#pragma unroll 1
-    for (int i = 0; i < first_lap; ++i, advance(filled)) fill_weights(i, filled);
+    if (loads) fill_weights(early, early);
     if (threadIdx.x < steps * kSliceGroups) scales[threadIdx.x] = first_scale;
 #pragma unroll 1
     for (int i = threadIdx.x + kThreads; i < steps * kSliceGroups; i += kThreads) {
@@ -80,18 +76,18 @@ struct DownBlock {
     __syncthreads();
 
     pdl_wait();
-    filled = {};
+    if (loads) fill_activations(early, early);
+    ring.index = team;
 #pragma unroll 1
-    for (int i = 0; i < first_lap; ++i, advance(filled)) fill_activations(i, filled);
-    Step step;
-#pragma unroll 1
-    for (int i = 0; i < steps; ++i, advance(step), ring.advance()) {
-      multiply(routing.visits[step.visit], scales + i * kSliceGroups);
-      if (i + ring.buffers >= steps) continue;
+    for (int pair = 0; pair < steps; pair += 2, ring.advance(), ring.advance()) {
+      const int step = pair + team, later = step + ring.buffers;
+      sync_warp();  // In the last visit another lane may have had this lane's token.
+      if (step < steps) multiply(routing.visits[visit_of(step)], scales + step * kSliceGroups);
+      if (pair + ring.buffers >= steps) continue;
       Ring::release();
-      fill_weights(ring.index, filled);
-      fill_activations(ring.index, filled);
-      advance(filled);
+      if (later >= steps || !elect_one()) continue;
+      fill_weights(ring.index, later);
+      fill_activations(ring.index, later);
     }
     pdl_launch_dependents();
     __syncthreads();
@@ -99,9 +95,7 @@ struct DownBlock {
   }
 
  private:
-  MLAFUSE_DEVICE void advance(Step& step) const {
-    if (++step.slice == slices) step = {step.visit + 1, 0};
-  }
+  MLAFUSE_DEVICE int visit_of(uint32_t step) const { return slices == 1 ? step : step / slices; }
 
   MLAFUSE_DEVICE const Matrices& matrices_of(int visit) const {
     return visit < p.shared_visits() ? p.shared.down : p.routed.down;
@@ -113,52 +107,60 @@ struct DownBlock {
     return Format::scale(matrices_of(visit), routing.visits[visit].expert, first_row, index % groups);
   }
 
-  // Even warps fill the buffer's first half. The mbarrier also expects this warp's column.
-  MLAFUSE_DEVICE void fill_weights(int buffer, Step step) const {
-    if (!elect_one()) return;
-    const Visit visit = routing.visits[step.visit];
-    const View& weights = matrices_of(step.visit).weights;
-    const int bytes = memory.row_bytes;
-    const uint8_t* from = weights.at<uint8_t>(visit.expert, first_row + warp * kWarpRows);
-    uint8_t* to = ring.buffer(buffer) + warp % 2 * memory.half_bytes + warp / 2 * kWarpRows * bytes;
+  // A warp loads its own tile, half into each half of the buffer, and two columns.
+  MLAFUSE_DEVICE void fill_weights(int buffer, int step) const {
+    const int index = visit_of(step), bytes = memory.row_bytes;
+    const Visit visit = routing.visits[index];
+    const View& weights = matrices_of(index).weights;
+    const uint8_t* from = weights.at<uint8_t>(visit.expert, first_row + 2 * tile * kWarpRows);
+    uint8_t* to = ring.buffer(buffer) + tile * kWarpRows * bytes;
     Mbarrier& full = ring.full[buffer];
-    full.arrive_expect_tx(kWarpRows * bytes + (warp < visit.count ? 2 * kSliceWidth : 0));
-    if (weights.inner == bytes) return full.tma_stream(to, from, kWarpRows * bytes);
+    const int columns = (tile < visit.count) + (tile + kWarps / 2 < visit.count);
+    full.arrive_expect_tx(2 * kWarpRows * bytes + columns * 2 * kSliceWidth);
+    if (weights.inner == bytes) {
+      full.tma_stream(to, from, kWarpRows * bytes);
+      full.tma_stream(to + memory.half_bytes, from + kWarpRows * bytes, kWarpRows * bytes);
+      return;
+    }
+    from += (step - index * slices) * bytes;
 #pragma unroll 1
-    for (int row = 0; row < kWarpRows; ++row) {
-      full.tma_stream(to + row * bytes, from + row * weights.inner + step.slice * bytes, bytes);
+    for (int row = 0; row < 2 * kWarpRows; ++row) {
+      full.tma_stream(to + row / kWarpRows * memory.half_bytes + row % kWarpRows * bytes,
+                      from + row * weights.inner, bytes);
     }
   }
 
-  MLAFUSE_DEVICE void fill_activations(int buffer, Step step) const {
-    if (warp >= routing.visits[step.visit].count || !elect_one()) return;
-    uint8_t* to = ring.buffer(buffer) + memory.activations + warp * memory.column_bytes;
-    const uint16_t* from = p.activations_of(step.visit, warp) + step.slice * kSliceWidth;
-    ring.full[buffer].tma_load(to, from, 2 * kSliceWidth);
+  MLAFUSE_DEVICE void fill_activations(int buffer, int step) const {
+    const int visit = visit_of(step), first = (step - visit * slices) * kSliceWidth;
+#pragma unroll 1
+    for (int column = tile; column < routing.visits[visit].count; column += kWarps / 2) {
+      uint8_t* to = ring.buffer(buffer) + memory.activations + column * memory.column_bytes;
+      ring.full[buffer].tma_load(to, p.activations_of(visit, column) + first, 2 * kSliceWidth);
+    }
   }
 
   // Neighbouring quads read from different halves of the buffer, and so from different banks.
   MLAFUSE_DEVICE void multiply(const Visit visit, const float* step_scales) const {
-    const int tile = warp / 2, half = warp % 2, lower = kWarpRows / 2;
+    const int lower = kWarpRows / 2;
     const uint8_t* buffer = ring.acquire();
-    const uint8_t* upper = buffer + quad % 2 * memory.half_bytes + half * Format::kGroupBytes / 2 +
+    const uint8_t* upper = buffer + quad % 2 * memory.half_bytes +
                            (tile * kWarpRows + quad / 2) * memory.row_bytes;
     const uint8_t* column =
         buffer + memory.activations + min(quad, visit.count - 1) * memory.column_bytes;
-    const uint16_t* x = reinterpret_cast<const uint16_t*>(column) + half * Format::kGroup / 2;
+    const uint16_t* x = reinterpret_cast<const uint16_t*>(column);
     float products[kSliceGroups][4]{};
 #pragma unroll
-    for (int group = 0; group < kSliceGroups; ++group) {
-      const uint8_t* row = upper + group * Format::kGroupBytes;
-      Format::multiply(products[group], row, row + lower * memory.row_bytes,
-                       Format::read(x + group * Format::kGroup));
+    for (int half = 0; half < 2 * kSliceGroups; ++half) {
+      const uint8_t* row = upper + half * Format::kGroupBytes / 2;
+      Format::multiply(products[half / 2], row, row + lower * memory.row_bytes,
+                       Format::read(x + half * Format::kGroup / 2));
     }
     const int row = (2 * tile + quad % 2) * kWarpRows + quad / 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own_column = lane % 4 * 2 + i;
       if (own_column >= visit.count) break;
-      float* sum = sums + (2 * visit.token(own_column) + half) * Memory::kSumsPitch + row;
+      float* sum = sums + (2 * visit.token(own_column) + team) * Memory::kSumsPitch + row;
       float2 both{sum[0], sum[lower]};
 #pragma unroll
       for (int group = 0; group < kSliceGroups; ++group) {
@@ -167,7 +169,6 @@ struct DownBlock {
       }
       sum[0] = both.x, sum[lower] = both.y;
     }
-    sync_warp();  // In the next visit another lane may have this token.
   }
 
   MLAFUSE_DEVICE void write_results() const {

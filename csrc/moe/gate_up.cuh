@@ -41,13 +41,13 @@ struct GateUpBlock {
   static constexpr int kSteps = kHidden / (kWarps * Format::kGroup);
   static_assert(kSteps * kWarps * Format::kGroup == kHidden && 2 * kSteps <= kWarpSize);
 
-  // The block's share of the shared expert's tiles, or of the routed ones'.
+  // The block's tiles: `shared` of the shared expert's, and then routed ones from `first` on.
   struct Share {
-    bool routed;
-    int first, stride, count;
+    int shared, first, count;
   };
 
   struct Tile {
+    int64_t up_offset;
     int visit, row;
     const uint8_t* weights;  // the gate's row that this warp loads
     float scale;             // Lane 2i has the gate's for step i, and lane 2i + 1 the up's.
@@ -62,54 +62,49 @@ struct GateUpBlock {
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize, quad = lane / 4;
   const int tiles_a_visit = p.width / kGateRows;
 
-  // The shared expert needs no routing, so it runs while the router does.
   MLAFUSE_DEVICE void run() {
     ring.init(warp);
     __syncthreads();
-    if (!p.router.experts) pdl_wait();
-    const int block = blockIdx.x, blocks = gridDim.x;
     const int shared_tiles = p.shared_visits() * tiles_a_visit;
-    Share share{false, block, blocks, (shared_tiles + blocks - 1 - block) / blocks};
-    if (p.router.experts && shared_tiles && (arguments.knobs & 1)) prefetch_shared_down();
-#pragma unroll 1
-    while (true) {
-      if (share.count) stream(share);
-      if (share.routed || !p.router.experts) return;
-      pdl_wait();
-      const int tiles = routing.route(warp) * tiles_a_visit - shared_tiles;
-      // The first blocks had the shared tiles, so the last ones take the remainder.
-      const int each = tiles / blocks, plain_blocks = blocks - tiles % blocks;
-      share = {true, shared_tiles + block * each + max(block - plain_blocks, 0), 1,
-               each + (block >= plain_blocks)};
-    }
+    const int shared = dealt(shared_tiles, blockIdx.x + 1) - dealt(shared_tiles, blockIdx.x);
+    if (p.router.experts && shared_tiles) prefetch_shared_expert();
+    pdl_wait();
+    const int tiles = routing.route(warp) * tiles_a_visit, before = dealt(tiles, blockIdx.x);
+    const Share share{shared, shared_tiles + before - dealt(shared_tiles, blockIdx.x),
+                      dealt(tiles, blockIdx.x + 1) - before};
+    if (share.count) stream(share);
   }
 
  private:
+  // How many of `tiles` go to the first `blocks` blocks, when they are dealt in turn.
+  static MLAFUSE_DEVICE int dealt(uint32_t tiles, uint32_t blocks) {
+    return tiles / gridDim.x * blocks + min(blocks, tiles % gridDim.x);
+  }
+
   // Memory would idle until the routing is known.
-  MLAFUSE_DEVICE void prefetch_shared_down() const {
-    const View& down = p.shared.down.weights;
-    const int row_bytes = p.width / Format::kGroup * Format::kGroupBytes;
-    constexpr int kRows = 16;
-    const int row = (warp * gridDim.x + blockIdx.x) * kRows;
-    if (row < kHidden && down.inner == row_bytes && elect_one()) {
-      tma_prefetch(down.at<uint8_t>(0, row), kRows * row_bytes);
-    }
+  MLAFUSE_DEVICE void prefetch_shared_expert() const {
+    const auto prefetch = [](const View& weights, int rows, int columns, int run) {
+      const int row_bytes = columns / Format::kGroup * Format::kGroupBytes;
+      const int row = (threadIdx.x * gridDim.x + blockIdx.x) * run;
+      if (row < rows && weights.inner == row_bytes) {
+        tma_prefetch(weights.at<uint8_t>(0, row), run * row_bytes);
+      }
+    };
+    prefetch(p.shared.gate_up.weights, 2 * p.width, kHidden, 1);
+    if (arguments.knobs & 1) prefetch(p.shared.down.weights, kHidden, p.width, 32);
   }
 
   MLAFUSE_DEVICE Tile tile_of(const Share& share, int i) const {
     // Blocks that run side by side share a tile of the shared expert, which L2 then serves.
-    const uint32_t index = share.first + i * share.stride;
-    const uint32_t divisor = share.routed ? tiles_a_visit : p.shared_visits();
+    const bool routed = i >= share.shared;
+    const uint32_t index = routed ? share.first + i - share.shared : blockIdx.x + i * gridDim.x;
+    const uint32_t divisor = routed ? tiles_a_visit : p.shared_visits();
     const int high = index / divisor, low = index % divisor;
-    const int visit = share.routed ? high : low, row = (share.routed ? low : high) * kGateRows;
+    const int visit = routed ? high : low, row = (routed ? low : high) * kGateRows;
     const int expert = routing.visits[visit].expert, step = min(lane / 2, kSteps - 1);
-    const Matrices& matrices = matrices_of(share);
-    return {visit, row, matrices.weights.at<uint8_t>(expert, row + warp),
+    const Matrices& matrices = routed ? p.routed.gate_up : p.shared.gate_up;
+    return {p.width * matrices.weights.inner, visit, row, matrices.weights.at<uint8_t>(expert, row + warp),
             Format::scale(matrices, expert, row + lane % 2 * p.width, step * kWarps + warp)};
-  }
-
-  MLAFUSE_DEVICE const Matrices& matrices_of(const Share& share) const {
-    return share.routed ? p.routed.gate_up : p.shared.gate_up;
   }
 
   MLAFUSE_DEVICE void fill(int buffer, const uint8_t* gate, int64_t up_offset) const {
@@ -122,18 +117,15 @@ struct GateUpBlock {
   }
 
   MLAFUSE_DEVICE void stream(const Share& share) {
-    const int64_t up_offset = p.width * matrices_of(share).weights.inner;
-    const bool is_last = share.routed || !p.router.experts;
     Tile next = tile_of(share, 0);
 #pragma unroll 1
     for (int step = 0; step < ring.buffers; ++step) {
-      fill(ring.ahead(step), next.weights + step * Memory::kStepBytes, up_offset);
+      fill(ring.ahead(step), next.weights + step * Memory::kStepBytes, next.up_offset);
     }
     int done = 0;
 #pragma unroll 1
     while (done < share.count) {
-      const int visit_index = next.visit;
-      const Visit visit = routing.visits[visit_index];
+      const Visit visit = routing.visits[next.visit];
       Operand x[kSteps][2];
       read_tokens(visit, x);
 #pragma unroll 1
@@ -144,7 +136,7 @@ struct GateUpBlock {
         float sums[4]{};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          if (is_last && (tiles_left + 1) * kSteps - step <= arguments.lead_steps) {
+          if ((tiles_left + 1) * kSteps - step <= arguments.lead_steps) {
             pdl_launch_dependents();
           }
           multiply(sums, x[step], tile.scale, step);
@@ -153,12 +145,14 @@ struct GateUpBlock {
           const int later = step + ring.buffers;
           if (later < kSteps || tiles_left) {
             const uint8_t* row = later < kSteps ? tile.weights : next.weights - kSteps * Memory::kStepBytes;
-            fill(ring.index, row + later * Memory::kStepBytes, up_offset);
+            fill(ring.index, row + later * Memory::kStepBytes,
+                 later < kSteps ? tile.up_offset : next.up_offset);
           }
           ring.advance();
         }
-        activate(visit, tile, share.routed);
-      } while (done < share.count && next.visit == visit_index);
+        activate(visit, tile);
+      } while (done < share.count && routing.visits[next.visit].tokens == visit.tokens &&
+               routing.visits[next.visit].count == visit.count);
     }
   }
 
@@ -204,12 +198,14 @@ struct GateUpBlock {
   }
 
   // A warp takes a column, and each of its quads a row.
-  MLAFUSE_DEVICE void activate(const Visit& visit, const Tile& tile, bool routed) const {
+  MLAFUSE_DEVICE void activate(const Visit& visit, const Tile& tile) const {
     static_assert(kWarps == kTileTokens && kWarps == 2 * 4);
     if (warp >= visit.count) return;
     const float2* terms = partial_sums(warp) + lane % 4 * kGateRows + quad;
     const float2 first = terms[0], second = terms[4 * kGateRows];
-    const float gain = routed ? routing.gain(visit.token(warp), visit.expert) : 1.0f;
+    const float gain = tile.visit < p.shared_visits()
+                           ? 1.0f
+                           : routing.gain(visit.token(warp), routing.visits[tile.visit].expert);
     const float gate = reduce_lanes<4>(first.x + second.x, Sum{}) * Format::kScaleFactor;
     const float up = reduce_lanes<4>(first.y + second.y, Sum{}) * Format::kScaleFactor;
     const float value = gate * sigmoid(gate) * up * gain * Format::kActivationFactor;

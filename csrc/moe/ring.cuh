@@ -13,10 +13,10 @@ struct Ring {
   int index = 0, parity = 0;
 
   // A block barrier must follow.
-  MLAFUSE_DEVICE void init(int warp) const {
+  MLAFUSE_DEVICE void init(int warp, int filling_warps = kWarps) const {
     if (!elect_one()) return;
 #pragma unroll 1
-    for (int i = warp; i < buffers; i += kWarps) full[i].init(kWarps);
+    for (int i = warp; i < buffers; i += kWarps) full[i].init(filling_warps);
   }
 
   MLAFUSE_DEVICE uint8_t* buffer(int i) const { return memory + i * buffer_bytes; }
