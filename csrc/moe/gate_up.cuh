@@ -118,16 +118,18 @@ struct GateUpBlock {
 
   MLAFUSE_DEVICE void stream(const Share& share) {
     Tile next = tile_of(share, 0);
-#pragma unroll 1
-    for (int step = 0; step < ring.buffers; ++step) {
-      fill(ring.ahead(step), next.weights + step * Memory::kStepBytes, next.up_offset);
-    }
     int done = 0;
 #pragma unroll 1
     while (done < share.count) {
       const Visit visit = routing.visits[next.visit];
       Operand x[kSteps][2];
       read_tokens(visit, x);
+      // The tokens are asked for first, or they would queue behind the weights.
+#pragma unroll 1
+      for (int step = 0; !done && step < ring.buffers; ++step) {
+        fill(step, next.weights + step * Memory::kStepBytes, next.up_offset);
+      }
+      magnify(x);
 #pragma unroll 1
       do {
         const Tile tile = next;
@@ -164,6 +166,9 @@ struct GateUpBlock {
       const int half_group = 2 * (i / 2 * kWarps + warp) + i % 2;
       x[i / 2][i % 2] = Format::read(token + half_group * (Format::kGroup / 2));
     }
+  }
+
+  static MLAFUSE_DEVICE void magnify(Operand (&x)[kSteps][2]) {
 #pragma unroll
     for (int i = 0; i < 2 * kSteps; ++i) {
       Operand& values = x[i / 2][i % 2];

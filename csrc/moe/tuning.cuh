@@ -13,7 +13,7 @@ constexpr int kSharedBytesPerSm = 228 << 10, kReservedBytesPerBlock = 1024 + 128
 struct Tuning {
   int gate_up_buffers = 4;
   int down_buffers = 16;
-  int lead_steps = 21;
+  int lead_steps = 14;
   int knobs = 1;
 };
 

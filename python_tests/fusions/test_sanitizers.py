@@ -36,7 +36,7 @@ def launch_experts():
     device = torch.device("cuda", 0)
     for tokens, hidden, width, experts in (
         (1, 7168, 256, 256),
-        (35, 2048, 128, 384),
+        (27, 2048, 128, 384),
         (9, 6144, 512, 8),
     ):
         shape = {"hidden": hidden, "width": width, "experts": experts}

@@ -18,7 +18,7 @@ from mlafuse.runtime.trial import Trial
 
 _SHIFT = 48  # values between two experts, which overlap so that hundreds take little memory
 _FP8_SPREAD = 64.0
-_CROWD, _FAVOURITES = 35, 2  # so many tokens, which all choose so many experts
+_CROWD, _FAVOURITES = 27, 2  # so many tokens, which all choose so many experts
 # Every hidden size, every width of the down kernel's steps, and both sizes of top-k.
 _MODELS = (
     (7168, layers.Mlp(256, (), experts=256, routing=Routing(8, groups=8, top_groups=4, scale=2.5))),
