@@ -37,7 +37,7 @@ def _in_the_engine(model, config):
         run=lambda x: run(config, block, x),
         fuse=verdict,
         hidden=config.model_config.get_hidden_size(),
-        tokens=48,
+        tokens=32,
         device=device,
     )
     return found | {"faults": reasons}
