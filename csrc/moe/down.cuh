@@ -1,8 +1,8 @@
 // The third kernel: the down projections, summed over each token's experts.
 //
 // A block owns 64 outputs, and takes every visit in turn, so the sums have a fixed order. A step is
-// a slice of the visit's width: all of it, unless the expert is as wide as a dense MLP. Each warp
-// multiplies 16 rows by one half of every group.
+// a slice of the visit's width: all of it, unless the expert is as wide as a dense MLP. A step's
+// latency would hold memory up, so two teams of four warps take a step each, 16 rows to a warp.
 #pragma once
 
 #include "ring.cuh"
@@ -43,7 +43,7 @@ template <class Format, int kSliceGroups>
 struct DownBlock {
   using Memory = DownMemory<Format>;
   static constexpr int kSliceWidth = kSliceGroups * Format::kGroup;
-  static constexpr int kWarpRows = kDownRows / kWarps;  // that a warp loads
+  static constexpr int kWarpRows = kDownRows / kWarps;  // of a tile, in each half of a buffer
   static_assert(Format::kScaleRows % kDownRows == 0);
 
   const Down& arguments;
@@ -104,7 +104,8 @@ struct DownBlock {
   MLAFUSE_DEVICE float read_scale(uint32_t index, int steps) const {
     if (index >= steps * kSliceGroups) return 0;
     const uint32_t groups = slices * kSliceGroups, visit = index / groups;
-    return Format::scale(matrices_of(visit), routing.visits[visit].expert, first_row, index % groups);
+    const int expert = routing.visits[visit].expert;
+    return Format::scale(matrices_of(visit), expert, first_row, index % groups);
   }
 
   // A warp loads its own tile, half into each half of the buffer, and two columns.

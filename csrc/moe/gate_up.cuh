@@ -14,9 +14,7 @@ constexpr int kGateRows = 8;
 
 struct GateUp {
   Block block;
-  int32_t buffers;     // at most a tile's steps
-  int32_t lead_steps;  // The down kernel starts when every block has so few steps left.
-  int32_t knobs;
+  int32_t buffers;  // at most a tile's steps
 };
 
 template <class Format>
@@ -47,7 +45,7 @@ struct GateUpBlock {
   };
 
   struct Tile {
-    int64_t up_offset;
+    int64_t up_offset;  // from a row of the gate to that of the up projection
     int visit, row;
     const uint8_t* weights;  // the gate's row that this warp loads
     float scale;             // Lane 2i has the gate's for step i, and lane 2i + 1 the up's.
@@ -91,7 +89,7 @@ struct GateUpBlock {
       }
     };
     prefetch(p.shared.gate_up.weights, 2 * p.width, kHidden, 1);
-    if (arguments.knobs & 1) prefetch(p.shared.down.weights, kHidden, p.width, 32);
+    prefetch(p.shared.down.weights, kHidden, p.width, 32);
   }
 
   MLAFUSE_DEVICE Tile tile_of(const Share& share, int i) const {
@@ -138,17 +136,17 @@ struct GateUpBlock {
         float sums[4]{};
 #pragma unroll
         for (int step = 0; step < kSteps; ++step) {
-          if ((tiles_left + 1) * kSteps - step <= arguments.lead_steps) {
-            pdl_launch_dependents();
-          }
+          if ((tiles_left + 1) * kSteps - step <= kLeadSteps) pdl_launch_dependents();
           multiply(sums, x[step], tile.scale, step);
           if (step == kSteps - 1) publish(sums, visit.count);
           Ring::release();
           const int later = step + ring.buffers;
           if (later < kSteps || tiles_left) {
-            const uint8_t* row = later < kSteps ? tile.weights : next.weights - kSteps * Memory::kStepBytes;
+            const bool same_tile = later < kSteps;
+            const uint8_t* row =
+                same_tile ? tile.weights : next.weights - kSteps * Memory::kStepBytes;
             fill(ring.index, row + later * Memory::kStepBytes,
-                 later < kSteps ? tile.up_offset : next.up_offset);
+                 same_tile ? tile.up_offset : next.up_offset);
           }
           ring.advance();
         }

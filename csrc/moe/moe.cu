@@ -29,38 +29,42 @@ inline const char* launch_router(const Block& p, const Stream& stream) {
   const int warps = p.hidden / kRouterSplits / kRouterWarpColumns;
   const int tiles = p.router.experts / kRouterRows * ceil_div(p.tokens, kTileTokens);
   const int bytes = warps * kRouterSums * sizeof(float);
-  return launch_max_shared(router_kernel, {tiles * kRouterSplits, warps * kWarpSize, bytes}, stream, p);
+  const LaunchShape shape{tiles * kRouterSplits, warps * kWarpSize, bytes};
+  return launch_max_shared(router_kernel, shape, stream, p);
 }
 
 // The ring takes the shared memory that the gate-up kernel leaves, so that it can fill early. With
 // fewer SMs than blocks it must leave room for a second block too.
 template <class Format>
-const char* launch_down(const Block& p, const Stream& stream, int gate_up_bytes, Tuning tuning) {
+const char* launch_down(const Block& p, const Stream& stream, int gate_up_bytes) {
   void (*const kernels[kMaxSliceGroups])(Down) = {down_kernel<Format, 1>, down_kernel<Format, 2>,
                                                   down_kernel<Format, 3>, down_kernel<Format, 4>};
   int slice_groups = kMaxSliceGroups;
   while (p.width / Format::kGroup % slice_groups) --slice_groups;
   const int blocks = p.hidden / kDownRows;
   int room = kSharedBytesPerSm - gate_up_bytes - 2 * kReservedBytesPerBlock;
-  if (blocks > p.multiprocessors) room = std::min(room, kSharedBytesPerSm / 2 - kReservedBytesPerBlock);
-  Down down{p, tuning.down_buffers};
+  if (blocks > p.multiprocessors) {
+    room = std::min(room, kSharedBytesPerSm / 2 - kReservedBytesPerBlock);
+  }
+  Down down{p, kMaxDownBuffers};
   const auto bytes = [&] { return DownMemory<Format>(down, slice_groups).layout.bytes; };
   while (down.buffers > 2 && bytes() > room) --down.buffers;
   return launch_max_shared(kernels[slice_groups - 1], {blocks, kThreads, bytes()}, stream, down);
 }
 
 template <class Format>
-const char* launch_block(const Block& p, const Stream& stream, Tuning tuning = {}) {
+const char* launch_block(const Block& p, const Stream& stream) {
   const GateUpKernel kernel = find_gate_up_kernel<Format>(p.hidden);
   if (!kernel || p.tokens > kMaxMoeTokens) return "there is no kernel for this shape";
   if (p.router.experts) {
     if (const char* error = launch_router(p, stream)) return error;
   }
   const int steps = p.hidden / (kWarps * Format::kGroup);
-  const GateUp gate_up{p, std::min(steps, tuning.gate_up_buffers), tuning.lead_steps, tuning.knobs};
+  const GateUp gate_up{p, std::min(steps, kGateUpBuffers)};
   const int bytes = GateUpMemory<Format>(gate_up).layout.bytes;
-  const char* error = launch_max_shared(kernel, {p.multiprocessors, kThreads, bytes}, stream, gate_up);
-  return error ? error : launch_down<Format>(p, stream, bytes, tuning);
+  const LaunchShape shape{p.multiprocessors, kThreads, bytes};
+  const char* error = launch_max_shared(kernel, shape, stream, gate_up);
+  return error ? error : launch_down<Format>(p, stream, bytes);
 }
 
 }  // namespace moe

@@ -31,10 +31,6 @@ struct Ring {
   // completes the reads, and a proxy fence would also wait for the stores to global memory.
   static MLAFUSE_DEVICE void release() { __syncthreads(); }
 
-  MLAFUSE_DEVICE int ahead(int steps) const {
-    return index + steps - (index + steps < buffers ? 0 : buffers);
-  }
-
   MLAFUSE_DEVICE void advance() {
     if (++index == buffers) index = 0, parity ^= 1;
   }

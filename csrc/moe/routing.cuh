@@ -26,7 +26,8 @@ struct Routing {
   const Block& p;
   Visit* const visits;
   OfToken* const tokens = reinterpret_cast<OfToken*>(visits + p.max_visits());
-  uint32_t* const leaders = reinterpret_cast<uint32_t*>(tokens + p.tokens);  // for each warp's pairs
+  // How many visits each warp has found.
+  uint32_t* const leaders = reinterpret_cast<uint32_t*>(tokens + p.tokens);
 
   static __host__ __device__ int bytes(const Block& p) {
     return p.max_visits() * sizeof(Visit) + p.tokens * sizeof(OfToken) + 4 * kLeaderWords;

@@ -68,7 +68,8 @@ MLAFUSE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
 
 // Eight bfloat16 values times a factor that bfloat16 holds.
 MLAFUSE_DEVICE uint4 times_bf16(uint4 values, float factor) {
-  const auto times = [both = __float_as_uint(factor) >> 16 | __float_as_uint(factor)](uint32_t pair) {
+  const uint32_t both = __float_as_uint(factor) >> 16 | __float_as_uint(factor);
+  const auto times = [both](uint32_t pair) {
     asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(both));
     return pair;
   };
@@ -143,9 +144,6 @@ struct Mbarrier {
 
   // The same, for memory that is read only once: L2 evicts it first.
   MLAFUSE_DEVICE void tma_stream(void* to, const void* from, uint32_t bytes) {
-#ifdef NO_EVICT
-    return tma_load(to, from, bytes);
-#endif
     uint64_t policy;
     asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
     asm volatile(

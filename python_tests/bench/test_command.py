@@ -124,7 +124,7 @@ def test_each_batch_of_the_moe_block_chooses_its_own_experts():
     assert "moe_block" in ops_of(work) and first.isfinite().all()
     assert relative_error(first, second) > 1
     with pytest.raises(NotImplementedError):
-        Ours(work).moe_block(Inputs(work, 65))
+        Ours(work).moe_block(Inputs(work, 33))
 
 
 @pytest.mark.gpu

@@ -1,6 +1,7 @@
 """`moe_block` and `mlp` against their reference."""
 
 import functools
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -9,8 +10,9 @@ import moe_blocks
 from devices import native
 from mlafuse import ops
 from mlafuse.errors import InputError
-from mlafuse.fusions.moe import trial
+from mlafuse.fusions.moe import batches, trial
 from mlafuse.ops import Mlp, Routing
+from mlafuse.runtime import library
 from mlafuse.runtime.readback import relative_error
 from mlafuse.runtime.scratch import Scratch
 
@@ -52,7 +54,7 @@ def check(given, by_reference):
         (2, {"width": 384}),
         (2, {"width": 1024}),
         (13, {}),
-        (29, {"experts": 8}),
+        (37, {"experts": 8}),
     ],
 )
 def test_it_matches_the_reference(device, by_reference, tokens, shape):
@@ -67,7 +69,7 @@ def test_it_matches_the_reference(device, by_reference, tokens, shape):
 def test_each_model_at_each_tensor_parallel_size(
     device, by_reference, hidden, experts, routing, width
 ):
-    for tokens in 1, 4, 8, 9, 31, 32:
+    for tokens in 1, 4, 8, 9, 32, 33, 64:
         shape = {"hidden": hidden, "width": width, "experts": experts, "routing": routing}
         check(inputs(device, tokens, **shape), by_reference)
 
@@ -83,7 +85,7 @@ def test_a_dense_mlp(device, by_reference, tokens, width):
 
 @native
 def test_all_tokens_on_one_expert(device, by_reference):
-    given = inputs(device, 32, routing=Routing(top_k=1))
+    given = inputs(device, 64, routing=Routing(top_k=1))
     given["bias"][11] = 5
     assert check(given, by_reference)[1].unique().tolist() == [11]
 
@@ -195,7 +197,7 @@ def test_two_ranks_sum_to_what_transformers_gives_for_the_whole(device):
 
 
 @on_gpu
-@pytest.mark.parametrize("tokens", [1, 6, 30])
+@pytest.mark.parametrize("tokens", [1, 6, 40])
 def test_every_replay_of_a_graph_gives_the_same_bits(device, tokens):
     given = inputs(device, tokens, hidden=7168, width=256, experts=256, routing=R1)
 
@@ -217,7 +219,7 @@ def test_every_replay_of_a_graph_gives_the_same_bits(device, tokens):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda it: {"x": it["x"].repeat(17, 1)}, "at most 32 tokens"),
+        (lambda it: {"x": it["x"].repeat(33, 1)}, "at most 64 tokens"),
         (lambda it: {"x": it["x"].half(), "router": it["router"].half()}, "need bfloat16"),
         (lambda it: {"bias": it["bias"].bfloat16()}, "bias: expected dtype torch.float32"),
         (lambda it: {"router": it["router"][:8]}, r"experts.gate_up: expected shape \[8,"),
@@ -239,6 +241,13 @@ def test_bad_input_is_refused(device, change, message):
     given = inputs(device, 2)
     with pytest.raises(InputError, match=message):
         ops.moe_block(**given | change(given))
+
+
+@pytest.mark.parametrize(("sms", "expected"), [(132, [32, 8]), (114, [32, 8]), (78, [4, 4])])
+def test_a_gpu_with_few_sms_leaves_more_batches_to_the_host(sms, expected):
+    device, uncached = torch.device("cuda", 0), batches.most_tokens.__wrapped__
+    with patch.object(library, "multiprocessors", return_value=sms):
+        assert [uncached(device, dense=dense) for dense in (False, True)] == expected
 
 
 @native

@@ -56,6 +56,10 @@ _ARGUMENTS = {
 }
 
 
+# Unbound, SGLang wants a NUMA node for each rank.
+ON_THE_CPU = ISOLATION | {"TRITON_INTERPRET": "1", "SGLANG_CPU_OMP_THREADS_BIND": "0|0"}
+
+
 class SglangEngine(Engine):
     """An sglang.Engine. `in_scheduler`, which must be importable, runs before the model loads."""
 
@@ -90,9 +94,7 @@ class SglangCpuEngine(SglangEngine):
     """Without CUDA, an engine can be forked from a process that has imported SGLang."""
 
     def _context(self) -> Any:
-        variables = _ENVIRONMENT | ISOLATION | {"TRITON_INTERPRET": "1"}
-        variables["SGLANG_CPU_OMP_THREADS_BIND"] = "0|0"  # or it wants a NUMA node for each rank
-        with patch.dict(os.environ, variables):
+        with patch.dict(os.environ, _ENVIRONMENT | ON_THE_CPU):
             return preloading("sglang_cpu_preload")
 
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 ARCHITECTURE = "sm90"
-MAX_TOKENS = 32
+MAX_TOKENS = 64
 TILE_TOKENS = 8  # that share one pass over an expert's weights
 ROUTER_SPLITS = 4  # A logit is the sum of this many parts.
 BLOCK = 128  # rows, and columns, of block-FP8 weights that share a scale

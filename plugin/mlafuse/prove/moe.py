@@ -7,15 +7,15 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mlafuse.formats.moe import MAX_TOKENS, Routing
+from mlafuse.formats.moe import Routing
 from mlafuse.fusions import AFTER_ATTENTION
-from mlafuse.fusions.moe import reference
+from mlafuse.fusions.moe import batches, reference
 from mlafuse.plan import Plan
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Results, activations
 
-# The first layer of a kind gets a single token, two tiles, and a batch that stays with the host.
-_FIRST_BATCHES, _LATER_BATCHES = (1, 16, MAX_TOKENS + 3), (16,)
+# The first layer of a kind also gets a single token, and a batch that stays with the host.
+_TOKENS, _LARGE_BATCH = 16, 67
 _CANDIDATES = 16  # for each token of a case
 
 
@@ -39,9 +39,9 @@ def cases(
         fusions = frozenset(filter(planned.has, AFTER_ATTENTION))
         if not (mlp and fusions):
             continue
-        batches = _LATER_BATCHES if (mlp, layer.draft) in kinds else _FIRST_BATCHES
+        sizes = (_TOKENS,) if (mlp, layer.draft) in kinds else (1, _TOKENS, _LARGE_BATCH)
         kinds.add((mlp, layer.draft))
-        for tokens in dict.fromkeys(min(size, most_tokens) for size in batches):
+        for tokens in dict.fromkeys(min(size, most_tokens) for size in sizes):
             rows = functools.partial(activations, width=layer.hidden_size, like=like, seed=0)
             run = functools.partial(_run, host, decoder.mlp, mlp.routing, rows, tokens)
             block = "experts" if mlp.experts else "MLP"
@@ -54,12 +54,17 @@ def _run(
     host: Host, block: Any, routing: Routing | None, rows: Callable[[int], Tensor], tokens: int
 ) -> Results:
     if routing is None:
-        return {"output": host.run(block, rows(tokens))[0]}
-    # Where scores tie within rounding either expert is right, so the clearest choices are taken.
-    candidates = rows(_CANDIDATES * tokens)
-    margins = reference.margins(candidates, *host.router(block), routing)
-    output, ids = host.run(block, candidates[torch.topk(margins, tokens).indices])
-    results = {"output": output}
-    if ids is not None:
-        results = {"choice of experts": ids[:, : routing.top_k].long().sort().values} | results
+        x = rows(tokens)
+    else:
+        # Where scores tie within rounding either expert is right, so the clearest are taken.
+        candidates = rows(_CANDIDATES * tokens)
+        margins = reference.margins(candidates, *host.router(block), routing)
+        x = candidates[torch.topk(margins, tokens).indices]
+    # A gain shows only over many tokens, which may take several fused batches.
+    most = batches.most_tokens(x.device, dense=routing is None) if tokens <= _TOKENS else tokens
+    outputs, chosen = zip(*(host.run(block, batch) for batch in x.split(most)), strict=True)
+    results = {"output": torch.cat(outputs)}
+    if routing and chosen[0] is not None:
+        ids = torch.cat(chosen)[:, : routing.top_k]
+        results = {"choice of experts": ids.long().sort().values} | results
     return results

@@ -61,9 +61,11 @@ def folder(tmp_path_factory):
     return checkpoint(tmp_path_factory.mktemp("model"), SMALL)
 
 
-def start(folder, name, environment, prepare=sglang_on_cpu.install, **arguments):
+def start(
+    folder, name, environment, prepare=sglang_on_cpu.install, kind=SglangCpuEngine, **arguments
+):
     given = folder, folder / name, environment, prepare
-    return contextlib.closing(SglangCpuEngine(*given, **ARGUMENTS | arguments))
+    return contextlib.closing(kind(*given, **ARGUMENTS | arguments))
 
 
 def run_variants(folder, **settings):
@@ -101,7 +103,7 @@ def test_so_do_the_fused_projections(tmp_path):
     runs = run_variants(checkpoint(tmp_path, WIDE))
     assert_nearer_than_a_16_bit_cache(runs["mlafuse"][0], runs)
     fused = fused_layers(runs["mlafuse"][1])
-    assert fused == dict.fromkeys(FUSED | {"projections"}, LAYERS)
+    assert fused == dict.fromkeys(FUSED | {"projections", "dense_mlp"}, LAYERS)
     assert fused == predicted_layers(tmp_path, GPUS["sm90"], ARGUMENTS, backend=Backend.REFERENCE)
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import pytest
 
 import sglang_forcing as forcing
+from mlafuse.fusions import AFTER_ATTENTION
 from mlafuse.hardware import GPUS
 from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
@@ -190,7 +191,7 @@ def ratios(name, ours, stock, other):
 def assert_planned(name, folder, log):
     launch, fused = EVERY[name], forcing.fused_layers(log)
     layers = LAYERS + ("speculative_algorithm" in launch.arguments)
-    assert {fusion for fusion in fused if fused[fusion] == layers} == launch.fused
+    assert {fusion for fusion in fused if fused[fusion] == layers} - AFTER_ATTENTION == launch.fused
     assert fused == forcing.predicted_layers(folder, GPUS["sm90"], launch.arguments)
 
 

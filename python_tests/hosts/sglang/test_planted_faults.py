@@ -11,7 +11,7 @@ import sglang_on_cpu
 from changed_hosts import with_changed_method
 from hosts.sglang import test_cpu_engine as on_cpu
 from models import SHAPES, write_checkpoint
-from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
+from sglang_engines import ON_THE_CPU, OTHER_KERNELS, PLUGIN, SglangEngine
 from sglang_forcing import distances, fused_layers, log_probabilities
 
 pytestmark = pytest.mark.sglang
@@ -44,7 +44,9 @@ def on_the_cpu(folder):
         environment = on_cpu.REFERENCE | LENIENT if name == "mlafuse" else {}
         cache = "fp8_e4m3" if name == "other" else "auto"
         prepare = partial(faults.in_turn, sglang_on_cpu.install, prepare)
-        return on_cpu.start(model, name, environment, prepare, kv_cache_dtype=cache)
+        # A forked engine would have imported the host as it is installed.
+        given = model, name, environment | ON_THE_CPU, prepare
+        return on_cpu.start(*given, kind=SglangEngine, kv_cache_dtype=cache)
 
     return on_cpu.WIDE["hidden_size"], start
 
@@ -83,7 +85,7 @@ def test_the_fingerprints_catch_the_changed_function(runs):
 def test_the_wrapped_linear_costs_only_its_layer_and_the_rest_stay_fused(runs):
     reason = f"not fused in 1 of {LAYERS} layers: another plugin owns Fp8LinearMethod.apply"
     assert f"projections: {reason}" in runs[1]
-    everywhere = dict.fromkeys(("rope_store", "decode_query"), LAYERS)
+    everywhere = dict.fromkeys(("rope_store", "decode_query", "dense_mlp"), LAYERS)
     elsewhere = dict.fromkeys(("q_norm_quant", "projections"), LAYERS - 1)
     assert fused_layers(runs[1]) == everywhere | elsewhere
 

@@ -17,7 +17,8 @@ FP8_CACHE = {"kv_cache_dtype": "fp8"}
 SCALED_CACHE = FP8_CACHE | {"worker_cls": "scaled_worker.Worker"}
 # Name: shape, weights, engine arguments, and the norms that are ours when compiled and when not.
 MODELS = {
-    "block": ("deepseek", "block", SCALED_CACHE, (9, 6)),
+    # `dense_mlp` takes its input in 16 bits, so the norm before it stays vLLM's.
+    "block": ("deepseek", "block", SCALED_CACHE, (6, 6)),
     "token": ("deepseek", "token", FP8_CACHE, (9, 6)),
     # Its attention back end decodes any chunk of up to 512 tokens.
     "bf16": ("deepseek", "bf16", {"max_num_batched_tokens": 640}, (9, 3)),

@@ -42,15 +42,20 @@ def but(*fusions):
     return " ".join(fusion for fusion in ALL.split() if fusion not in fusions)
 
 
+def with_mlp(fusions):
+    """The dense MLP of a block-FP8 model rests on no other fusion."""
+    return f"{fusions} dense_mlp"
+
+
 BLOCK = stored_as(configs.fp8()) | CUTLASS
 # Name: the arguments of `load`, and what is fused in the last layer.
 MODELS = {
     "bf16": ({"layers": 2}, but("input_norm_quant", "q_norm_quant")),
-    "block": (BLOCK, ALL),
-    "block, compiled": (BLOCK | COMPILED, ALL),
+    "block": (BLOCK, with_mlp(ALL)),
+    "block, compiled": (BLOCK | COMPILED, with_mlp(ALL)),
     "token": (stored_as(configs.compressed("token", ignore=["lm_head"])), ALL),
-    "quark": (stored_as(configs.quark("block", ["lm_head"])) | CUTLASS, ALL),
-    "padded rows": (stored_as(configs.modelopt("FP8_PB_WO", ["lm_head"])) | CUTLASS, ALL),
+    "quark": (stored_as(configs.quark("block", ["lm_head"])) | CUTLASS, with_mlp(ALL)),
+    "padded rows": (stored_as(configs.modelopt("FP8_PB_WO", ["lm_head"])) | CUTLASS, with_mlp(ALL)),
     "online": ({"changes": DEEPSEEK, "quantization": "fp8_per_channel"}, ALL),
     "q_b_proj's output rotated": (transformed("output", "re:.*q_b_proj"), but("projections")),
     "the A projection's output rotated": (
@@ -63,7 +68,7 @@ MODELS = {
     ),
     "sparse": (
         stored_as(configs.fp8(), **SPARSE) | CUTLASS | {"shape": "sparse"},
-        ALL.replace("projections", "indexer projections"),
+        with_mlp(ALL.replace("projections", "indexer projections")),
     ),
 }
 
@@ -214,7 +219,7 @@ def test_right_hooks_pass(survey, name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_costs_only_the_fusions_that_rest_on_it(survey, name):
     (*_, fused, words), found = FAULTS[name], survey[name]
-    assert_as_stock(found, fused)
+    assert_as_stock(found, with_mlp(fused))
     if words:
         assert words in found["warnings"][0]
         assert found["strictly"].startswith("MLAFUSE_STRICT=1") and words in found["strictly"]

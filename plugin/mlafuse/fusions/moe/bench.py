@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from mlafuse.formats.moe import MAX_TOKENS
 from mlafuse.fusions.moe import op
 from mlafuse.fusions.moe.call import Mlp
+from mlafuse.fusions.moe.spec import MOE_TOKENS
 from mlafuse.runtime.workload import Contender, Inputs, Workload
 
 
@@ -26,7 +26,7 @@ class Ours(Steps):
 
     def moe_block(self, given: Inputs) -> Tensor:
         mlp = self.work.mlp
-        if not (mlp and mlp.routing) or given.tokens > MAX_TOKENS:
+        if not (mlp and mlp.routing) or given.tokens > MOE_TOKENS:
             raise NotImplementedError
         x, router, bias = given.routed
         return op.moe_block(

@@ -7,8 +7,9 @@ from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
 from mlafuse.settings import Backend
 
-# Each 8 tokens of a dense MLP pass over its weights again, and the host's GEMMs do so once.
-DENSE_TOKENS = 16
+# At 64 tokens the hosts' experts are as fast. Each 8 tokens of a dense MLP pass over its weights
+# again, and the hosts' GEMMs do so once.
+MOE_TOKENS, DENSE_TOKENS = 32, 8
 _UNKNOWN = Decision(False, "mlafuse does not hook this model's MLP or experts")
 
 
@@ -42,7 +43,7 @@ def _guard_block(layer: Layer, context: Context) -> Decision:
         or mlp.routing.fault(mlp.experts)
         or moe.routing_refusal(mlp.routing, experts=mlp.experts, width=mlp.width)
     )
-    return unless(against, f"batches of up to {moe.MAX_TOKENS} tokens")
+    return unless(against, f"batches of up to {MOE_TOKENS} tokens")
 
 
 def _guard_dense(layer: Layer, context: Context) -> Decision:

@@ -19,6 +19,7 @@ from mlafuse.runtime.trial import Trial
 _SHIFT = 48  # values between two experts, which overlap so that hundreds take little memory
 _FP8_SPREAD = 64.0
 _CROWD, _FAVOURITES = 27, 2  # so many tokens, which all choose so many experts
+_DENSE_BATCH = 13
 # Every hidden size, every width of the down kernel's steps, and both sizes of top-k.
 _MODELS = (
     (7168, layers.Mlp(256, (), experts=256, routing=Routing(8, groups=8, top_groups=4, scale=2.5))),
@@ -65,7 +66,7 @@ def random_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> 
 def try_moe_block(
     scratch: Scratch, hidden: int, width: int, experts: int, routing: Routing
 ) -> list[Tensor]:
-    """One token; then enough for a second round of routing, and for experts with two visits."""
+    """One token; then enough for several rounds of top-k, and for experts with several visits."""
     layer = random_layer(scratch, hidden=hidden, width=width, experts=experts)
     tokens = _CROWD if scratch.full else 1
     if scratch.full:
@@ -78,7 +79,7 @@ def try_moe_block(
 
 def try_mlp(scratch: Scratch, hidden: int, width: int) -> list[Tensor]:
     """One visit, and then two."""
-    x = random_tokens(scratch, spec.DENSE_TOKENS - 3 if scratch.full else 1, hidden)
+    x = random_tokens(scratch, _DENSE_BATCH if scratch.full else 1, hidden)
     return [scratch.read(mlp(x, random_mlp(scratch, hidden=hidden, width=width)))]
 
 

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
-from mlafuse.formats.moe import MAX_TOKENS, Routing
-from mlafuse.fusions.moe.spec import DENSE_TOKENS
+from mlafuse.formats.moe import Routing
+from mlafuse.fusions.moe.batches import most_tokens
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.prove.edits import Edits
 
@@ -23,10 +23,11 @@ _SPECIAL = ("skip_shared_experts", "use_vision_topk", "return_moe_output", "leav
 _BLOCK_FP8 = Activation(Quant.FP8_GROUP128)
 
 
-def _is_small(x: Any, most_tokens: int) -> bool:
+def _is_small(x: Any, *, dense: bool) -> bool:
     """A traced graph serves batches of every size."""
-    traced = torch.compiler.is_compiling()
-    return not traced and isinstance(x, Tensor) and 0 < x.shape[0] <= most_tokens
+    if torch.compiler.is_compiling() or not isinstance(x, Tensor):
+        return False
+    return 0 < x.shape[0] <= most_tokens(x.device, dense=dense)
 
 
 def _weights_of(mlp: Any) -> ops.Mlp:
@@ -45,12 +46,12 @@ class FusedMoe(DeepseekV2MoE):
     """The host's block, with the router and all experts of a small batch in one op."""
 
     def forward_normal(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
-        if _is_small(hidden_states, MAX_TOKENS) and not any(map(options.get, _SPECIAL)):
+        if _is_small(hidden_states, dense=False) and not any(map(options.get, _SPECIAL)):
             return self._fused(hidden_states)
         return super().forward_normal(hidden_states, *args, **options)
 
     def forward_normal_dual_stream(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
-        if _is_small(hidden_states, MAX_TOKENS) and not any(map(options.get, _SPECIAL)):
+        if _is_small(hidden_states, dense=False) and not any(map(options.get, _SPECIAL)):
             return self._fused(hidden_states)
         return super().forward_normal_dual_stream(hidden_states, *args, **options)
 
@@ -87,7 +88,7 @@ class FusedMlp(DeepseekV2MLP):
     """The host's dense MLP, with a small batch in one op. The layer's boundary reduces it."""
 
     def forward(self, x: Any, *args: Any, **options: Any) -> Tensor:
-        if not _is_small(x, DENSE_TOKENS) or options.get("gateup_pre_quant") is not None:
+        if not _is_small(x, dense=True) or options.get("gateup_pre_quant") is not None:
             return super().forward(x, *args, **options)
         with _memory_for_the_all_reduce():
             return ops.mlp(x, _weights_of(self))
