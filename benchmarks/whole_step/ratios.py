@@ -67,8 +67,7 @@ def headlines(runs: list[Run]) -> list[Headline]:
     return found
 
 
-def incomplete_stock(run: Run, model: str) -> list[Row]:
-    """The stock launches that lack a case. The best stock launch may be among them."""
-    expected = len(cases(run.models[model]))
-    stock = [row for row in run.rows_of(model) if not row.plugin]
-    return [row for row in stock if len(figures(run, row)) < expected]
+def incomplete_stock(line: Headline) -> list[Row]:
+    """The stock launches that lack a case which has a ratio. The best one may be among them."""
+    stock = [row for row in line.run.rows_of(line.model) if not row.plugin]
+    return [row for row in stock if line.ratios.keys() - figures(line.run, row).keys()]

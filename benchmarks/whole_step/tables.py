@@ -43,19 +43,19 @@ def headline(runs: list[Run], *, chart: str) -> str:
         return NO_RESULTS
     cases = ratios.cases(*(line.run.models[line.model] for line in lines))
     rows, gaps = [], []
-    for run, model, found in lines:
+    for line in lines:
+        run, model, found = line
         title = run.models[model].title
         cells = [f"{found[case]:.2f}x" if case in found else "" for case in cases]
         rows.append([f"{run.host} {run.host_version}", title, run.gpu, *cells])
-        if len(found) < len(ratios.cases(run.models[model])):
-            gaps.append(f"{run.host}, {title}: some cases were not measured.")
-        if stock := ratios.incomplete_stock(run, model):
+        if stock := ratios.incomplete_stock(line):
             names = "; ".join(row.title for row in stock)
             gaps.append(f"{run.host}, {title}: these stock launches are missing figures: {names}.")
     caption = (
         "A whole step's speed with mlafuse and default flags, as a ratio to the fastest stock "
         "launch of the same run in each case; under 1 is a loss. The model is one tensor-parallel "
-        "rank at full depth, with random weights. Decode is by requests, and prefill by tokens."
+        "rank at full depth, with random weights. Decode is by requests, and prefill by tokens. "
+        "An empty cell was not measured."
     )
     return _join(
         [
@@ -88,13 +88,15 @@ def steps(run: Run, model: str) -> str:
     """Every launch of a model, with what was fused and what went wrong."""
     workload, rows = run.models[model], run.rows_of(model)
     cases = ratios.cases(workload)
-    table, notes = [], []
+    table, notes, gaps = [], [], dict[str, list[str]]()
     for row in rows:
         found = ratios.figures(run, row)
         table.append([row.title, *(_figure(found.get(case)) for case in cases)])
         if row.fused_layers:
             notes.append(_fusions(row, workload.layers))
-        notes += [f"{row.title}, {stage}: {reason}" for stage, reason in row.errors.items()]
+        for stage, reason in row.errors.items():
+            gaps.setdefault(f"{stage}: {reason}", []).append(row.title)
+    notes += [f"{'; '.join(titles)}, {gap}" for gap, titles in gaps.items()]
     return _join([_table(["Launch", *cases], table), _bullets(notes)])
 
 

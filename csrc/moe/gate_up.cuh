@@ -39,7 +39,7 @@ struct GateUpBlock {
   static constexpr int kSteps = kHidden / (kWarps * Format::kGroup);
   static_assert(kSteps * kWarps * Format::kGroup == kHidden && 2 * kSteps <= kWarpSize);
 
-  // The block's tiles: `shared` of the shared expert's, and then routed ones from `first` on.
+  // The block's `count` tiles: `shared` of the shared expert's, then routed ones from `first` on.
   struct Share {
     int shared, first, count;
   };
@@ -101,7 +101,8 @@ struct GateUpBlock {
     const int visit = routed ? high : low, row = (routed ? low : high) * kGateRows;
     const int expert = routing.visits[visit].expert, step = min(lane / 2, kSteps - 1);
     const Matrices& matrices = routed ? p.routed.gate_up : p.shared.gate_up;
-    return {p.width * matrices.weights.inner, visit, row, matrices.weights.at<uint8_t>(expert, row + warp),
+    return {p.width * matrices.weights.inner, visit, row,
+            matrices.weights.at<uint8_t>(expert, row + warp),
             Format::scale(matrices, expert, row + lane % 2 * p.width, step * kWarps + warp)};
   }
 

@@ -47,7 +47,7 @@ def test_explain_the_json_and_the_log_open_with_the_same_verdict(record):
     on = [name for name, it in found.plan.layers[0].fusions.items() if it.enabled]
     text = (
         f"Supported: {len(on)} of {len(found.plan.launch.fusions)} fusions are on. "
-        f"Their native kernels have run on sm90 (H100). {NONE_RECORDED}"
+        f"Their native kernels have run on sm90 (H100, H200). {NONE_RECORDED}"
     )
     verdict = json.loads(json.dumps(found.as_json()))["verdict"]
     assert (verdict["supported"], verdict["summary"], verdict["fusions"]) == (True, text, on)
@@ -72,7 +72,11 @@ def test_the_nearest_benchmark_is_named_with_its_losses(record):
         (model(fp8()), {"gpu": "MI300X"}, "have never run on gfx942"),
         (model(fp8()), {"host": "sglang"}, "native kernels have run"),
         (llama(fp8("static", None)), {}, "fusions is on"),
-        (model(fp8()), {"given": NO_LIBRARY}, "triton kernels have run on sm90 (H100), but in no"),
+        (
+            model(fp8()),
+            {"given": NO_LIBRARY},
+            "triton kernels have run on sm90 (H100, H200), but in no",
+        ),
         (model(fp8()), {"given": {"settings": Settings(backend=Backend.REFERENCE)}}, "are slow"),
     ],
 )
