@@ -130,9 +130,7 @@ def test_the_log_says_what_triton_loses_and_how_to_build_for_this_gpu(gpu, targe
 def test_the_package_holds_the_recorded_results_and_the_gpus_that_the_manual_names():
     assert measured.FILE.read_text() == gains.render(pages.recorded_runs(ROOT)), "run report.py"
     manual = (ROOT / "docs/tested.md").read_text()
-    assert (
-        dict(re.findall(r"^\| (\w+) .*\*\*Run\*\*, on an? (\w+)", manual, re.M)) == measured.RUN_ON
-    )
-    assert all(
-        name in GPUS[architecture].products for architecture, name in measured.RUN_ON.items()
-    )
+    run = re.findall(r"^\| (\w+) \| ([^|]+) \| \*\*Run\*\*", manual, re.M)
+    assert dict(run) == measured.RUN_ON
+    for architecture, names in run:
+        assert set(names.split(", ")) <= set(GPUS[architecture].products)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mlafuse.plan.decisions import Plan
 
-# By architecture, the GPU on which the kernels have run.
+# By architecture, the GPUs on which the kernels have run.
 RUN_ON = {"sm90": "H100, H200"}
 FILE = Path(__file__).with_name("whole_steps.json")
 

@@ -11,7 +11,7 @@ from mlafuse.settings import Backend
 
 @dataclass(frozen=True)
 class Verdict:
-    """`fusions` are on in some layer. `run_on` is a GPU of this architecture that has run them."""
+    """`fusions` are on in some layer. `run_on` names the GPUs of this kind that have run them."""
 
     supported: bool
     summary: str
