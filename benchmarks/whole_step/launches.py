@@ -36,6 +36,7 @@ class Host:
 
 _DEFAULT = Launch(title="Default")
 _MLAFUSE = Launch(title="mlafuse", plugin=True)
+_PREVIEW = Launch(title="mlafuse, previews", plugin=True, environment={"MLAFUSE_PREVIEW": "all"})
 _DEEP_GEMM = Launch(title="DeepGEMM", arguments={"linear_backend": "deep_gemm"})
 # These fusions are compiler passes, and vLLM does not compile sparse models. They need DeepGEMM
 # because Hopper's default block GEMM hides its quantiser from them.
@@ -79,6 +80,7 @@ HOSTS = {
             "mlafuse-deep-gemm": replace(
                 _DEEP_GEMM, title="mlafuse, DeepGEMM", plugin=True, sparse=True
             ),
+            "preview": _PREVIEW,
         },
     ),
     "sglang": Host(
@@ -97,6 +99,7 @@ HOSTS = {
             "triton-gemm": Launch(
                 title="Triton's GEMM", arguments={"fp8_gemm_runner_backend": "triton"}
             ),
+            "preview": _PREVIEW,
         },
     ),
 }

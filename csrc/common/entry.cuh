@@ -1,6 +1,6 @@
 // The C boundary. Python checks every argument, then sends a Stream and one parameter struct, which
-// the fusion's launch.py declares by the same names. The entry mlafuse_NAME calls mlafuse::NAME, and
-// returns null or an error message.
+// the fusion's launch.py declares by the same names. The entry mlafuse_NAME calls mlafuse::NAME,
+// and returns null or an error message.
 #pragma once
 
 #include <cstring>

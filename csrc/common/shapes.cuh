@@ -16,4 +16,7 @@ constexpr Model kModels[] = {kDeepSeek, kGlm5, kGlmFlash};
 // The MoE block has kernels for the same hidden sizes.
 constexpr int kMaxMoeTokens = 64, kMaxTopK = 8, kMaxExpertGroups = 8;
 
+// Decode attention needs the latent and RoPE widths above. `linear` takes any that fill its tiles.
+constexpr int kMaxAttentionTokens = 128, kMaxAttentionHeads = 32, kMaxLinearTokens = 32;
+
 }  // namespace mlafuse

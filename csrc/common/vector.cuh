@@ -41,7 +41,12 @@ struct Floats {
   MLAFUSE_DEVICE float operator[](int i) const { return value[i]; }
 };
 
+struct alignas(16) Quad {
+  float value[4];
+};
+
 MLAFUSE_DEVICE uint4 load(const void* from) { return *static_cast<const uint4*>(from); }
+MLAFUSE_DEVICE Quad load_quad(const float* from) { return *reinterpret_cast<const Quad*>(from); }
 
 template <class Word>
 MLAFUSE_DEVICE void store(void* to, Word word) {

@@ -1,17 +1,16 @@
 // The weight format, as the kernels' policy: e4m3 with a float32 scale for each 128 x 128 weights.
 #pragma once
 
+#include "../sm90/widening.cuh"
 #include "arguments.cuh"
 
 namespace mlafuse::moe {
 
-// Activations stay in bfloat16, so nothing is lost to quantising them. A weight's seven low bits
-// become the low bits of a bfloat16's exponent and the high bits of its mantissa, which gives the
-// weight times 2^-120 exactly. The activations and the scales make up for that between them.
+// Activations stay in bfloat16, so nothing is lost to quantising them.
 struct BlockFp8 {
   static constexpr int kGroup = 128, kGroupBytes = 128;  // of a row, that share a scale
   static constexpr int kScaleRows = 128;
-  static constexpr float kActivationFactor = 0x1p64f, kScaleFactor = 0x1p56f;
+  static constexpr float kActivationFactor = kOperandFactor, kScaleFactor = kSumFactor;
 
   // Sixteen of a token's values: a lane's share of half a group.
   struct Operand {
@@ -23,29 +22,21 @@ struct BlockFp8 {
   }
 
   // Adds the product of half a group of 16 rows and 8 tokens. `upper` and `lower` point to that
-  // half in the lane's two rows. Its 16 columns are not those that the instruction names, but both
-  // operands agree on them, so the dot products are the same.
+  // half in the lane's two rows.
   static MLAFUSE_DEVICE void multiply(float (&sum)[4], const uint8_t* upper, const uint8_t* lower,
                                       const Operand& x) {
     const int offset = threadIdx.x % 4 * sizeof(uint4);
     const uint4 a = load(upper + offset), b = load(lower + offset);
-    mma(Bf16{}, sum, widen(a.x, b.x), {x.first.x, x.first.y});
-    mma(Bf16{}, sum, widen(a.y, b.y), {x.first.z, x.first.w});
-    mma(Bf16{}, sum, widen(a.z, b.z), {x.second.x, x.second.y});
-    mma(Bf16{}, sum, widen(a.w, b.w), {x.second.z, x.second.w});
+    mma(Bf16{}, sum, widen_rows(a.x, b.x), {x.first.x, x.first.y});
+    mma(Bf16{}, sum, widen_rows(a.y, b.y), {x.first.z, x.first.w});
+    mma(Bf16{}, sum, widen_rows(a.z, b.z), {x.second.x, x.second.y});
+    mma(Bf16{}, sum, widen_rows(a.w, b.w), {x.second.z, x.second.w});
   }
 
   // The lane's share of the half group that starts at `values`.
   static MLAFUSE_DEVICE Operand read(const uint16_t* values) {
     const uint16_t* own = values + threadIdx.x % 4 * 2 * kVector;
     return {load(own), load(own + kVector)};
-  }
-
- private:
-  static MLAFUSE_DEVICE uint4 widen(uint32_t upper, uint32_t lower) {
-    const auto place = [](uint32_t pair) { return pair << 4 & 0x87f087f0; };
-    return {place(sign_extend_bytes<0>(upper)), place(sign_extend_bytes<0>(lower)),
-            place(sign_extend_bytes<2>(upper)), place(sign_extend_bytes<2>(lower))};
   }
 };
 

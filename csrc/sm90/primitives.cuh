@@ -58,11 +58,12 @@ MLAFUSE_DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(0xff
 
 MLAFUSE_DEVICE float fast_exp(float x) { return __expf(x); }
 
-// Bytes kFirst and kFirst + 1 of a word, as two int16.
-template <int kFirst>
+// Two bytes of a word, as two int16.
+template <int kLow, int kHigh>
 MLAFUSE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
   uint32_t pair;
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(0x9180 + 0x1111 * kFirst));
+  constexpr int kSelector = 0x8080 + 0x11 * kLow + 0x1100 * kHigh;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(pair) : "r"(word), "n"(kSelector));
   return pair;
 }
 
@@ -240,7 +241,22 @@ MLAFUSE_DEVICE void cp_async(uint4* to, const void* from) {
                ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
+// The same, but unless the source is `present` it writes 16 bytes of zeros and reads nothing.
+MLAFUSE_DEVICE void cp_async_or_zero(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+               ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+}
+
 MLAFUSE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Closes a group of this thread's copies.
+MLAFUSE_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the last kPending groups.
+template <int kPending>
+MLAFUSE_DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
 
 // Four 8 x 8 matrices of 16-bit values, as `mma` takes them. Each lane points to one row.
 template <bool kTransposed>

@@ -1,9 +1,12 @@
 """The fused ops. They trace under torch.compile, replay in CUDA graphs and accept zero tokens."""
 
 from mlafuse.formats.moe import Routing
+from mlafuse.fusions.attention.call import Context
+from mlafuse.fusions.attention.op import decode_attention
 from mlafuse.fusions.concat_k.op import concat_k
 from mlafuse.fusions.gather_kv.op import gather_kv
 from mlafuse.fusions.indexer.op import indexer
+from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
 from mlafuse.fusions.norm_quant.op import norm_quant
@@ -12,12 +15,15 @@ from mlafuse.fusions.rope_store.op import rope_store
 from mlafuse.fusions.store_kv.op import store_kv
 
 __all__ = [
+    "Context",
     "Mlp",
     "Routing",
     "concat_k",
+    "decode_attention",
     "decode_prologue",
     "gather_kv",
     "indexer",
+    "linear",
     "mlp",
     "moe_block",
     "norm_quant",

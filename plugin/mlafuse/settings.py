@@ -39,6 +39,7 @@ class Settings:
 
     enable: bool = False
     disable: frozenset[str] = frozenset()
+    preview: frozenset[str] = frozenset()
     backend: Backend = Backend.AUTO
     strict: bool = False
     deny_moe: frozenset[str] = frozenset()
@@ -51,10 +52,15 @@ class Settings:
     ) -> "Settings":
         """Parse every setting, given the names of all fusions. Unknown values raise InputError."""
         names = list(fusions)
-        disabled = _several(environ, "MLAFUSE_DISABLE", [*names, "all"])
+
+        def named(variable: str) -> frozenset[str]:
+            given = _several(environ, variable, [*names, "all"])
+            return frozenset(names if "all" in given else given)
+
         return cls(
             enable=enabled_by_environment(environ),
-            disable=frozenset(names if "all" in disabled else disabled),
+            disable=named("MLAFUSE_DISABLE"),
+            preview=named("MLAFUSE_PREVIEW"),
             backend=backend_by_environment(environ),
             strict=_TRUTH[_one(environ, "MLAFUSE_STRICT", _TRUTH, "0")],
             deny_moe=frozenset(_several(environ, "MLAFUSE_DENY_MOE", MOE_BACKENDS)),

@@ -25,6 +25,7 @@ from mlafuse.settings import Backend, Settings
 
 GEMM, HOPPER = "a GEMM", GPUS["sm90"]
 LAUNCH = Launch("a host", specs(*Fusion), compiled=True, readable_gemms=(GEMM,))
+EVERYTHING = Settings(preview=frozenset(Fusion))
 each_fusion = pytest.mark.parametrize("fusion", list(Fusion))
 
 
@@ -33,13 +34,15 @@ def layer_for(fusion):
     fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
     reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
     shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
-    mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8))
+    mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8), o_proj=fp8)
     mlp = Mlp(2304, (fp8,)) if fusion == Fusion.DENSE_MLP else Mlp(256, (fp8,), 256, ops.Routing(8))
     return Layer(0, 7168, "bfloat16", (reader,), mla, mlp=mlp)
 
 
 def plan_for(fusion, layer=None, gpu=HOPPER, launch=LAUNCH, **settings):
-    return decide([layer or layer_for(fusion)], gpu, launch, Settings(**settings), Kernels())
+    return decide(
+        [layer or layer_for(fusion)], gpu, launch, replace(EVERYTHING, **settings), Kernels()
+    )
 
 
 def verdict(fusion, **changes):
@@ -70,7 +73,29 @@ def test_its_op_is_public_and_is_tried_at_start_up_and_by_check(fusion):
     op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
     assert op.name in ops.__all__
     assert op in {trial.op for trial in trials.of_plan(plan_for(fusion))}
-    assert op in {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE)}
+    assert op in {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE, EVERYTHING)}
+
+
+@each_fusion
+def test_kernels_that_have_never_run_are_launched_only_on_request(fusion):
+    op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
+    checked = {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE, Settings())}
+    by_default = verdict(fusion, preview=frozenset())
+    assert by_default.enabled == (op in checked) == fusion.spec.has_run
+    assert by_default.enabled or "MLAFUSE_PREVIEW" in by_default.reason
+    asked = Settings.from_environment(Fusion, {"MLAFUSE_PREVIEW": fusion})
+    assert verdict(fusion, preview=asked.preview).enabled
+
+
+def test_a_fusion_for_all_layers_or_none_follows_the_one_that_cannot_have_it():
+    fusion, launch = Fusion.DECODE_ATTENTION, replace(LAUNCH, all_or_none=("decode_attention",))
+    layer = layer_for(fusion)
+    plain = replace(layer, index=1, mla=None)
+    odd = replace(layer, index=2, obstacles=(Obstacle("no"),))
+    assert decide([layer, plain], HOPPER, launch, EVERYTHING, Kernels()).layers[0].has(fusion)
+    plan = decide([layer, plain, odd], HOPPER, launch, EVERYTHING, Kernels())
+    assert plan.layers[0].fusions[fusion].reason.endswith("is off in 2")
+    assert fusion not in plan.enabled and plan.layers[0].has(Fusion.O_PROJ)
 
 
 @each_fusion
@@ -92,6 +117,7 @@ NEWCOMER = Spec(
     traits=frozenset({Trait.READS_WEIGHTS, Trait.REORDERS_SUMS}),
     in_mla=False,
     by_pattern=False,
+    has_run=True,
     guard=lambda layer, context: Decision(True, "it fits"),
     needs=nothing,
 )

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import layers
-from devices import native
+from devices import native, on_gpu
 from distorting import launch_now
 from layers import DEEPSEEK, FP8, GLM_5, GLM_FLASH, LATENT, ROPE
 from mlafuse import ops
@@ -21,9 +21,6 @@ from mlafuse.runtime.readback import empty_cache
 from tensors import assert_last_bit_only, assert_same_bytes, random
 
 BLOCK, TOKEN, PLAIN = "fp8-group128", "fp8-token", "none"
-on_gpu = pytest.mark.parametrize(
-    "device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 @pytest.fixture

@@ -35,6 +35,9 @@ FORM = Activation.parse("fp8-group128:tma:ue8m0:swap_ab")
 # Every small batch, and both sides of every multiple of 128 up to 1,024 and power of two beyond.
 EDGES = *range(128, 1024, 128), *(1 << bit for bit in range(10, 16))
 SWEEP = *range(1, 70), *(edge + step for edge in EDGES for step in (-1, 0, 1))
+EVERY_TRIAL = list(
+    trials.every_kernel(GPUS["sm90"], Backend.NATIVE, Settings(preview=frozenset(Fusion)))
+)
 
 
 @pytest.fixture(scope="module")
@@ -141,9 +144,7 @@ def test_the_start_up_trials_reach_every_kernel_that_serving_can(census, widths,
 
 
 def test_check_runs_every_kernel_in_the_library(census):
-    tried = set().union(
-        *(launched_by(census, trial) for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE))
-    )
+    tried = set().union(*(launched_by(census, trial) for trial in EVERY_TRIAL))
     # Only gfx942's own FP8 reaches these.
     fnuz = {f"gather_kv_kernel<{dtype}, true>" for dtype in ("Bf16", "Fp16")}
     assert census.kernels - tried == fnuz
@@ -159,11 +160,7 @@ def calls_of(name):
 
 
 def trial_of(name):
-    return next(
-        trial
-        for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)
-        if str(trial).startswith(name)
-    )
+    return next(trial for trial in EVERY_TRIAL if str(trial).startswith(name))
 
 
 @pytest.mark.parametrize("name", ["rope_store", "indexer"])

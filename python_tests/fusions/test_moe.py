@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import moe_blocks
-from devices import native
+from devices import native, on_gpu
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.fusions.moe import batches, trial
@@ -20,9 +20,6 @@ R1 = Routing(top_k=8, groups=8, top_groups=4, scale=2.5)
 FLAT = Routing(top_k=8, scale=2.5)
 SMALL = Routing(top_k=2, scale=1.8)
 ROUNDING = 0.004  # of the activations and of the result, to bfloat16
-on_gpu = pytest.mark.parametrize(
-    "device", [pytest.param("gpu", marks=pytest.mark.gpu)], indirect=True
-)
 
 
 def inputs(device, tokens, *, hidden=2048, width=128, experts=16, routing=SMALL):

@@ -1,4 +1,4 @@
-"""Every kernel of `decode_prologue` and `moe_block` under NVIDIA's compute-sanitizer."""
+"""Every kernel that is Hopper's alone, under NVIDIA's compute-sanitizer."""
 
 import os
 import shutil
@@ -9,10 +9,12 @@ from itertools import product
 import pytest
 import torch
 
-from fusions import test_moe
+from fusions import test_attention, test_linear, test_moe
 from fusions.test_decode_prologue import BLOCK, PLAIN, TOKEN, inputs, run
 from layers import DEEPSEEK, GLM_5, GLM_FLASH
 from mlafuse import ops
+from mlafuse.formats import CacheLayout
+from mlafuse.formats.projections import QUANTS
 
 # A cluster takes one head, with the weights fetched early or late, or three heads in turn.
 MODELS = {
@@ -47,6 +49,18 @@ def launch_experts():
     torch.cuda.synchronize()
 
 
+def launch_attention():
+    """Blocks with several units, and with a ring that goes round; then o_proj."""
+    device = torch.device("cuda", 0)
+    for layout, tokens in product(CacheLayout, (1, 2, 4)):
+        lengths = [30000, *range(4, 90, 5)]
+        shape = {"layout": layout, "heads": 8, "value": 256}
+        test_attention.run(test_attention.inputs(device, lengths, [tokens] * len(lengths), **shape))
+    for quant, tokens in product(QUANTS, (1, 9, 31)):
+        ops.linear(*test_linear.inputs(device, quant, tokens, columns=2432))
+    torch.cuda.synchronize()
+
+
 def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
@@ -70,3 +84,9 @@ def test_the_tool_finds_nothing_in_the_prologue(tool, model, form):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_the_experts(tool):
     assert sanitise(tool, "launch_experts()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_attention_and_o_proj(tool):
+    assert sanitise(tool, "launch_attention()") == 0

@@ -4,14 +4,10 @@ import pytest
 
 from configs import explained, fp8, model, names
 from mlafuse.errors import InputError
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import PROLOGUE, Fusion
 from mlafuse.settings import Settings
 
-ALL = (
-    set(Fusion)
-    - AFTER_ATTENTION
-    - {Fusion.INPUT_NORM, Fusion.PROJECTIONS, Fusion.STORE_KV, Fusion.GATHER_KV}
-)
+ALL = PROLOGUE - {Fusion.INPUT_NORM, Fusion.PROJECTIONS, Fusion.STORE_KV, Fusion.GATHER_KV}
 APART = {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}
 
 

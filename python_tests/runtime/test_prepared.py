@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from devices import using
 from mlafuse import ops
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant import op as norm_quant
 from mlafuse.fusions.rope_store import op as rope_store
 from mlafuse.fusions.rope_store.call import check_rope_store
@@ -16,7 +17,7 @@ from mlafuse.prove import trials
 from mlafuse.runtime import registry
 from mlafuse.runtime.op import Target
 from mlafuse.runtime.scratch import Scratch
-from mlafuse.settings import Backend
+from mlafuse.settings import Backend, Settings
 from tensors import assert_same_bytes
 
 
@@ -107,7 +108,8 @@ def test_no_op_computes_while_it_is_prepared():
         seen.add(op)
         op.launch(call, Target(Backend.NATIVE, has_mma=False))
 
-    first = {trial.op: trial for trial in trials.every_kernel(GPUS["sm90"], Backend.NATIVE)}
+    every = trials.every_kernel(GPUS["sm90"], Backend.NATIVE, Settings(preview=frozenset(Fusion)))
+    first = {trial.op: trial for trial in every}
     with using(Mock(prepare=prepare)), patch.object(registry.TorchOp, "_run", watched):
         for trial in first.values():
             scratch = Scratch(torch.device("cpu"), getattr(torch, trial.dtype), torch.float8_e4m3fn)

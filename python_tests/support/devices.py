@@ -47,6 +47,7 @@ _on_gpu = functools.partial(pytest.param, marks=pytest.mark.gpu)
 _slow = functools.partial(pytest.param, marks=pytest.mark.slow)
 # Narrows `device` to csrc in waves of 32: emulated, and on the GPU.
 native = pytest.mark.parametrize("device", ["emulated", _on_gpu("gpu")], indirect=True)
+on_gpu = pytest.mark.parametrize("device", [_on_gpu("gpu")], indirect=True)
 
 
 @pytest.fixture(params=["emulated", _slow("wave64"), _slow("interpreted"), *map(_on_gpu, ON_GPU)])

@@ -16,7 +16,14 @@ import torch
 
 from mlafuse.hardware import GPUS
 
-_KERNEL_LIBRARIES = ("aiter", "deep_gemm", "fast_hadamard_transform", "sgl_kernel", "vllm")
+_KERNEL_LIBRARIES = (
+    "aiter",
+    "deep_gemm",
+    "fast_hadamard_transform",
+    "flash_mla",
+    "sgl_kernel",
+    "vllm",
+)
 _ROCM_CAPABILITIES = {"gfx942": 94, "gfx950": 95}
 
 

@@ -15,12 +15,15 @@ from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
 from mlafuse.formats import CacheLayout, MlaShape, Quant, moe, projections
 from mlafuse.fusions import Fusion
-from mlafuse.hardware import GPUS
+from mlafuse.fusions.attention import limits as attention_limits
+from mlafuse.fusions.linear import limits as linear_limits
+from mlafuse.hardware import GPUS, Gpu
 from mlafuse.model.layer import Cache, Layer, Mla, Mlp, Projection
 from mlafuse.settings import Backend, Settings
 
 _SIZES = (1, 4, 16, 64, 256, 1024, 4096, 16384)
 _QUANTS = (Quant.NONE, Quant.FP8_TOKEN, Quant.FP8_GROUP128, Quant.FP8_GROUP64)
+_CONTEXT = 1024
 _CHARTS = (".png", ".svg", ".pdf")
 _DEEPSEEK_V3 = MlaShape(128, 1536, 512, 128, 64, 128)
 _DEEPSEEK_V3_MOE = Mlp(2048, (), experts=256, routing=moe.Routing(8, 8, top_groups=4, scale=2.5))
@@ -77,6 +80,25 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
     return replace(layer, mlp=next(fused, None))
 
 
+def _previewed(layer: Layer, quant: Quant, gpu: Gpu, settings: Settings) -> set[Fusion]:
+    """Which of attention and o_proj have kernels for the layer, and may launch them."""
+    assert layer.mla
+    shape, facts = layer.mla.shape, {"architecture": gpu.architecture, "dtype": "bfloat16"}
+    refusals = {
+        Fusion.DECODE_ATTENTION: attention_limits.refusal(
+            **facts,
+            heads=shape.num_heads,
+            latent=shape.kv_lora_rank,
+            rope=shape.qk_rope_head_dim,
+            value=shape.v_head_dim,
+        ),
+        Fusion.O_PROJ: linear_limits.refusal(
+            **facts, quant=quant, rows=layer.hidden_size, columns=shape.num_heads * shape.v_head_dim
+        ),
+    }
+    return {name for name in refusals if name.spec.is_offered(settings) and not refusals[name]}
+
+
 def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     import torch
 
@@ -87,11 +109,8 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
 
     if not torch.cuda.is_available():
         raise InputError("bench needs a GPU, and torch finds none")
-    device, mla, asked = (
-        torch.device("cuda", 0),
-        layer.mla,
-        Settings.from_environment(Fusion).backend,
-    )
+    device, mla, settings = torch.device("cuda", 0), layer.mla, Settings.from_environment(Fusion)
+    asked = settings.backend
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     if not (backend := backend_for(gpu, asked, kernels)):
         raise InputError(f"there are no kernels to time: {backend_refusal(gpu, asked, kernels)}")
@@ -100,6 +119,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     quant = quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE
     widths = layer.hidden_size, mla.shape
     against = projections.refusal(gpu.architecture, "bfloat16", *widths, (quant, quant))
+    previewed = _previewed(layer, quant, gpu, settings) if backend == Backend.NATIVE else set()
     work = Workload(
         *(*widths, quant, CacheLayout(mla.cache.layout)),
         mla.indexer.num_heads if mla.indexer else None,
@@ -108,6 +128,8 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         mlp=layer.mlp
         if (backend, gpu.architecture) == (Backend.NATIVE, moe.ARCHITECTURE)
         else None,
+        context=_CONTEXT if Fusion.DECODE_ATTENTION in previewed else 0,
+        outputs=Fusion.O_PROJ in previewed,
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}
     return {

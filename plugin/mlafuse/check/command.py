@@ -36,7 +36,8 @@ _CASES = (
 
 def run() -> int:
     """Print the report. Returns 0 when the library loads and every kernel and layer passes."""
-    asked = Settings.from_environment(Fusion).backend
+    settings = Settings.from_environment(Fusion)
+    asked = settings.backend
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     gpu, kernels = library.gpu_of(device), backends.installed_kernels()
     print(*_machine(device), sep="\n")
@@ -47,7 +48,7 @@ def run() -> int:
         if against := backend_refusal(gpu, backend, kernels):
             print(f"\nThe {backend} back end cannot run: {against}.")
         else:
-            failures += _kernels(backend, device)
+            failures += _kernels(backend, device, settings)
     chosen, against = backend_for(gpu, asked, kernels), backend_refusal(gpu, asked, kernels)
     if against and asked != Backend.AUTO:
         print(f"\nFAILED: the {asked} back end cannot run: {against}")
@@ -102,11 +103,11 @@ def _without_native() -> str:
     return f"Without native kernels the ops run in Triton, which is slower and has no {names}."
 
 
-def _kernels(backend: Backend, device: torch.device) -> int:
+def _kernels(backend: Backend, device: torch.device, settings: Settings) -> int:
     """Print a line for each kernel, and count those that fail."""
     print(f"\nThe {backend} kernels against the reference:")
     failures = 0
-    for trial in trials.every_kernel(library.gpu_of(device), backend):
+    for trial in trials.every_kernel(library.gpu_of(device), backend, settings):
         # Named first, in case the kernel takes the process down.
         print(f"{trial!s:<57} {trial.dtype:<10}", end="", flush=True)
         miss = trial.miss(backend, device)

@@ -11,6 +11,7 @@ from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.formats.cache import TILE
 from mlafuse.runtime.quantiser import FP8_DTYPES
 from mlafuse.runtime.readback import dequantise, empty_cache, read_cache
+from mlafuse.runtime.scratch import Scratch
 
 # A quarter of DeepSeek-V3's widths before the latents, and its own after them.
 HIDDEN, Q_RANK, LATENT, HEADS, NOPE, ROPE, VALUE = 1792, 384, 512, 4, 128, 64, 128
@@ -29,11 +30,7 @@ class Layer:
         fp8: torch.dtype,
         device: torch.device,
     ) -> None:
-        generator = torch.Generator().manual_seed(0)
-
-        def random(*size: int, spread: float = 1.0) -> Tensor:
-            return (torch.randn(size, generator=generator) * spread).to(device, dtype)
-
+        random = Scratch(device, dtype, fp8).random
         self.form, self.layout, self.dtype, self.fp8, self.device = form, layout, dtype, fp8, device
         self.x, self.residual = random(TOKENS, HIDDEN), random(TOKENS, HIDDEN)
         self.input_norm, self.q_norm, self.kv_norm = (

@@ -26,6 +26,7 @@ from mlafuse.model.checkpoint import (
 )
 from mlafuse.model.checkpoint.indexers import index_head_dim
 from mlafuse.model.checkpoint.model import architecture_of
+from mlafuse.model.checkpoint.modules import o_proj_module
 from mlafuse.model.families import UNKNOWN, family_of
 from mlafuse.model.fields import excerpt
 from mlafuse.model.layer import Indexer, Layer, Mla, Projection
@@ -156,7 +157,8 @@ def _layer(
         indexer, width = None, index_head_dim(model.config)
         if modules.wq_b:
             indexer = Indexer(modules.wq_b.shape[0] // width, width, projection(modules.wq_b))
-        mla = Mla(shape, attention.cache, q_b_proj, indexer)
+        o_proj = o_proj_module(model, modules.index, inputs=shape.num_heads * shape.v_head_dim)
+        mla = Mla(shape, attention.cache, q_b_proj, indexer, o_proj=projection(o_proj))
     obstacles = host.obstacles(attention, modules.draft)
     layer = Layer(
         modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles
@@ -200,6 +202,7 @@ def variables(settings: Settings) -> dict[str, str]:
     """The environment that gives `settings`. Its values come from fixed lists of plain words."""
     variables = {
         "MLAFUSE_DISABLE": ",".join(sorted(settings.disable)),
+        "MLAFUSE_PREVIEW": ",".join(sorted(settings.preview)),
         "MLAFUSE_DENY_MOE": ",".join(sorted(settings.deny_moe)),
         "MLAFUSE_BACKEND": "" if settings.backend == Backend.AUTO else settings.backend,
         "MLAFUSE_STRICT": "1" if settings.strict else "",

@@ -1,12 +1,15 @@
 """The list of fusions. All about one is in its folder, and only `spec.py` there needs no torch."""
 
 import importlib
+from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
+from mlafuse.fusions.attention import spec as attention_spec
 from mlafuse.fusions.concat_k import spec as concat_k_spec
 from mlafuse.fusions.gather_kv import spec as gather_kv_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
+from mlafuse.fusions.linear import spec as linear_spec
 from mlafuse.fusions.moe import spec as moe_spec
 from mlafuse.fusions.norm_quant import spec as norm_quant_spec
 from mlafuse.fusions.projections import spec as projections_spec
@@ -35,12 +38,15 @@ class Fusion(StrEnum):
     PROJECTIONS = projections_spec.PROJECTIONS
     STORE_KV = store_kv_spec.STORE_KV
     GATHER_KV = gather_kv_spec.GATHER_KV
+    DECODE_ATTENTION = attention_spec.DECODE_ATTENTION
+    O_PROJ = linear_spec.O_PROJ
     MOE_BLOCK = moe_spec.MOE_BLOCK
     DENSE_MLP = moe_spec.DENSE_MLP
 
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 AFTER_ATTENTION = frozenset({Fusion.MOE_BLOCK, Fusion.DENSE_MLP})
+PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - {Fusion.DECODE_ATTENTION, Fusion.O_PROJ}
 
 
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:
@@ -48,7 +54,7 @@ def specs(*fusions: Fusion) -> tuple[Spec, ...]:
     return tuple(fusion.spec for fusion in Fusion if fusion in fusions)
 
 
-def modules(name: str) -> list[Any]:
-    """The module of this name from every fusion's folder, in the order of the list."""
-    folders = dict.fromkeys(fusion.spec.folder for fusion in Fusion)
+def modules(name: str, fusions: Iterable[Fusion] = Fusion) -> list[Any]:
+    """The module of this name from the folder of each of `fusions`."""
+    folders = dict.fromkeys(fusion.spec.folder for fusion in fusions)
     return [importlib.import_module(f"{__name__}.{folder}.{name}") for folder in folders]

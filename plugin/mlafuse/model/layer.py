@@ -53,6 +53,7 @@ class Mla:
     cache: Cache
     q_b_proj: Projection | None = None
     indexer: Indexer | None = None
+    o_proj: Projection | None = None
 
     @property
     def selects(self) -> bool:

@@ -31,7 +31,8 @@ class Launch:
     `fusions` are those that the host has hooks for, each after those that it needs. `compiled` says
     that FX passes see the model, and `quantisers` which patterns' ops exist in this build of the
     host. `left_to_aiter` holds the fusions whose steps AITER fuses already. `readable_gemms` leave
-    their weights as the checkpoint has them, so that a kernel of ours can read them.
+    their weights as the checkpoint has them, so that a kernel of ours can read them. `all_or_none`
+    holds fusions that one MLA layer can have only if all do, and that no other fusion needs.
     """
 
     host: str
@@ -41,6 +42,7 @@ class Launch:
     obstacles: tuple[Obstacle, ...] = ()
     left_to_aiter: frozenset[str] = frozenset()
     readable_gemms: tuple[str, ...] = ()
+    all_or_none: tuple[str, ...] = ()
     version: str | None = None  # of the installed host; a prediction has none
 
 

@@ -29,11 +29,14 @@ def decide(
     patterns = {pattern: decide_pattern(pattern, context, searched) for pattern in Pattern}
     searches = any(verdict.enabled for verdict in patterns.values())
     drafts_last = sorted(layers, key=lambda layer: layer.draft)
+    planned = [_decide_layer(layer, context, refusals) for layer in drafts_last]
+    for name in launch.all_or_none:
+        planned = _in_all_or_none(name, planned)
     return Plan(
         gpu=gpu,
         launch=launch,
         backend=context.backend,
-        layers=tuple(_decide_layer(layer, context, refusals) for layer in drafts_last),
+        layers=tuple(planned),
         patterns=patterns,
         moe=moe,
         by_pattern=frozenset(name for name in searched if searches and not searched[name]),
@@ -44,11 +47,24 @@ def _launch_refusal(spec: Spec, context: Context, settings: Settings) -> str | N
     """What rules a fusion out whatever the layer."""
     if spec.name in settings.disable:
         return "turned off by MLAFUSE_DISABLE"
+    if not spec.is_offered(settings):
+        return "its kernels are compiled only, so it is off unless MLAFUSE_PREVIEW names it"
     if spec.name in context.launch.left_to_aiter and not settings.over_aiter:
         return "left to AITER, unless MLAFUSE_OVER_AITER=1"
     return spec.objection(context.launch.obstacles) or backend_refusal(
         context.gpu, settings.backend, context.kernels
     )
+
+
+def _in_all_or_none(name: str, layers: list[LayerPlan]) -> list[LayerPlan]:
+    odd = next((plan for plan in layers if plan.layer.mla and not plan.has(name)), None)
+    if odd is None:
+        return layers
+    off = {name: Decision(False, f"it must be on in all layers, and is off in {odd.layer.index}")}
+    return [
+        LayerPlan(planned.layer, {**planned.fusions, **off}) if planned.has(name) else planned
+        for planned in layers
+    ]
 
 
 def _decide_layer(layer: Layer, context: Context, refusals: dict[str, str | None]) -> LayerPlan:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import PLAIN_GEMM, Layer, Projection
 from mlafuse.model.obstacles import EVERY_FUSION, Obstacle, Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.facts import Kernels, Launch
-from mlafuse.settings import Backend
+from mlafuse.settings import Backend, Settings
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,13 @@ class Context:
             return f"mlafuse has no norm kernel that emits {quant}"
         return None
 
+    def reading_refusal(self, projection: Projection) -> str | None:
+        """Why no kernel of ours can multiply by this linear layer's weights as they lie."""
+        readable = projection.accepts and projection.gemm in self.launch.readable_gemms
+        if projection.gemm == PLAIN_GEMM or readable:
+            return None
+        return f"mlafuse does not read the weights of {projection.gemm}"
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spec:
@@ -39,8 +46,13 @@ class Spec:
     traits: frozenset[Trait]
     in_mla: bool  # If so, its guard is only asked about layers that have MLA.
     by_pattern: bool  # The FX patterns may also do it, in any layer of a compiled model.
+    has_run: bool  # on any GPU. Until then it is off, but for MLAFUSE_PREVIEW.
     guard: Callable[[Layer, Context], Decision]  # whether our kernels fit the layer
     needs: Callable[[Layer], Sequence[str]]  # the fusions without which it cannot be had
+
+    def is_offered(self, settings: Settings) -> bool:
+        """Whether its kernels may be launched at all."""
+        return self.has_run or self.name in settings.preview
 
     def objection(self, obstacles: Sequence[Obstacle]) -> str | None:
         """The reason of the first obstacle that rules this fusion out."""

@@ -189,7 +189,8 @@ class _Proof:
             if not (added := lesser.enabled - trusted):
                 continue
             with Edits() as edits:
-                faults = self._faults(lesser, host, edits)
+                affected = {case: host[case] for case in host if case.fusions & added}
+                faults = self._faults(lesser, affected, edits)
             if faults:
                 blamed.append(Obstacle(next(iter(faults.values())), added))
             else:

@@ -7,17 +7,22 @@ of each kernel that a layer can launch, beside a fusion that launches it.
 from collections import defaultdict
 from collections.abc import Iterator
 
-from mlafuse.fusions import modules
+from mlafuse.fusions import Fusion, modules
 from mlafuse.hardware import Gpu
 from mlafuse.plan import Plan
 from mlafuse.plan.guards import DTYPES
 from mlafuse.runtime.trial import Trial
-from mlafuse.settings import Backend
+from mlafuse.settings import Backend, Settings
 
 
-def every_kernel(gpu: Gpu, backend: Backend) -> Iterator[Trial]:
-    """Trials of every op that `backend` has kernels for, in every format."""
-    for module in modules("trial"):
+def every_kernel(
+    gpu: Gpu,
+    backend: Backend,
+    settings: Settings = Settings(),  # noqa: B008  Frozen.
+) -> Iterator[Trial]:
+    """Trials of every op that `backend` has kernels for and `settings` allow, in every format."""
+    offered = [fusion for fusion in Fusion if fusion.spec.is_offered(settings)]
+    for module in modules("trial", offered):
         for trial in module.every_kernel(gpu):
             if backend != Backend.TRITON or trial.op.triton:
                 yield trial

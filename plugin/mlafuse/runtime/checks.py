@@ -6,6 +6,9 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import InputError
+from mlafuse.formats import CacheLayout, Quant
+from mlafuse.formats.projections import BLOCK, QUANTS
+from mlafuse.runtime.quantiser import FP8_DTYPES
 
 FLOAT32 = torch.finfo(torch.float32)
 HALVES = (torch.bfloat16, torch.float16)
@@ -74,3 +77,34 @@ def scalar(name: str, scale: Tensor | None, wanted: bool, why: str, device: torc
         raise mismatch(name, f"{'a tensor' if wanted else 'None'} for {why}", got)
     if scale is not None:
         expect(name, scale, (1,) * scale.dim(), (torch.float32,), device, dense=False)
+
+
+def cache(rows: Tensor, layout: CacheLayout, *, latent: int, rope: int, like: Tensor) -> None:
+    """Vet a KV cache for a model of `like`'s dtype and device."""
+    if layout == CacheLayout.PLAIN:
+        dtypes: Collection[torch.dtype] = (like.dtype,)
+    else:
+        dtypes = FP8_DTYPES if layout == CacheLayout.FP8 else (torch.uint8, torch.float8_e4m3fn)
+    row = layout.row_bytes(latent, rope) // rows.element_size()
+    expect("cache", rows, ("blocks", "block_size", row), dtypes, like.device)
+
+
+def projection(
+    name: str, weight: Tensor, scale: Tensor | None, *, quant: Quant, x: Tensor, rows: int
+) -> None:
+    """Vet the weights that make `rows` values of each row of `x`, and their scales."""
+    width, device = x.shape[1], x.device
+    if quant not in QUANTS:
+        raise mismatch(name, "a format of " + ", ".join(QUANTS), quant)
+    expect(name, weight, (rows, width), (x.dtype,) if quant == Quant.NONE else FP8_DTYPES, device)
+    if (scale is None) != (quant == Quant.NONE):
+        got = "None" if scale is None else "a tensor"
+        raise mismatch(name, f"{'no ' if quant == Quant.NONE else ''}scales for {quant}", got)
+    if scale is None:
+        return
+    size: tuple[int, ...] = (rows, 1) if scale.dim() == 2 else (rows,)
+    if quant == Quant.FP8_GROUP128:
+        if width % BLOCK:
+            raise mismatch(name, f"a width that is a multiple of {BLOCK} for {quant}", width)
+        size = -(-rows // BLOCK), width // BLOCK
+    expect(f"{name}'s scales", scale, size, (torch.float32,), device, dense=False)

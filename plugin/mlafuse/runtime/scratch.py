@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from mlafuse.formats import CacheLayout
+from mlafuse.formats.cache import TILE
+
 _PERIOD = 65521  # Drawing more values is slow. As it is prime, no two rows repeat each other.
 
 
@@ -53,3 +56,17 @@ def every_value(scratch: Scratch) -> Tensor:
     """All 65,536 bit patterns, with NaNs made zero."""
     values = torch.arange(-(1 << 15), 1 << 15, dtype=torch.int16, device="cpu").view(scratch.dtype)
     return torch.where(values.isnan(), 0, values)
+
+
+def random_cache(scratch: Scratch, layout: CacheLayout, *, pages: int, page_size: int) -> Tensor:
+    """Rows with a latent of 512 and RoPE of 64. Scales are powers of two, as the hosts store."""
+    size, latent, rope = (pages, page_size), 512, 64
+    if layout != CacheLayout.DS_MLA:
+        dtype = scratch.fp8 if layout == CacheLayout.FP8 else None
+        return scratch.random(*size, latent + rope, dtype=dtype)
+    parts = (
+        scratch.random(*size, latent, dtype=torch.float8_e4m3fn),
+        scratch.random(*size, latent // TILE, dtype=torch.float32, spread=0.5).round().exp2(),
+        scratch.random(*size, rope, dtype=torch.bfloat16),
+    )
+    return torch.cat([part.view(torch.uint8) for part in parts], -1)

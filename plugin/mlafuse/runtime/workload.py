@@ -11,7 +11,7 @@ from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.projections import BLOCK
 from mlafuse.model.layer import Mlp
 from mlafuse.runtime.readback import empty_cache
-from mlafuse.runtime.scratch import Scratch
+from mlafuse.runtime.scratch import Scratch, random_cache
 
 EPS, PAGE = 1e-6, 64
 _POSITIONS = 8192
@@ -31,6 +31,8 @@ class Workload:
     device: torch.device
     projects: bool = False  # whether `decode_prologue` takes small batches
     mlp: Mlp | None = None  # the layer's experts, if `moe_block` takes them
+    context: int = 0  # each request's rows, if `decode_attention` takes the layer
+    outputs: bool = False  # whether `linear` takes its o_proj
 
     @cached_property
     def experts(self) -> list[Tensor]:
@@ -119,13 +121,41 @@ class Inputs:
 
     @cached_property
     def weight_scales(self) -> list[Tensor | None]:
-        """For `projections`, by block or by row."""
-        if self.work.quant == Quant.NONE:
-            return [None, None]
-        blocks = self.work.quant.group_size
-        shapes = (weight.shape for weight in self.projections)
-        sizes = [(-(-n // BLOCK), k // BLOCK) if blocks else (n,) for n, k in shapes]
-        return [torch.ones(size, device=self.work.device) for size in sizes]
+        """For `projections`."""
+        return [self._scales(weight) for weight in self.projections]
+
+    def _scales(self, weight: Tensor) -> Tensor | None:
+        """By block or by row."""
+        (rows, columns), quant = weight.shape, self.work.quant
+        size = (-(-rows // BLOCK), columns // BLOCK) if quant.group_size else (rows,)
+        return None if quant == Quant.NONE else torch.ones(size, device=self.work.device)
+
+    @cached_property
+    def absorbed(self) -> tuple[Tensor, Tensor]:
+        """Decode's query [tokens, heads, latent + rope], and W_UV [heads, latent, value]."""
+        shape, (_, latent, rope) = self.work.shape, self.widths
+        query = self.random(self.tokens, shape.num_heads, latent + rope)
+        return query, self.random(shape.num_heads, shape.v_head_dim, latent).mT
+
+    @cached_property
+    def contexts(self) -> tuple[Tensor, Tensor, Tensor]:
+        """A cache that is full of one request for each token, their table and their lengths."""
+        work, pages = self.work, self.tokens * -(-self.work.context // PAGE)
+        cache = random_cache(self._scratch, work.layout, pages=pages, page_size=PAGE)
+        table = self._scratch.shuffled(pages).int().view(self.tokens, -1)
+        return cache, table, table.new_full((self.tokens,), work.context)
+
+    @cached_property
+    def starts(self) -> Tensor:
+        """Where the tokens of those requests start."""
+        return torch.arange(self.tokens + 1, dtype=torch.int32, device=self.work.device)
+
+    @cached_property
+    def o_proj(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Its input, weights and scales."""
+        work, width = self.work, self.work.shape.num_heads * self.work.shape.v_head_dim
+        weight = self.random(work.hidden_size, width, dtype=self.projections[0].dtype)
+        return self.random(self.tokens, width), weight, self._scales(weight)
 
     @cached_property
     def rotary(self) -> tuple[Tensor, Tensor]:

@@ -10,7 +10,7 @@ import torch
 
 from configs import explained, fp8, model, write
 from mlafuse.formats import CacheLayout
-from mlafuse.fusions import AFTER_ATTENTION
+from mlafuse.fusions import PROLOGUE
 from mlafuse.hardware import GPUS
 from mlafuse.hosts.sglang.rules.launch import Feature, launch
 from mlafuse.model.layer import Cache
@@ -204,10 +204,7 @@ def test_the_adapter_goes_by_the_families_that_explain_does(found, name):
 
 @pytest.mark.parametrize("deed", RIVALS)
 def test_another_plugin_keeps_what_it_owns(found, deed):
-    assert (
-        found[deed].keys() - {"input_norm", "indexer"} - AFTER_ATTENTION
-        == RIVALS[deed] - AFTER_ATTENTION
-    )
+    assert (found[deed].keys() - {"input_norm", "indexer"}) & PROLOGUE == RIVALS[deed] & PROLOGUE
     said = "Other is not a class" if deed == "subclassed the layer" else "another plugin"
     reasons = [found[deed][fusion] for fusion in RIVALS[deed]]
     assert all(said in reason or reason.startswith("it needs") for reason in reasons)

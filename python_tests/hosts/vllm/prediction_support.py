@@ -8,12 +8,14 @@ from unittest.mock import patch
 import posing
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import by_architecture
 from mlafuse.hosts.prediction import arguments
 from mlafuse.hosts.vllm.rules.launch import cache_of
 from mlafuse.plan import Kernels, decide
 from mlafuse.settings import Settings
 
+PREVIEW = Settings(preview=frozenset(Fusion))
 # For the launches of which `explain` prints no command.
 _FLAGS = {"aiter": None, "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency"}
 
@@ -45,7 +47,7 @@ def _predict(folder, gpu, options):
     plain = shlex.join(["vllm", "serve", folder, "--additional-config", "{}"])
     plain += f" {shlex.join(arguments(options, _FLAGS))}"
     try:
-        explanation = explain(folder, gpu, options)
+        explanation = explain(folder, gpu, options, PREVIEW)
     except InputError:
         return plain, None
     if explanation.refusal:
@@ -91,7 +93,7 @@ def _build(command, gpu):
     attention = next(
         (module for module in model.modules() if isinstance(module, MLAAttention)), None
     )
-    plan = decide([*found.layers.values()], gpu, found.launch, Settings(), Kernels())
+    plan = decide([*found.layers.values()], gpu, found.launch, PREVIEW, Kernels())
     cache = attention and cache_of(attention.kv_cache_dtype).layout
     return _facts(plan, found.attention_backend, drafts) | {"cache": cache}
 
@@ -111,7 +113,12 @@ def _facts(plan, backend, drafts):
         if layer.draft and not drafts:
             continue
         indexer = mla and mla.indexer
-        readers = (*layer.inputs, mla and mla.q_b_proj, indexer and indexer.wq_b)
+        readers = (
+            *layer.inputs,
+            mla and mla.q_b_proj,
+            indexer and indexer.wq_b,
+            mla and mla.o_proj,
+        )
         for projection in filter(None, readers):
             # The prediction names the kernel only for FP8.
             gemm = projection.gemm if projection.quant.is_fp8 else ""

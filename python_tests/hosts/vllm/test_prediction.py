@@ -55,6 +55,7 @@ OWN = {
     "quark": (model(quark("block", LAYER_1, {"*q_b_proj": "tensor"})), {}),
     "modelopt": (model(modelopt("FP8", ["model.layers.1.self_attn*"])), {}),
     "modelopt-parts": (model(modelopt("FP8", [f"*.1.*.{part}" for part in A_PARTS])), {}),
+    "modelopt-weight-only": (model(modelopt("W8A16_FP8")), {}),
     "modelopt-block": (model(modelopt("FP8_PB_WO")), {}),
     "modelopt-nvfp4": (model(modelopt("NVFP4")), {}),
     "modelopt-mxfp8": (model(modelopt("MXFP8")), {}),

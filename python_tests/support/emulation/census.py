@@ -30,7 +30,7 @@ class Census(Library):
         symbols = _symbols(path)
         base = ctypes.cast(self._take, ctypes.c_void_p).value - symbols[ENTRY]
         kernel = re.compile(
-            r"(?:void )?mlafuse::((?:moe::)?\w+_kernel\w*(<[^()]*(\(mlafuse[^()]*\)[^()]*)*>)?)"
+            r"(?:void )?mlafuse::((?:\w+::)?\w+_kernel\w*(<[^()]*(\(mlafuse[^()]*\)[^()]*)*>)?)"
             r"\([^()]*\)"
         )
         self._names = {

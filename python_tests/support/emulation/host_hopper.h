@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <deque>
 #include <numeric>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct Copy {
 inline std::vector<uint8_t> shared[kMaxBlocks];
 inline Barrier named_barriers[kMaxBlocks], cluster;
 inline std::vector<Copy> started[kMaxThreads];
+inline std::deque<std::vector<Copy>> committed[kMaxThreads];
 inline std::vector<std::vector<Copy>> fetched;  // for each mbarrier that has been initialised
 
 inline void land(std::vector<Copy>& copies) {
@@ -62,9 +64,9 @@ inline uint32_t warp_sum(uint32_t value) {
 inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
 inline uint32_t ballot(bool vote) { return warp_sum(uint32_t(vote) << threadIdx.x % kWarpSize); }
 
-template <int kFirst>
+template <int kLow, int kHigh>
 uint32_t sign_extend_bytes(uint32_t word) {
-  return uint16_t(int8_t(word >> 8 * kFirst)) | uint32_t(int8_t(word >> 8 * (kFirst + 1))) << 16;
+  return uint16_t(int8_t(word >> 8 * kLow)) | uint32_t(int8_t(word >> 8 * kHigh)) << 16;
 }
 
 inline uint4 times_bf16(uint4 values, float factor) {
@@ -140,6 +142,24 @@ inline void cp_async_wait_all() { emulation::land(emulation::started[emulation::
 
 inline void cp_async(uint4* to, const void* from) {
   emulation::started[emulation::thread].push_back({to, from, sizeof *to});
+}
+
+// The destination is spoilt at once, so that a copy which starts too early shows.
+inline void cp_async_or_zero(void* to, const void* from, bool present) {
+  static const uint4 zeros{};
+  memset(to, 0xff, sizeof zeros);
+  cp_async(static_cast<uint4*>(to), present ? from : &zeros);
+}
+
+inline void cp_async_commit() {
+  using namespace emulation;
+  committed[thread].emplace_back().swap(started[thread]);
+}
+
+template <int kPending>
+void cp_async_wait() {
+  auto& groups = emulation::committed[emulation::thread];
+  for (; groups.size() > kPending; groups.pop_front()) emulation::land(groups.front());
 }
 
 template <bool kTransposed>

@@ -20,6 +20,7 @@ CONCAT_K = Spec(
     traits=frozenset(),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

@@ -22,6 +22,7 @@ GATHER_KV = Spec(
     traits=frozenset({Trait.USES_SLOTS, Trait.READS_PAGE_TABLE}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

@@ -21,6 +21,7 @@ INDEXER = Spec(
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

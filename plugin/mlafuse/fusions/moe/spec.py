@@ -67,6 +67,7 @@ MOE_BLOCK = Spec(
     traits=_TRAITS | {Trait.ROUTES_TOKENS},
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard_block,
     needs=nothing,
 )
@@ -76,6 +77,7 @@ DENSE_MLP = Spec(
     traits=_TRAITS,
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard_dense,
     needs=nothing,
 )

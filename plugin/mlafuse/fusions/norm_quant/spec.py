@@ -82,6 +82,7 @@ INPUT_NORM_QUANT = Spec(
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=False,
     by_pattern=True,
+    has_run=True,
     guard=_input_norm_quant,
     needs=nothing,
 )
@@ -91,6 +92,7 @@ INPUT_NORM = Spec(
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_input_norm,
     needs=nothing,
 )
@@ -100,6 +102,7 @@ Q_NORM_QUANT = Spec(
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
     in_mla=True,
     by_pattern=True,
+    has_run=True,
     guard=_q_norm_quant,
     needs=nothing,
 )

@@ -5,12 +5,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlafuse.formats import Activation, Quant
-from mlafuse.formats.projections import BLOCK, QUANTS
+from mlafuse.formats import Activation
+from mlafuse.formats.projections import BLOCK
 from mlafuse.fusions.rope_store.call import RopeStore
 from mlafuse.runtime import checks
-from mlafuse.runtime.checks import expect, mismatch
-from mlafuse.runtime.quantiser import FP8_DTYPES, Quantiser, for_activation
+from mlafuse.runtime.checks import expect
+from mlafuse.runtime.quantiser import Quantiser, for_activation
 
 
 class Stage(NamedTuple):
@@ -61,17 +61,4 @@ def check_stage(stage: Stage, x: Tensor, rows: int, names: tuple[str, str, str])
     if stage.normed is not None:
         expect(copy, stage.normed, x.shape, dtype, device)
         checks.writable(copy, stage.normed)
-    if quant not in QUANTS:
-        raise mismatch(name, "a format of " + ", ".join(QUANTS), quant)
-    expect(name, stage.weight, (rows, width), dtype if quant == Quant.NONE else FP8_DTYPES, device)
-    if (stage.scale is None) != (quant == Quant.NONE):
-        got = "None" if stage.scale is None else "a tensor"
-        raise mismatch(name, f"{'no ' if quant == Quant.NONE else ''}scales for {quant}", got)
-    if stage.scale is None:
-        return
-    size: tuple[int, ...] = (rows, 1) if stage.scale.dim() == 2 else (rows,)
-    if quant == Quant.FP8_GROUP128:
-        if width % BLOCK:
-            raise mismatch(name, f"a width that is a multiple of {BLOCK} for {quant}", width)
-        size = -(-rows // BLOCK), width // BLOCK
-    expect(f"{name}'s scales", stage.scale, size, (torch.float32,), device, dense=False)
+    checks.projection(name, stage.weight, stage.scale, quant=quant, x=x, rows=rows)

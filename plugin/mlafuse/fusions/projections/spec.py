@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from mlafuse.formats import Quant, projections
 from mlafuse.fusions.norm_quant.spec import Q_NORM_QUANT
 from mlafuse.fusions.rope_store.spec import DECODE_QUERY
-from mlafuse.model.layer import PLAIN_GEMM, Layer
+from mlafuse.model.layer import Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, unless
@@ -24,10 +24,7 @@ def _guard(layer: Layer, context: Context) -> Decision:
         shape=layer.mla.shape,
         quants=(a_proj.quant, q_b_proj.quant),
     )
-    for projection in a_proj, q_b_proj:
-        readable = projection.accepts and projection.gemm in context.launch.readable_gemms
-        if projection.gemm != PLAIN_GEMM and not readable:
-            against = against or f"mlafuse does not read the weights of {projection.gemm}"
+    against = against or context.reading_refusal(a_proj) or context.reading_refusal(q_b_proj)
     if context.backend == Backend.TRITON:
         against = against or "only the native kernels include the projections"
     return unless(against, f"decode batches of up to {projections.MAX_TOKENS} tokens")
@@ -56,6 +53,7 @@ PROJECTIONS = Spec(
     ),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_guard,
     needs=_needs,
 )

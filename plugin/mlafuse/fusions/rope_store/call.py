@@ -1,6 +1,6 @@
 """One call of `rope_store`, outputs included, and the checks that hold for every back end."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -56,12 +56,7 @@ def _check_store(store: Store, latent: Tensor, rope_width: int) -> None:
     (tokens, width), device = latent.shape, latent.device
     if against := layout.refusal(width, rope_width):
         raise InputError(f"latent, rope: {against}")
-    if layout == CacheLayout.PLAIN:
-        dtypes: Collection[torch.dtype] = (latent.dtype,)
-    else:
-        dtypes = FP8_DTYPES if layout == CacheLayout.FP8 else (torch.uint8, torch.float8_e4m3fn)
-    row = layout.row_bytes(width, rope_width) // cache.element_size()
-    expect("cache", cache, ("blocks", "block_size", row), dtypes, device)
+    checks.cache(cache, layout, latent=width, rope=rope_width, like=latent)
     writable("cache", cache)
     expect("slots", slots, ("tokens",), INDEX_DTYPES, device, dense=False)
     if slots.shape[0] > tokens:

@@ -33,6 +33,7 @@ ROPE_STORE = Spec(
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=store_guard,
     needs=nothing,
 )
@@ -42,6 +43,7 @@ DECODE_QUERY = Spec(
     traits=frozenset({Trait.READS_WEIGHTS, Trait.REORDERS_SUMS, Trait.USES_SLOTS}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=_query_guard,
     needs=_query_needs,
 )

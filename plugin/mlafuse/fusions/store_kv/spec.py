@@ -11,6 +11,7 @@ STORE_KV = Spec(
     traits=frozenset({Trait.WRITES_CACHE}),
     in_mla=True,
     by_pattern=False,
+    has_run=True,
     guard=store_guard,
     needs=nothing,
 )

@@ -20,7 +20,7 @@ from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import backends
 from mlafuse.hosts.sglang.blocks import attention as attention_hooks
-from mlafuse.hosts.sglang.blocks import describe_mlp, linears, moe, pool
+from mlafuse.hosts.sglang.blocks import describe_decode, describe_mlp, linears, moe, pool
 from mlafuse.hosts.sglang.blocks import indexer as indexer_hooks
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.foreign import replaced, watched
@@ -112,13 +112,16 @@ def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
         if hooks and type(backend) not in (hooks.Host, hooks.Fused):
             reason = f"{type(backend).__name__} is not an attention back end that mlafuse hooks"
             yield by_trait(reason, Trait.USES_SLOTS)
+        elif not hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
+            yield only(Fusion.DECODE_ATTENTION, rival)
         elif hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
             yield Obstacle(rival, AROUND_ATTENTION | {Fusion.GATHER_KV})
 
 
 def _scopes_of(decoder: Any) -> set[str]:
     layer = decoder.self_attn
-    projections = (reader for fusion in rules.NORMS for reader in readers(layer, fusion).values())
+    projections = [reader for fusion in rules.NORMS for reader in readers(layer, fusion).values()]
+    projections.append(layer.o_proj)
     own = {type(decoder).__name__, *["sparse"] * layer.use_dsa}
     return own.union(describe_mlp.scopes_of(decoder), *map(linears.scopes_of, projections))
 
@@ -234,6 +237,7 @@ def describe_layer(
         wq_b = describe_projection("wq_b", built.wq_b, dtype)
         indexer = Indexer(built.n_heads, built.head_dim, wq_b)
     q_b_proj = q_b_proj and describe_projection("q_b_proj", q_b_proj, dtype)
+    o_proj = describe_projection("o_proj", attention.o_proj, dtype)
     # An EAGLE3 draft's attention reads the embedding beside the hidden state.
     reader, *_ = input_linears(attention).values()
     width = getattr(reader, "base_layer", reader).input_size
@@ -244,7 +248,7 @@ def describe_layer(
         inputs=tuple(
             describe_projection(*named, dtype) for named in input_linears(attention).items()
         ),
-        mla=Mla(shape, cache(shape), q_b_proj, indexer),
+        mla=Mla(shape, cache(shape), q_b_proj, indexer, o_proj),
         obstacles=(*_layer_obstacles(decoder, width, dtype), *after_attention),
         mlp=mlp,
     )
@@ -257,6 +261,7 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
         reason = f"{type(attention).__name__} is not a class that mlafuse hooks"
         yield Obstacle(reason, rules.ALL_BUT_STORE)
         return
+    yield from describe_decode.obstacles(attention, hidden_size=width)
     if attention.rocm_fused_decode_mla:
         yield Obstacle("not verified with SGLANG_ROCM_FUSED_DECODE_MLA", rules.ALL_BUT_STORE)
     if attention.attn_mqa.sliding_window_size > 0:

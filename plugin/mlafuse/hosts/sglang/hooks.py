@@ -13,14 +13,16 @@ from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.hosts.sglang.backends import staging
-from mlafuse.hosts.sglang.blocks import attention, indexer, mlp, norms, pool
+from mlafuse.hosts.sglang.blocks import attention, decode, indexer, mlp, norms, o_proj, pool
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.cases import layers as layer_cases
 from mlafuse.hosts.sglang.cases import pool as pool_cases
 from mlafuse.hosts.sglang.cases.batch import most_tokens
+from mlafuse.hosts.sglang.cases.decode import Layers
 from mlafuse.hosts.sglang.cases.mlp import Blocks
 from mlafuse.hosts.sglang.rules.launch import everywhere
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.prove import attention as attention_cases
 from mlafuse.prove import moe as mlp_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
@@ -38,6 +40,7 @@ class Hooks:
         runner, decoders = self.runner, list(self.described.layers)
         like = torch.empty(0, dtype=runner.model_config.dtype, device=describe.device_of(runner))
         yield from layer_cases.cases(runner, decoders, plan)
+        yield from attention_cases.cases(Layers(runner), decoders, plan, like=like)
         yield from mlp_cases.cases(
             Blocks(runner), decoders, plan, like=like, most_tokens=most_tokens()
         )
@@ -102,3 +105,7 @@ def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Ed
         attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form, edits)
     if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(layer, edits)
+    if plan.has(Fusion.DECODE_ATTENTION):
+        decode.fuse_attention(layer, edits)
+    if mla and mla.o_proj and plan.has(Fusion.O_PROJ):
+        o_proj.fuse_o_proj(layer.o_proj, mla.o_proj.form, edits)

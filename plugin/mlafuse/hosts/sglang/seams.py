@@ -17,7 +17,9 @@ _PROJECTIONS = frozenset({Fusion.PROJECTIONS})
 _CONCAT_K = frozenset({Fusion.CONCAT_K})
 _INDEXER = frozenset({Fusion.INDEXER})
 _GATHER_KV = frozenset({Fusion.GATHER_KV})
+_DECODE_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
 _FEEDING = NORMS | _PROJECTIONS  # These quantise in a linear layer's place.
+_MULTIPLYING = _FEEDING | _O_PROJ | AFTER_ATTENTION  # These rest on its quant method and GEMM.
 _WRITING = AROUND_ATTENTION | {Fusion.STORE_KV}
 
 _LAYERS = "sglang.srt.layers"
@@ -301,6 +303,32 @@ _BACKEND_SEAMS = [
     ),
 ]
 
+# The back ends' steps, which `decode_attention` replaces too, are above: it needs those fusions.
+_DECODE_SEAMS = [
+    Seam(_DECODE_ATTENTION, _mla("project_mla_values"), "cuda"),
+    Seam(_DECODE_ATTENTION, {f"{_METHODS}.forward_mla": ["_finish_absorb_output"]}, "cuda"),
+    Seam(
+        _DECODE_ATTENTION,
+        {f"{_ATTENTION}.flashattention_backend": ["FlashAttentionBackend.prepare_paged_mha_query"]},
+        "fa3",
+    ),
+    Seam(
+        _DECODE_ATTENTION,
+        {
+            f"{_ATTENTION}.dsa_backend": _of(
+                "DeepseekSparseAttnBackend",
+                *("_get_fused_topk_page_table", "get_topk_transform_method"),
+                *("_forward_fa3", "_forward_flashmla_kv", "_forward_flashmla_sparse"),
+            )
+        },
+        "dsa",
+    ),
+    Seam(_O_PROJ, {f"{_LAYERS}.linear": ["RowParallelLinear.forward"]}),
+    Seam(
+        _O_PROJ, {f"{_QUANT}.unquant": ["UnquantizedLinearMethod.apply"]}, "UnquantizedLinearMethod"
+    ),
+]
+
 _MOE = f"{_LAYERS}.moe"
 _MLP_SEAMS = [
     Seam(
@@ -377,18 +405,16 @@ def _linear_seams() -> Iterator[Seam]:
         "UnquantizedLinearMethod",
     )
     for module, method in _QUANT_METHODS.items():
-        yield Seam(
-            _FEEDING | AFTER_ATTENTION, {f"{_QUANT}.{module}": [method]}, method.partition(".")[0]
-        )
+        yield Seam(_MULTIPLYING, {f"{_QUANT}.{module}": [method]}, method.partition(".")[0])
     for module, names in _GEMMS.items():
-        yield from (Seam(_FEEDING | AFTER_ATTENTION, {module: [name]}, name) for name in names)
+        yield from (Seam(_MULTIPLYING, {module: [name]}, name) for name in names)
 
 
 HOST = Host(
     "sglang",
     [
         *(*_NORM_SEAMS, *_PROLOGUE_SEAMS, *_POOL_SEAMS),
-        *(*_SPARSE_SEAMS, *_BACKEND_SEAMS, *_MLP_SEAMS, *_linear_seams()),
+        *(*_SPARSE_SEAMS, *_BACKEND_SEAMS, *_DECODE_SEAMS, *_MLP_SEAMS, *_linear_seams()),
     ],
     Path(__file__).with_name("fingerprints.json"),
 )

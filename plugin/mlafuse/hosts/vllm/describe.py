@@ -17,7 +17,7 @@ from vllm.model_executor.models.utils import extract_layer_index
 from mlafuse.formats import MlaShape
 from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hosts.vllm import foreign
-from mlafuse.hosts.vllm.blocks import describe_mlp, describe_sparse, linears, moe
+from mlafuse.hosts.vllm.blocks import describe_decode, describe_mlp, describe_sparse, linears, moe
 from mlafuse.hosts.vllm.blocks.attention import FusedAttention
 from mlafuse.hosts.vllm.blocks.linears import describe_projection
 from mlafuse.hosts.vllm.passes import quantisers
@@ -147,6 +147,7 @@ def _launch(config: Any, model: torch.nn.Module) -> Launch:
         obstacles=obstacles,
         left_to_aiter=left,
         readable_gemms=rules.READABLE_GEMMS,
+        all_or_none=rules.ALL_OR_NONE,
         version=HOST.version,
     )
 
@@ -196,6 +197,11 @@ def wrapper_of(decoder: Any) -> Any:
 def owner_of(decoder: Any) -> Any:
     """The module whose forward pass calls the layer's projections and latent norms."""
     return wrapper_of(decoder) or decoder.self_attn
+
+
+def attention_of(decoder: Any) -> Any:
+    """The MLAAttention of a layer with MLA, which has the cache and the back end."""
+    return describe_sparse.attention_of(decoder) or wrapper_of(decoder).mla_attn
 
 
 def norm_readers(decoder: Any) -> dict[str, Any]:
@@ -249,6 +255,11 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         if wrapper and getattr(model_config.hf_text_config, "llama_4_scaling", None):
             obstacles.append(rules.SCALED_QUERY)
         obstacles += _passed_by_projections(wrapper or sparse, mla.shape, hidden_size)
+    if mla:
+        o_proj = owner_of(decoder).o_proj
+        obstacles += describe_decode.obstacles(
+            attention_of(decoder), o_proj=o_proj, hidden_size=hidden_size
+        )
     if mla and not by_pass:
         obstacles += _wrapped_readers(decoder, readers)
     mlp, after_attention = describe_mlp.describe(decoder, hidden_size)
@@ -286,7 +297,8 @@ def _wrapped_readers(decoder: Any, inputs: Collection[str]) -> Iterator[Obstacle
 def _describe_mla(wrapper: Any) -> Mla:
     shape = MlaShape(*(getattr(wrapper, field) for field in MlaShape.__dataclass_fields__))
     q_b_proj = describe_projection("q_b_proj", wrapper.q_b_proj) if wrapper.q_lora_rank else None
-    return Mla(shape, rules.cache_of(wrapper.mla_attn.kv_cache_dtype), q_b_proj)
+    cache = rules.cache_of(wrapper.mla_attn.kv_cache_dtype)
+    return Mla(shape, cache, q_b_proj, o_proj=describe_projection("o_proj", wrapper.o_proj))
 
 
 def _unknown_class(module: Any, by_pass: bool) -> Obstacle:

@@ -10,15 +10,17 @@ from mlafuse.formats import Activation, CacheLayout
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hosts.vllm import describe
-from mlafuse.hosts.vllm.blocks import attention, describe_sparse, mlp, norms, sparse
+from mlafuse.hosts.vllm.blocks import attention, decode, describe_sparse, mlp, norms, o_proj, sparse
 from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
 from mlafuse.hosts.vllm.cases import layers as layer_cases
 from mlafuse.hosts.vllm.cases import searched
+from mlafuse.hosts.vllm.cases.decode import Layers
 from mlafuse.hosts.vllm.cases.mlp import Blocks
 from mlafuse.hosts.vllm.passes import compilation
 from mlafuse.model.layer import Projection
 from mlafuse.plan import Launch, LayerPlan, Plan
 from mlafuse.plan.patterns import needs_hook
+from mlafuse.prove import attention as attention_cases
 from mlafuse.prove import moe as mlp_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
@@ -40,6 +42,7 @@ class Hooks:
         yield from layer_cases.cases(decoders, plan, self.config, self.device)
         like = torch.empty(0, dtype=self.config.model_config.dtype, device=self.device)
         most = self.config.scheduler_config.max_num_batched_tokens
+        yield from attention_cases.cases(Layers(self.config), decoders, plan, like=like)
         yield from mlp_cases.cases(Blocks(self.config), decoders, plan, like=like, most_tokens=most)
         yield from searched.cases(self.described, plan, self.config, self.device)
 
@@ -51,6 +54,7 @@ class Hooks:
         for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
             projections = _hook_norms(decoder, layer, launch, edits)
             _hook_attention(decoder, layer, norms_latent, projections, edits)
+            _hook_decode(decoder, layer, edits)
             _hook_mlp(decoder, layer, edits)
         configs = [self.config, *self.described.compiled_under]
         for config in configs:
@@ -94,12 +98,20 @@ def _emitter(
     return norms.emitter(form, [linears[reader.name] for reader in takers], others, edits)
 
 
+def _hook_decode(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+    mla = plan.layer.mla
+    if mla and plan.has(Fusion.DECODE_ATTENTION):
+        decode.fuse_attention(describe.attention_of(decoder), CacheLayout(mla.cache.layout), edits)
+    if mla and mla.o_proj and plan.has(Fusion.O_PROJ):
+        linear, named = describe.owner_of(decoder).o_proj, describe.attention_of(decoder)
+        o_proj.fuse_o_proj(linear, mla.o_proj.form, attention=named, edits=edits)
+
+
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
     if plan.layer.mlp and plan.layer.mlp.routing and plan.has(Fusion.MOE_BLOCK):
         mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
     if plan.has(Fusion.DENSE_MLP):
-        named = describe_sparse.attention_of(decoder) or describe.wrapper_of(decoder).mla_attn
-        mlp.fuse_dense(decoder.mlp, attention=named, edits=edits)
+        mlp.fuse_dense(decoder.mlp, attention=describe.attention_of(decoder), edits=edits)
 
 
 def _hook_attention(

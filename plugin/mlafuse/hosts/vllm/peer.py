@@ -9,6 +9,7 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_gr
 
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.indexer import WIDTH
+from mlafuse.fusions.attention.bench import SOFTMAX_SCALE
 from mlafuse.fusions.steps import Steps
 from mlafuse.runtime.workload import EPS, Inputs
 
@@ -61,6 +62,30 @@ class Separate(Steps):
         kernels.indexer_k_quant_and_cache(key, cache, given.slots, WIDTH, "ue8m0")
         values, scales = per_token_group_quant_fp8(query.flatten(1), WIDTH, use_ue8m0=True)
         return values, weights * scales * (WIDTH * weights.shape[1]) ** -0.5
+
+    def decode_attention(self, given: Inputs) -> Tensor:
+        """FlashAttention-3, which reads only the 16-bit cache."""
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        if self.work.layout != CacheLayout.PLAIN:
+            raise NotImplementedError
+        (query, w_uv), (cache, table, lengths) = given.absorbed, given.contexts
+        latent = w_uv.shape[1]
+        attended = flash_attn_varlen_func(
+            q=query[..., latent:],
+            k=cache[:, :, None, latent:],
+            v=cache[:, :, None, :latent],
+            q_v=query[..., :latent],
+            max_seqlen_q=1,
+            cu_seqlens_q=given.starts,
+            max_seqlen_k=self.work.context,
+            seqused_k=lengths,
+            block_table=table,
+            softmax_scale=SOFTMAX_SCALE,
+            causal=True,
+            fa_version=3,
+        )
+        return attended.transpose(0, 1) @ w_uv
 
     def moe_block(self, given: Inputs) -> Tensor:
         """The shared expert runs as a routed one does, and on the same stream."""

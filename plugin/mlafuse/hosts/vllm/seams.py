@@ -16,7 +16,8 @@ from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 _PROJECTIONS = frozenset({Fusion.PROJECTIONS})
-_READING = _PROJECTIONS | AFTER_ATTENTION  # These multiply by a linear layer's weights.
+_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
+_READING = _PROJECTIONS | _O_PROJ | AFTER_ATTENTION  # These multiply by a linear layer's weights.
 _FEEDING = _QUANTISING | _READING  # These quantise in a linear layer's place.
 _DENSE, _SPARSE = "MultiHeadLatentAttentionWrapper", "DeepseekV32Attention"
 
@@ -205,6 +206,52 @@ _KEY_SEAMS = [
     ),
 ]
 
+_BACKENDS = "vllm.v1.attention.backends.mla"
+_SELECTED = {
+    f"{_LAYERS}.attention.sparse_mla_attention": [
+        *_of("SparseMLACommonImpl", "forward_mqa", "_convert_logical_to_physical_topk"),
+        "SparseMLACommonMetadataBuilder.build",
+    ],
+    f"{_BACKENDS}.index_group": _of(
+        "SparseMLAIndexGroup", "convert_logical_to_physical_topk", "_convert_once"
+    ),
+}
+# By scope: the kernels' callers that our attention replaces, and what makes their metadata.
+_ATTENDING = {
+    "MLAAttention": {
+        _MLA: [
+            *_of("MLAAttention", "forward_impl", "_v_up_proj"),
+            *("unified_mla_attention_with_output", "MLACommonMetadataBuilder.build"),
+        ]
+    },
+    "FlashAttnMLAImpl": {
+        f"{_BACKENDS}.flashattn_mla": [
+            *("FlashAttnMLAImpl.forward_mqa", "FlashAttnMLAMetadataBuilder._build_decode")
+        ]
+    },
+    "FlashMLAImpl": {
+        f"{_BACKENDS}.flashmla": [
+            "FlashMLAImpl.forward_mqa",
+            "FlashMLAMetadataBuilder._build_decode",
+        ]
+    },
+    "FlashAttnMLASparseImpl": _SELECTED
+    | {f"{_BACKENDS}.flashattn_mla_sparse": ["FlashAttnMLASparseImpl._forward_mqa_kernel"]},
+    "FlashMLASparseImpl": _SELECTED
+    | {
+        f"{_BACKENDS}.flashmla_sparse": _of(
+            "FlashMLASparseImpl",
+            *("forward_mqa", "_forward_fp8_kv_mixed_batch", "_fp8_flash_mla_kernel"),
+            "_forward_fp8_kv_separate_prefill_decode",
+        )
+    },
+}
+_DECODE_SEAMS = [
+    # The metadata of vLLM 0.35 has other fields.
+    *(Seam(_ATTENTION, code, scope, not_in=("0.35.0",)) for scope, code in _ATTENDING.items()),
+    Seam(_O_PROJ, {f"{_LAYERS}.linear": ["RowParallelLinear.forward"]}, "MLAAttention"),
+]
+
 _MOE, _MOE_BLOCK = f"{_LAYERS}.fused_moe", frozenset({Fusion.MOE_BLOCK})
 _MLP_SEAMS = [
     Seam(
@@ -330,6 +377,9 @@ def _linear_seams() -> Iterator[Seam]:
 
 HOST = Host(
     "vllm",
-    [*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS, *_MLP_SEAMS, *_linear_seams()],
+    [
+        *(*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS),
+        *(*_DECODE_SEAMS, *_MLP_SEAMS, *_linear_seams()),
+    ],
     Path(__file__).with_name("fingerprints.json"),
 )

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from mlafuse.model.checkpoint.indexers import has_indexer, index_head_dim
 from mlafuse.model.checkpoint.model import Model
 
+O_PROJ = "o_proj"
+
 
 @dataclass(frozen=True)
 class Module:
@@ -67,6 +69,12 @@ def layer_modules(
 def attention_module(model: Model, index: int, name: str) -> Module:
     """Any other linear layer of layer `index`'s first attention, without its shape."""
     return _Layer(model, {}, index, model.family.attentions[0])._linear(name, 0, 0)
+
+
+def o_proj_module(model: Model, index: int, *, inputs: int) -> Module:
+    """The output projection of layer `index`'s first attention, with so many inputs on a rank."""
+    layer = _Layer(model, {}, index, model.family.attentions[0])
+    return layer._linear(O_PROJ, model.hidden_size, inputs)
 
 
 def mlp_modules(model: Model, index: int, *, width: int, shared: bool) -> tuple[Module, Module]:

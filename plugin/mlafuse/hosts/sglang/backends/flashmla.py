@@ -34,6 +34,15 @@ class Fused(Host, flashinfer.Fused):
             return None
         return self._one if layer.k_scale is None else layer.k_scale.view(1)
 
+    def decode_lengths(self, batch: Any) -> Tensor | None:
+        """The int32 lengths that this step's kernel reads, if it is a decode step that has them."""
+        if not batch.forward_mode.is_decode():
+            return None
+        lengths = self.forward_metadata.seq_lens_k
+        if lengths is None and not self.is_draft_runner:
+            return self._lengths[: batch.batch_size]
+        return lengths
+
     def _call_get_mla_metadata(self, lengths: Tensor, *args: Any, **kwargs: Any) -> Any:
         # Once a step, with or without graphs, the host has the lengths as int32 here.
         self._lengths[: len(lengths)] = lengths

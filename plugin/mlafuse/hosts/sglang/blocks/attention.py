@@ -23,6 +23,7 @@ from torch import Tensor
 from mlafuse import ops
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.hosts.sglang.blocks import decode
 from mlafuse.hosts.sglang.blocks.linears import weights_of
 from mlafuse.hosts.sglang.blocks.pool import store_options
 from mlafuse.hosts.sglang.naming import named_as_host
@@ -54,6 +55,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
     save_kv_cache = False
     mlafuse_layout: CacheLayout
     mlafuse_absorbs: bool  # whether the op also multiplies by W_UK
+    mlafuse_attends = False  # whether `decode_attention` takes the batches that it can
     mlafuse_one: Tensor
     mlafuse_forms: tuple[Activation, ...] = ()  # the projections' inputs, if they are ours
 
@@ -115,10 +117,14 @@ class FusedAttention(DeepseekV2AttentionMLA):
     forward_absorb_rocm_prepare = forward_absorb_prepare
 
     def forward_absorb_core(self, q_pe: Tensor | None, *state: Any) -> Any:
+        _, query, _, forward_batch, zero_allocator, _, selection, scaling, *others = state
+        rows = decode.rows_of(self, forward_batch, tokens=len(query), selection=selection)
+        if rows and scaling is None and not others:
+            attended = decode.attend(self, _joined(query, q_pe), *rows)
+            return forward_mla._finish_absorb_output(self, attended, None, selection)
         if q_pe is not None or self.current_attention_backend != "flashmla":
             return super().forward_absorb_core(q_pe, *state)
         # The host would join the two parts of a query that is whole already, and of the keys.
-        _, query, _, forward_batch, zero_allocator, *_ = state
         attended = self.attn_mqa(query, None, None, forward_batch, save_kv_cache=False)
         attended = attended.view(-1, self.num_local_heads, self.kv_lora_rank)
         return self.o_proj(self.project_mla_values(attended, zero_allocator))[0]
@@ -161,7 +167,7 @@ class FusedAttention(DeepseekV2AttentionMLA):
         """Have `op` store the keys and make the query."""
         casts = self._casts(batch)
         whole = scaling is None and (casts or self.current_attention_backend == "flashmla")
-        scale = self._fp8_query_scale(batch, casts) if whole else None
+        scale = self._fp8_query_scale(batch, len(positions), casts) if whole else None
         size = len(positions), self.num_local_heads, self.kv_lora_rank + self.qk_rope_head_dim
         joined = self.w_kc.new_empty(size, dtype=self.w_kc.dtype if scale is None else _FP8)
         latent, rope = op(positions, batch, w_uk=self.w_kc, decode_query=joined, query_scale=scale)
@@ -192,9 +198,11 @@ class FusedAttention(DeepseekV2AttentionMLA):
         """Nothing reads these keys, but they must have the query's dtype."""
         return None, query[:, :1, self.kv_lora_rank :], query, query[:, :1, : self.kv_lora_rank]
 
-    def _fp8_query_scale(self, batch: Any, casts: bool) -> Tensor | None:
+    def _fp8_query_scale(self, batch: Any, tokens: int, casts: bool) -> Tensor | None:
         if casts:
             return self.mlafuse_one
+        if decode.rows_of(self, batch, tokens=tokens, selection=None):  # Ours takes 16 bits.
+            return None
         backend = get_attn_backend().resolve(batch.forward_mode)
         ask = getattr(backend, "fp8_query_scale", None)
         return ask(self.attn_mqa, batch.forward_mode) if ask else None
@@ -241,6 +249,17 @@ class FusedAttention(DeepseekV2AttentionMLA):
             **options,
         )
         return latent[:, None], rope[:, None]
+
+
+def _joined(absorbed: Tensor, rotated: Tensor | None) -> Tensor:
+    """The whole query. Where our op made it, its two parts lie side by side already."""
+    if rotated is None:
+        return absorbed
+    *size, latent = absorbed.shape
+    follows = rotated.data_ptr() == absorbed.data_ptr() + latent * absorbed.itemsize
+    if follows and rotated.stride() == absorbed.stride():
+        return absorbed.as_strided((*size, latent + rotated.shape[2]), absorbed.stride())
+    return torch.cat([absorbed, rotated], -1)
 
 
 def _table(rotary: Any, device: torch.device) -> Tensor:

@@ -45,7 +45,7 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
             hidden = norms.normed_input(decoder, plan, batch, seen)
         inputs = AttentionInputs(hidden, forward_batch, layer.prepare_qkv_latent)
         get_attn_tp_context().set_attn_inputs(inputs)
-        scratch.set(layer, current_attention_backend=None)
+        scratch.set(layer, current_attention_backend=None, mlafuse_attends=False)
         _record_selection(layer, batch, seen, scratch)
         _record_attention(layer, layout, batch, seen, scratch)
         state = layer.forward_prepare(

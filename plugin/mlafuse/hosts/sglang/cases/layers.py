@@ -7,7 +7,7 @@ from typing import Any
 
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.projections import MAX_TOKENS
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import PROLOGUE, Fusion
 from mlafuse.hosts.sglang import describe
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.cases import attention, indexer, norms
@@ -25,7 +25,7 @@ def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
     """
     kinds = Kinds()
     for decoder, planned in zip(decoders, plan.layers, strict=True):
-        layer, on = planned.layer, frozenset(filter(planned.has, planned.fusions)) - AFTER_ATTENTION
+        layer, on = planned.layer, frozenset(filter(planned.has, PROLOGUE))
         if layer.mla:
             kind = layer.inputs, layer.mla, layer.index == 0, on
             yield from _of_layer(decoder, planned, on, batches(kinds, kind, runner))

@@ -25,6 +25,7 @@ from vllm.utils.torch_utils import (
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
+from mlafuse.hosts.vllm.blocks import decode
 from mlafuse.hosts.vllm.blocks.norms import Normed
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small
 from mlafuse.prove.edits import Edits
@@ -45,15 +46,22 @@ class _Prologue:
     replicated_by: Any  # the projection, if it makes the heads of a whole context-parallel group
 
 
-def _store_options(layer: Any, positions: Tensor, cache: Any, slots: Any) -> dict[str, Any]:
-    """The arguments that `rope_store` and `decode_prologue` share."""
+def _query_dtype(layer: Any, metadata: Any) -> torch.dtype | None:
+    """Our attention takes 16 bits where the back end's would take FP8."""
+    return layer.W_UK_T.dtype if decode.takes(layer, metadata) else layer.mlafuse.query_dtype
+
+
+def _store_options(
+    layer: Any, positions: Tensor, cache: Any, slots: Any, dtype: torch.dtype | None
+) -> dict[str, Any]:
+    """The arguments that `rope_store` and `decode_prologue` share, for a query of `dtype`."""
     prologue: _Prologue = layer.mlafuse
     # Memory profiling and graph warm-up run with no cache, slots or metadata.
     if slots is None or not cache.numel():
         cache = slots = None
     elif prologue.layout == CacheLayout.FP8:
         cache = cache.view(current_platform.fp8_dtype())
-    rotary, dtype = prologue.rotary, prologue.query_dtype
+    rotary = prologue.rotary
     return {
         "positions": positions,
         "cos_sin": rotary and rotary.cos_sin_cache,
@@ -66,8 +74,8 @@ def _store_options(layer: Any, positions: Tensor, cache: Any, slots: Any) -> dic
     }
 
 
-def _ready_query(layer: Any, ready: Tensor, tokens: int) -> Tensor:
-    return ready.view(layer.mlafuse.query_dtype).view(-1, layer.num_heads, layer.head_size)[:tokens]
+def _ready_query(layer: Any, ready: Tensor, tokens: int, dtype: Any) -> Tensor:
+    return ready.view(dtype).view(-1, layer.num_heads, layer.head_size)[:tokens]
 
 
 def _project(
@@ -91,8 +99,9 @@ def _project(
         query, latents, ready = _unset(
             x, residual, weight, eps, positions, layer_name, sizes, folds
         )
-        options = _store_options(layer, positions, cache, slots)
-        decode_query = _ready_query(layer, ready, x.shape[0])
+        dtype = _query_dtype(layer, metadata)
+        options = _store_options(layer, positions, cache, slots, dtype)
+        decode_query = _ready_query(layer, ready, x.shape[0], dtype)
         projections.fused(given, w_uk=layer.W_UK_T, decode_query=decode_query, **options)
         return query, latents, ready
     latents, _ = owner.fused_qkv_a_proj(projections.normed(given))
@@ -119,15 +128,15 @@ def _attend(
 ) -> None:
     metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     prologue: _Prologue = layer.mlafuse
-    tokens, width = query.shape
+    (tokens, width), dtype = query.shape, _query_dtype(layer, metadata)
     query = query.view(tokens, width // layer.qk_head_dim, layer.qk_head_dim)
     decode_query = replicated = None
     if ready is not None and is_small(metadata, tokens):
-        decode_query = _ready_query(layer, ready, tokens)
+        decode_query = _ready_query(layer, ready, tokens, dtype)
     else:
-        if metadata and prologue.query_dtype and metadata.num_decode_tokens:
+        if metadata and dtype and metadata.num_decode_tokens:
             size = min(metadata.num_decode_tokens, tokens), layer.num_heads, layer.head_size
-            decode_query = query.new_empty(size, dtype=prologue.query_dtype)
+            decode_query = query.new_empty(size, dtype=dtype)
         inputs = query, latent, rope, weight, prologue.eps
         latent, rope = latent.new_empty(latent.shape), rope.new_empty(rope.shape)
         ops.rope_store(
@@ -136,7 +145,7 @@ def _attend(
             rope_out=rope,
             w_uk=None if decode_query is None else layer.W_UK_T,
             decode_query=decode_query,
-            **_store_options(layer, positions, cache, slots),
+            **_store_options(layer, positions, cache, slots, dtype),
         )
     if prologue.replicated_by is not None:
         replicated, query = query, prologue.replicated_by._local_view(query)

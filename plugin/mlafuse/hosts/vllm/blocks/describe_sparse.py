@@ -40,7 +40,8 @@ def describe_mla(attention: Any) -> Mla:
     if built is not None:
         indexer = Indexer(built.n_head, built.head_dim, describe_projection("wq_b", built.wq_b))
     q_b_proj = describe_projection("q_b_proj", attention.q_b_proj)
-    return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer)
+    o_proj = describe_projection("o_proj", attention.o_proj)
+    return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer, o_proj)
 
 
 def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstacle]:
@@ -51,7 +52,10 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
             yield Obstacle(f"{name} is not a class that mlafuse hooks")
     yield from foreign.taken(frozenset(Fusion), attention, "_sparse_indexer_and_attn")
     backend = attention.attn_backend.get_name()
-    yield from sparse_rules.obstacles(index, mla, dtype, current_gpu().architecture, backend)
+    yield from sparse_rules.obstacles(
+        *(index, mla, dtype, current_gpu().architecture, backend),
+        context_parallel=attention.impl.dcp_world_size > 1,
+    )
     indexer = attention.indexer
     parts = () if indexer is None else (indexer, indexer.k_cache, indexer.k_norm)
     for name in (type(part).__name__ for part in (attention, *parts)):

@@ -123,13 +123,15 @@ def _publishes(kernel: Any) -> bool:
 
 
 def _quant_of(method: Any, kernel: Any) -> Quant:
-    if type(method).__name__ == "CompressedTensorsW8A16Fp8":  # it carries a key that it never uses
+    # The kernels of weight-only FP8 carry a key that they never use.
+    spec = getattr(method, "spec", None)
+    if type(method).__name__ == "CompressedTensorsW8A16Fp8" or (spec and spec.activation is None):
         return Quant.NONE
     config: Any = getattr(kernel, "config", None)
     holders = (
         (config, "activation_quant_key"),
         (method, "activation_quant_key"),
-        (getattr(method, "spec", None), "activation"),
+        (spec, "activation"),
     )
     for holder, attribute in holders:
         if hasattr(holder, attribute):

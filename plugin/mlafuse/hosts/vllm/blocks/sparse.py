@@ -20,7 +20,7 @@ from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
-from mlafuse.hosts.vllm.blocks import norms
+from mlafuse.hosts.vllm.blocks import decode, norms
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small
 from mlafuse.prove.edits import Edits
 
@@ -170,7 +170,8 @@ def _absorbed_query(layer: Any, metadata: Any, like: Tensor, tokens: int) -> Ten
         decodes = 0 if _spans_ranks(layer, metadata) else metadata.num_decode_tokens
         return like.new_empty(decodes, heads, layer.head_size)
     # FlashMLA's FP8 kernel would copy a query of few heads into zeros, a chunk at a time.
-    if getattr(metadata, "fp8_use_mixed_batch", False) and not _spans_ranks(layer, metadata):
+    pads = getattr(metadata, "fp8_use_mixed_batch", False) and not decode.takes(layer, metadata)
+    if pads and not _spans_ranks(layer, metadata):
         from vllm.v1.attention.backends.mla.flashmla_sparse import fp8_mixed_batch_chunk_tokens
 
         if tokens <= fp8_mixed_batch_chunk_tokens(heads):
@@ -275,6 +276,10 @@ def _attend_alone(
         output.zero_()
         return
     layer.impl.prepare_for_batch(metadata)
+    if decode.takes(layer, metadata):
+        query = absorbed[:, : layer.num_heads]
+        decode.attend(layer, metadata, query=query, cache=cache, output=output)
+        return
     if by_head is None or not layer._use_sparse_mha(metadata):
         tokens = metadata.num_actual_tokens
         attended, _ = layer.impl.forward_mqa(absorbed[:tokens], cache, metadata, layer)
@@ -285,5 +290,5 @@ def _attend_alone(
     if len(absorbed) > metadata.num_decode_tokens:  # a graph rotated their query into `absorbed`
         query[..., layer.qk_nope_head_dim :] = absorbed[..., layer.kv_lora_rank :]
     layer.forward_impl(
-        query, latent, rope[:, None], cache, metadata, output, mqa_q_prepared=absorbed
+        query, latent, rope[:, None], cache, metadata, output=output, mqa_q_prepared=absorbed
     )

@@ -57,7 +57,7 @@ def dense(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
     cache, name = batch.cache(layout, latent, wrapper.qk_rope_head_dim), layer.layer_name
     modules = decoder.input_layernorm, wrapper
     with batch.running(modules, {name: metadata}, {name: batch.slots()}) as scratch:
-        scratch.set(layer, kv_cache=cache, forward_impl=attend)
+        scratch.set(layer, kv_cache=cache, forward_impl=attend, mlafuse_attends=None)
         for child, linear in wrapper.named_children():
             if hasattr(linear, "base_layer"):  # LoRA has no adapter yet, nor a batch to map.
                 scratch.set(wrapper, **{child: linear.base_layer})
@@ -110,6 +110,7 @@ def sparse(decoder: Any, plan: LayerPlan, batch: Batch, step: Step) -> Results:
             sequence_parallel_moe=False,
             dcp_manager=alone if step == Step.EXCHANGED else None,
             W_UV_dcp=None,
+            mlafuse_attends=None,
             o_proj=lambda attended: (attended, None),
         )
         scratch.set(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import PROLOGUE, Fusion
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm.blocks import describe_sparse
 from mlafuse.hosts.vllm.cases import attention
@@ -29,7 +29,7 @@ def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device
     """
     kinds, joiners = Kinds(), set()
     for decoder, planned in zip(decoders, plan.layers, strict=True):
-        layer, on = planned.layer, frozenset(filter(planned.has, planned.fusions)) - AFTER_ATTENTION
+        layer, on = planned.layer, frozenset(filter(planned.has, PROLOGUE))
         if not layer.mla:
             continue
         name = f"{'draft ' * layer.draft}layer {layer.index}"
@@ -110,7 +110,7 @@ def _norm(
 
 
 def _join_keys(decoder: Any, batch: Batch) -> Results:
-    layer = describe_sparse.attention_of(decoder) or describe.wrapper_of(decoder).mla_attn
+    layer = describe.attention_of(decoder)
     nope, heads = layer.qk_nope_head_dim, layer.num_heads
     expanded = activations(batch.tokens, heads * (nope + layer.v_head_dim), batch.like(), seed=0)
     rope: Tensor = activations(batch.tokens, layer.qk_rope_head_dim, expanded, seed=1)

@@ -18,9 +18,13 @@ FUSIONS = specs(
     Fusion.CONCAT_K,
     Fusion.INDEXER,
     Fusion.PROJECTIONS,
+    Fusion.DECODE_ATTENTION,
+    Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
     Fusion.DENSE_MLP,
 )
+# Layers that share a selection leave its conversion to the first of them, which ours does not make.
+ALL_OR_NONE = (Fusion.DECODE_ATTENTION,)
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
 LAYER_HOOKS = frozenset(Fusion) - NORMS
@@ -70,7 +74,11 @@ def attention_obstacles(backend: str, context_parallel: bool, aiter_bmm: bool) -
         "decode context parallelism gathers the query as it prepares it": context_parallel,
         "AITER keeps W_UK in FP8 or FP4": aiter_bmm,
     }
-    return [only(Fusion.DECODE_QUERY, reason) for reason in reasons if reasons[reason]]
+    found = [only(Fusion.DECODE_QUERY, reason) for reason in reasons if reasons[reason]]
+    if backend not in ("FLASHMLA", "FLASH_ATTN_MLA"):
+        reason = f"mlafuse does not read the tables of {backend}"
+        found.append(only(Fusion.DECODE_ATTENTION, reason))
+    return found
 
 
 # GEMM classes come in pairs: the name in vLLM 0.36, then that in 0.35.
@@ -89,6 +97,7 @@ READABLE_GEMMS = (
 )
 SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
 TRANSFORMED = only(Fusion.PROJECTIONS, "a projection's input or output is transformed")
+TRANSFORMED_OUTPUT = only(Fusion.O_PROJ, "o_proj's input or output is transformed")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
 GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks gather the input norm's output in 16 bits")
 

@@ -19,7 +19,7 @@ from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights
-from mlafuse.model.checkpoint.modules import attention_module
+from mlafuse.model.checkpoint.modules import O_PROJ, attention_module
 from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Obstacle, only
 from mlafuse.plan import Launch
@@ -94,6 +94,7 @@ class Vllm(Prediction):
             obstacles=obstacles,
             left_to_aiter=left,
             readable_gemms=rules.READABLE_GEMMS,
+            all_or_none=rules.ALL_OR_NONE,
         )
 
     def attention(self) -> Attention:
@@ -148,6 +149,9 @@ class Vllm(Prediction):
         if not (layer.mla and backend):
             return layer
         transformed = [rules.TRANSFORMED] if self._is_transformed(layer.index) else []
+        o_proj = attention_module(self.model, layer.index, O_PROJ)
+        if self.method and self.method.transforms(o_proj):
+            transformed.append(rules.TRANSFORMED_OUTPUT)
         if not self.model.family.sparse:
             found = {
                 rules.SCALED_QUERY: self.model.config["llama_4_scaling"].value,
@@ -157,7 +161,8 @@ class Vllm(Prediction):
                 layer, obstacles=(*layer.obstacles, *transformed, *filter(found.get, found))
             )
         own = sparse_rules.obstacles(
-            layer.index, layer.mla, self.dtype, self.gpu.architecture, backend
+            *(layer.index, layer.mla, self.dtype, self.gpu.architecture, backend),
+            context_parallel=self.options.decode_context_parallel_size > 1,
         )
         reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
         return replace(
@@ -173,7 +178,8 @@ class Vllm(Prediction):
             scheme = self._configured.scheme(module, otherwise=scheme)
         if module.is_experts:
             return scheme
-        if self.method and self.online and self.online.linear and scheme.weights == Weights.PLAIN:
+        is_target = scheme.weights == Weights.PLAIN and module.name != O_PROJ
+        if self.method and self.online and self.online.linear and is_target:
             self._targets.append(module)
             scheme = self.online.linear
         return by_token_if(self.gpu.fp8_gemm and not self.gpu.is_rocm, scheme)

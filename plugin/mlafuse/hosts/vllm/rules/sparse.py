@@ -11,7 +11,7 @@ from mlafuse.model.obstacles import Need, Obstacle, only
 # The host does these, and the q norm, in two kernels that can only be replaced together.
 BUNDLE = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.INDEXER})
 # These work in the host's own forward pass. All others rest on ours, which replaces it.
-_STANDALONE = AFTER_ATTENTION | {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}
+_STANDALONE = AFTER_ATTENTION | {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K, Fusion.O_PROJ}
 # Other GPUs lay the indexer's cache out differently, or quantise the query.
 _ARCHITECTURES = ("sm90",)
 _BACKENDS = {"FLASHMLA_SPARSE": CacheLayout.DS_MLA, "FLASH_ATTN_MLA_SPARSE": CacheLayout.PLAIN}
@@ -24,7 +24,7 @@ def needs(mla: Mla) -> tuple[Need, ...]:
 
 
 def obstacles(
-    index: int, mla: Mla, dtype: str, architecture: str, backend: str
+    index: int, mla: Mla, dtype: str, architecture: str, backend: str, *, context_parallel: bool
 ) -> Iterator[Obstacle]:
     """What stands down in layer `index`."""
     layout = mla.cache.layout
@@ -38,5 +38,7 @@ def obstacles(
             yield Obstacle(f"vLLM's own fused kernels stay in place {where}", BUNDLE)
     if against := norm_refusal("q_lora_rank", mla.shape.q_lora_rank or 0, None):
         yield Obstacle(against, BUNDLE)
+    if context_parallel:
+        yield only(Fusion.DECODE_ATTENTION, "under context parallelism a rank has only some rows")
     if index == 0:
         yield only(Fusion.INPUT_NORM_QUANT, "vLLM fuses the first layer's norm with the embedding")

@@ -1,0 +1,222 @@
+// The second kernel: combines the partial results, and multiplies them by W_UV.
+//
+// A cluster takes one head of up to 16 tokens. Each of its blocks combines one slice of the latent,
+// so that no partial result is read twice, and multiplies it by those rows of W_UV. Warp i sends
+// its products to block i, which adds them in the order of the blocks.
+#pragma once
+
+#include "schedule.cuh"
+
+namespace mlafuse::attention {
+
+constexpr int kClusterBlocks = kWarps;
+constexpr int kTeamLanes = kSliceWidth / 4, kTeams = kThreads / kTeamLanes;
+constexpr int kClusterTokens = kTeams;
+constexpr int kValueStep = kWarps * 16;  // A head's width is a multiple of this.
+
+// A softmax over some rows: their largest score, and the sums of their weights and of four values.
+struct Partial {
+  float largest = kNoScore, total = 0;
+  Quad sums{};
+
+  MLAFUSE_DEVICE void merge(float2 softmax, const Quad& terms) {
+    const float next = fmaxf(largest, softmax.x);
+    const float shrink = fast_exp(largest - next), weight = fast_exp(softmax.x - next);
+    largest = next;
+    total = fmaf(total, shrink, softmax.y * weight);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      sums.value[i] = fmaf(sums.value[i], shrink, terms.value[i] * weight);
+    }
+  }
+};
+
+struct ValuesMemory {
+  static constexpr int kSteps = kSliceWidth / 16;
+
+  struct alignas(16) Fixed {
+    Quad sums[kTeams][kTeamLanes];
+    uint16_t attended[kClusterTokens][kSliceWidth + kVector];
+    float2 softmaxes[kTeams];
+    Mbarrier delivered;
+    Schedule schedule;
+  };
+
+  int row_tiles;  // of W_UV, that a warp multiplies by
+  SharedLayout layout;
+  int fixed, w_uv, inbox;
+
+  __host__ __device__ ValuesMemory(const Attention& p)
+      : row_tiles(p.value_width / kValueStep),
+        fixed(layout.take(sizeof(Fixed))),
+        w_uv(layout.take(row_tiles * kSteps * kThreads * sizeof(uint4))),
+        inbox(layout.take(row_tiles * 2 * kClusterBlocks * kWarpSize * sizeof(Quad))) {}
+};
+
+struct ValuesBlock {
+  static constexpr int kSteps = ValuesMemory::kSteps;
+  static constexpr int kAhead = 4;  // partial results that a team asks for at once
+  static constexpr int kHintBytes = 8192;
+
+  // The partial results of one head of one token, `count` slots in a row.
+  struct Run {
+    int first, count;
+  };
+
+  const Attention& p;
+  const ValuesMemory memory{p};
+  ValuesMemory::Fixed& fixed = *reinterpret_cast<ValuesMemory::Fixed*>(shared_memory());
+  uint4* const w_uv = reinterpret_cast<uint4*>(shared_memory() + memory.w_uv) + threadIdx.x;
+  Quad* const inbox = reinterpret_cast<Quad*>(shared_memory() + memory.inbox);
+  const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
+  const int rank = blockIdx.x % kClusterBlocks, head = blockIdx.x / kClusterBlocks % p.heads;
+  const int first_token = blockIdx.x / kClusterBlocks / p.heads * kClusterTokens;
+  const int tokens = min(kClusterTokens, p.tokens - first_token);
+  const int products = (tokens + kTileColumns - 1) / kTileColumns * memory.row_tiles;
+  // With few tokens, several teams share one.
+  const int team = threadIdx.x / kTeamLanes, part = threadIdx.x % kTeamLanes;
+  const int ways = kTeams / tokens;
+
+  // All that came before the op is complete, so only the partial results need the wait.
+  MLAFUSE_DEVICE void run() const {
+    if (threadIdx.x == 0) {
+      fixed.delivered.init(1);
+      fixed.delivered.arrive_expect_tx(products * kClusterBlocks * kWarpSize * sizeof(Quad));
+    }
+    copy_w_uv();
+    const int share = fixed.schedule.build(p);
+    const Run own = team < ways * tokens ? run_of(first_token + team / ways, share) : Run{};
+    prefetch_hint();
+    sync_cluster();
+
+    pdl_wait();
+    gather(own);
+    __syncthreads();
+    if (team < tokens) normalise();
+    cp_async_wait_all();
+    __syncthreads();
+    pdl_launch_dependents();
+    multiply_and_send();
+    fixed.delivered.wait(0);
+    if (warp < products) add_and_write();
+  }
+
+ private:
+  // Each lane copies the row that it will give to ldmatrix.
+  MLAFUSE_DEVICE void copy_w_uv() const {
+    const int lower = lane / 8 % 2 * 8, later = lane / 16 * 8;
+#pragma unroll 1
+    for (int i = 0; i < memory.row_tiles * kSteps; ++i) {
+      const int value = (warp * memory.row_tiles + i / kSteps) * 16 + lower;
+      const int latent = rank * kSliceWidth + i % kSteps * 16 + later;
+      cp_async(w_uv + i * kThreads, p.by_value
+                                        ? p.w_uv.at<uint16_t>(head, value + lane % 8) + latent
+                                        : p.w_uv.at<uint16_t>(head, latent + lane % 8) + value);
+    }
+  }
+
+  MLAFUSE_DEVICE void prefetch_hint() const {
+    const int64_t step = int64_t(gridDim.x) * kThreads * kHintBytes;
+#pragma unroll 1
+    for (int64_t at = int64_t(threadIdx.x * gridDim.x + blockIdx.x) * kHintBytes;
+         at < p.hint_bytes; at += step) {
+      tma_prefetch(p.hint + at, p.hint_bytes - at < kHintBytes ? p.hint_bytes - at : kHintBytes);
+    }
+  }
+
+  // A token of no unit, or with no rows, has none.
+  MLAFUSE_DEVICE Run run_of(int token, int share) const {
+#pragma unroll 1
+    for (int later = 0; later < p.split.span && later <= token; ++later) {
+      const Unit unit = fixed.schedule.units[token - later];
+      if (unit.tokens <= later || !unit.length) continue;
+      const int start = fixed.schedule.starts[token - later], block = start / share;
+      return {(block + token - later) * p.columns() + later * p.heads + head,
+              (start + unit.tiles() - 1) / share - block + 1};
+    }
+    return {};
+  }
+
+  MLAFUSE_DEVICE void gather(const Run& run) const {
+    Partial partial;
+#pragma unroll 1
+    for (int first = team % ways; first < run.count; first += kAhead * ways) {
+      float2 softmaxes[kAhead];
+      Quad terms[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const int index = run.first + min(first + i * ways, run.count - 1) * p.columns();
+        softmaxes[i] = p.softmaxes[index];
+        terms[i] = load_quad(p.partials + index * kLatentWidth + rank * kSliceWidth + 4 * part);
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        if (first + i * ways < run.count) partial.merge(softmaxes[i], terms[i]);
+      }
+    }
+    fixed.sums[team][part] = partial.sums;
+    if (part == 0) fixed.softmaxes[team] = {partial.largest, partial.total};
+  }
+
+  MLAFUSE_DEVICE void normalise() const {
+    Partial partial;
+#pragma unroll 4
+    for (int way = team * ways; way < (team + 1) * ways; ++way) {
+      partial.merge(fixed.softmaxes[way], fixed.sums[way][part]);
+    }
+    const float factor = partial.total == 0 ? 0 : reciprocal(partial.total);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float value = partial.sums.value[i] * factor;
+      fixed.attended[team][p.latent_at(4 * part + i)] = pack(Bf16{}, value, 0);
+    }
+  }
+
+  // A column without a token repeats the last one, and its sums are dropped.
+  MLAFUSE_DEVICE void multiply_and_send() const {
+#pragma unroll 1
+    for (int product = 0; product < products; ++product) {
+      const int token = min(product / memory.row_tiles * kTileColumns + lane % 8, tokens - 1);
+      const uint4* matrices = w_uv + product % memory.row_tiles * kSteps * kThreads;
+      const auto weights = [&](int step) {
+        const uint4* row = matrices + step * kThreads;
+        return p.by_value ? ldmatrix<false>(row) : ldmatrix<true>(row);
+      };
+      float sums[4]{};
+#pragma unroll
+      for (int step = 0; step < kSteps; step += 2) {
+        const uint4 x = ldmatrix<false>(&fixed.attended[token][16 * step + lane / 8 * 8]);
+        mma(Bf16{}, sums, weights(step), {x.x, x.y});
+        mma(Bf16{}, sums, weights(step + 1), {x.z, x.w});
+      }
+      const uint4 bits{__float_as_uint(sums[0]), __float_as_uint(sums[1]),
+                       __float_as_uint(sums[2]), __float_as_uint(sums[3])};
+      Quad* to = inbox + (product * kClusterBlocks + rank) * kWarpSize + lane;
+      fixed.delivered.store_remote(to, bits, warp);
+    }
+  }
+
+  MLAFUSE_DEVICE void add_and_write() const {
+    float sums[4]{};
+#pragma unroll
+    for (int peer = 0; peer < kClusterBlocks; ++peer) {
+      const Quad terms = inbox[(warp * kClusterBlocks + peer) * kWarpSize + lane];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i] += terms.value[i];
+    }
+    const int value = (rank * memory.row_tiles + warp % memory.row_tiles) * 16 + lane / 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int token = warp / memory.row_tiles * kTileColumns + lane % 4 * 2 + i % 2;
+      if (token >= tokens) continue;
+      p.out.at<uint16_t>(first_token + token, head)[value + i / 2 * 8] = pack(Bf16{}, sums[i], 0);
+    }
+  }
+};
+
+// Four blocks fit an SM's registers, or one beside the first kernel's.
+__global__ void __launch_bounds__(kThreads, 4) w_uv_kernel(const __grid_constant__ Attention p) {
+  if constexpr (MLAFUSE_FOR_SM90) ValuesBlock{p}.run();
+}
+
+}  // namespace mlafuse::attention

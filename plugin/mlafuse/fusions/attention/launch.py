@@ -1,0 +1,143 @@
+"""`decode_attention` on the native back end."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlafuse.fusions.attention import limits, tuning
+from mlafuse.fusions.attention.call import Attention
+from mlafuse.fusions.rope_store.launch import LAYOUTS
+from mlafuse.runtime import library
+from mlafuse.runtime.checks import mismatch, name_of
+from mlafuse.runtime.layout import Int64, Pointer
+from mlafuse.runtime.op import Launch, Target
+from mlafuse.runtime.structs import MAX_COUNT, View, aligned, is_aligned, require, view
+
+
+class Cache(NamedTuple):
+    """csrc's attention::Cache."""
+
+    rows: View
+    scale: Pointer
+    pages: int
+    page_size: int
+    layout: int
+
+
+class Context(NamedTuple):
+    """csrc's Context."""
+
+    table: View
+    selection: View
+    lengths: Pointer
+    starts: Pointer
+    owners: Pointer
+    requests: int
+    table_width: int
+    selection_width: int
+
+
+class Params(NamedTuple):
+    """csrc's Attention."""
+
+    query: View
+    w_uv: View
+    out: View
+    cache: Cache
+    context: Context
+    split: tuning.Split
+    partials: Pointer
+    softmaxes: Pointer
+    hint: Pointer
+    hint_bytes: Int64
+    tokens: int
+    heads: int
+    value_width: int
+    by_value: bool
+    softmax_scale: float
+
+
+def _cache(call: Attention) -> Cache:
+    cache, (pages, page_size, _) = call.cache, call.cache.shape
+    if cache.dtype == torch.float8_e4m3fnuz:
+        raise mismatch("cache", f"FP8 as {torch.float8_e4m3fn}", cache.dtype)
+    if pages * page_size > MAX_COUNT:
+        raise mismatch("cache", "fewer than 2^31 slots", pages * page_size)
+    outer, inner, _ = (stride * cache.itemsize for stride in cache.stride())
+    return Cache(
+        rows=View(aligned("cache", cache), outer=outer, inner=inner),
+        scale=call.scale,
+        pages=pages,
+        page_size=page_size,
+        layout=LAYOUTS.index(call.layout),
+    )
+
+
+def _context(call: Attention) -> Context:
+    table, selection = call.context.table, call.context.selection
+    requests, table_width = (0, 0) if table is None else table.shape
+    selection_width = 0 if selection is None else selection.shape[1]
+    if (longest := max(table_width * call.cache.shape[1], selection_width)) > limits.MAX_CONTEXT:
+        raise mismatch("context", "room for at most 2^28 rows a token", longest)
+    return Context(
+        table=view("table", table, alignment=4),
+        selection=view("selection", selection, alignment=4),
+        lengths=call.context.lengths,
+        starts=call.context.starts,
+        owners=call.context.owners,
+        requests=requests,
+        table_width=table_width,
+        selection_width=selection_width,
+    )
+
+
+def _hint_bytes(weights: Tensor | None, device: torch.device) -> int:
+    if weights is None:
+        return 0
+    if weights.device != device or not weights.is_contiguous() or weights.data_ptr() % 16:
+        raise mismatch("prefetch", f"contiguous, aligned memory on {device}", weights.stride())
+    return weights.nbytes // 16 * 16
+
+
+def decode_attention(call: Attention, target: Target) -> Launch:
+    """Vet what only kernels care about, and fill their parameters."""
+    query, w_uv, device = call.query, call.w_uv, call.query.device
+    (tokens, heads, width), (_, latent, value) = query.shape, w_uv.shape
+    # Only a build for the CPU is given other tensors.
+    architecture = library.gpu_of(device).architecture if query.is_cuda else limits.ARCHITECTURE
+    widths = {"heads": heads, "latent": latent, "rope": width - latent, "value": value}
+    require(limits.refusal(architecture=architecture, dtype=name_of(query.dtype), **widths))
+    if tokens > limits.MAX_TOKENS:
+        raise mismatch("query", f"at most {limits.MAX_TOKENS} tokens", tokens)
+    by_value = w_uv.stride(1) == 1
+    if not is_aligned(w_uv.mT if by_value else w_uv):
+        raise mismatch("w_uv", "rows or columns that are dense and aligned", w_uv.stride())
+    context = _context(call)
+    split = tuning.split(
+        tokens=tokens,
+        requests=tokens if context.selection_width else context.requests,
+        heads=heads,
+        layout=call.layout,
+        sms=library.multiprocessors(device),
+    )
+    results = (split.blocks + tokens) * split.span * heads
+    partials, softmaxes = (query.new_empty(results, n, dtype=torch.float32) for n in (latent, 2))
+    params = Params(
+        query=view("query", query),
+        w_uv=View(w_uv, outer=w_uv.stride(0), inner=w_uv.stride(2 if by_value else 1)),
+        out=view("out", call.out, alignment=2),
+        cache=_cache(call),
+        context=context,
+        split=split,
+        partials=partials,
+        softmaxes=softmaxes,
+        hint=call.prefetch,
+        hint_bytes=_hint_bytes(call.prefetch, device),
+        tokens=tokens,
+        heads=heads,
+        value_width=value,
+        by_value=by_value,
+        softmax_scale=call.softmax_scale,
+    )
+    return Launch(params, scratch=(partials, softmaxes))
