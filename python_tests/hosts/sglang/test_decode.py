@@ -158,7 +158,7 @@ class Layer(Rig):
 
 
 def served(folder, name):
-    layer, found = Layer(folder, name), {"faults": {}}
+    layer, found = Layer(folder, name), {}
     steps = {"decode": STEPS["decode"]} if "flashmla" in name else STEPS
     stock = {kind: layer.step(*step) for kind, step in steps.items()}
     with attention_kernels.our_kernels() as launched:

@@ -130,5 +130,7 @@ def _facts(plan, backend, drafts):
             facts[f"{layer.index} mla"] = f"{mla.shape} {mla.cache.layout}"
         if indexer:
             facts[f"{layer.index} indexer"] = f"{indexer.num_heads} {indexer.head_dim}"
-        facts[f"{layer.index} fused"] = " ".join(k for k, v in planned.fusions.items() if v.enabled)
+        on = [Fusion(name) for name in planned.fusions if planned.has(name)]
+        facts[f"{layer.index} fused"] = " ".join(name for name in on if name.spec.has_run)
+        facts[f"{layer.index} previews"] = " ".join(name for name in on if not name.spec.has_run)
     return facts

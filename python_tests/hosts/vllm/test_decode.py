@@ -84,10 +84,10 @@ def _stand_in():
         vars(module).update({name: kernels[name] for name in kernels.keys() & vars(module)})
 
 
-def load(folder, name, **changes):
+def load(folder, name):
     shape, weights, own, arguments, _ = LAUNCHES[name]
     sizes = {"max_model_len": 128, "max_num_batched_tokens": 80, "block_size": 64}
-    config, model = vllm_on_cpu.load(folder, shape, weights, 2, own, **sizes | arguments | changes)
+    config, model = vllm_on_cpu.load(folder, shape, weights, 2, own, **sizes | arguments)
     for layer in attention_layers(model):
         if group := getattr(layer.impl, "index_group", None):  # The CPU has no streams or events.
             group.side_stream = group.logical_topk_ready = group.physical_topk_ready = MagicMock()
@@ -163,13 +163,14 @@ def step(config, model, tokens):
 
 def served(folder, name):
     config, model = load(folder, name)
-    found = {"backend": attention_layers(model)[0].attn_backend.get_name(), "faults": {}}
+    found = {"backend": attention_layers(model)[0].attn_backend.get_name()}
     for layer in attention_layers(model):
         layer._k_scale.fill_(0.75), layer._q_scale.fill_(0.25)
     with vllm_on_cpu.serving(config):
         stock = {kind: step(config, model, tokens) for kind, (tokens, _) in STEPS.items()}
         with attention_kernels.our_kernels() as launched:
-            found["fused"] = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS), layer=1)
+            with patch.object(config.scheduler_config, "max_num_batched_tokens", 1):  # for speed
+                found["fused"] = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS), 1)
             for kind, (tokens, _) in STEPS.items():
                 launched.clear()
                 (got, calls), (want, stock_calls) = step(config, model, tokens), stock[kind]
@@ -182,18 +183,17 @@ def served(folder, name):
 
 
 def reasons(config, model, layer=1):
-    only = Settings(
-        backend=Backend.REFERENCE,
-        preview=OURS,
-        disable=frozenset({Fusion.DENSE_MLP, Fusion.PROJECTIONS, Fusion.CONCAT_K}),
-    )
-    with vllm_on_cpu.serving(config):
-        fused = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, only), layer)
+    # Other tests prove the prologue, which is slow here.
+    with (
+        vllm_on_cpu.serving(config),
+        patch("mlafuse.hosts.vllm.cases.layers.cases", return_value=[]),
+    ):
+        fused = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS), layer)
     return [fused[Fusion.DECODE_ATTENTION], fused[Fusion.O_PROJ]]
 
 
 def with_faults(folder, name):
-    loaded, found = load(folder, name, max_num_batched_tokens=13), {}
+    loaded, found = load(folder, name), {}
     for fault in attention_kernels.FAULTS:
         with attention_kernels.planted(fault):
             found[fault] = reasons(*loaded)
@@ -202,7 +202,7 @@ def with_faults(folder, name):
 
 def beside_another_plugin(folder):
     """It wraps the attention of the layer that reuses a selection, and the first's o_proj."""
-    config, model = load(folder, "sparse", max_num_batched_tokens=13)
+    config, model = load(folder, "sparse")
     first, second = attention_layers(model)
     second.impl.forward_mqa = lambda *given: type(second.impl).forward_mqa(second.impl, *given)
     first.o_proj.register_forward_hook(lambda *_: None)

@@ -298,7 +298,9 @@ def _describe_mla(wrapper: Any) -> Mla:
     shape = MlaShape(*(getattr(wrapper, field) for field in MlaShape.__dataclass_fields__))
     q_b_proj = describe_projection("q_b_proj", wrapper.q_b_proj) if wrapper.q_lora_rank else None
     cache = rules.cache_of(wrapper.mla_attn.kv_cache_dtype)
-    return Mla(shape, cache, q_b_proj, o_proj=describe_projection("o_proj", wrapper.o_proj))
+    projects = hasattr(wrapper.o_proj, "quant_method")  # A model may give it an identity.
+    o_proj = describe_projection("o_proj", wrapper.o_proj) if projects else None
+    return Mla(shape, cache, q_b_proj, o_proj=o_proj)
 
 
 def _unknown_class(module: Any, by_pass: bool) -> Obstacle:

@@ -9,3 +9,5 @@ PLAIN_DECODERS = {
 }
 WITH_WRAPPER = (*PLAIN_DECODERS, families.LING, families.LONGCAT)
 COMPILED = (*WITH_WRAPPER, families.MINICPM3, families.LLAMA, families.MIXTRAL)
+# These gate attention's output, and then project it outside vLLM's MLA wrapper.
+OWN_O_PROJ = ("BailingMoeV3ForCausalLM",)

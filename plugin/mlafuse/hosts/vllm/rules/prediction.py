@@ -14,7 +14,7 @@ from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_
 from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, line, online
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
-from mlafuse.hosts.vllm.rules.families import COMPILED, PLAIN_DECODERS, WITH_WRAPPER
+from mlafuse.hosts.vllm.rules.families import COMPILED, OWN_O_PROJ, PLAIN_DECODERS, WITH_WRAPPER
 from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
@@ -146,8 +146,11 @@ class Vllm(Prediction):
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
-        if not (layer.mla and backend):
+        mla = layer.mla
+        if not (mla and backend):
             return layer
+        if self.model.architecture in OWN_O_PROJ:
+            layer = replace(layer, mla=replace(mla, o_proj=None))
         transformed = [rules.TRANSFORMED] if self._is_transformed(layer.index) else []
         o_proj = attention_module(self.model, layer.index, O_PROJ)
         if self.method and self.method.transforms(o_proj):
@@ -161,15 +164,15 @@ class Vllm(Prediction):
                 layer, obstacles=(*layer.obstacles, *transformed, *filter(found.get, found))
             )
         own = sparse_rules.obstacles(
-            *(layer.index, layer.mla, self.dtype, self.gpu.architecture, backend),
+            *(layer.index, mla, self.dtype, self.gpu.architecture, backend),
             context_parallel=self.options.decode_context_parallel_size > 1,
         )
-        reader = [Projection("wk_weights_proj")] if layer.mla.indexer else []
+        reader = [Projection("wk_weights_proj")] if mla.indexer else []
         return replace(
             layer,
             inputs=(*layer.inputs, *reader),
             obstacles=(*layer.obstacles, *transformed, *own),
-            needs=sparse_rules.needs(layer.mla),
+            needs=sparse_rules.needs(mla),
         )
 
     def scheme(self, module: Module, draft: bool) -> Scheme:
