@@ -70,7 +70,10 @@ def main() -> None:
     for batch in arguments.batches:
         requests, context = map(int, batch.split("x"))
         work = Workload(
-            *(7168, shape, Quant.FP8_GROUP128, arguments.layout),
+            hidden_size=7168,
+            shape=shape,
+            quant=Quant.FP8_GROUP128,
+            layout=arguments.layout,
             index_heads=None,
             fp8=torch.float8_e4m3fn,
             device=torch.device("cuda", 0),

@@ -9,15 +9,18 @@ import pytest
 import torch
 
 from configs import llama, model, write
-from mlafuse.bench import report
+from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
+from mlafuse.hardware import GPUS
 from mlafuse.model.layer import Mlp
 from mlafuse.ops import Routing
 from mlafuse.runtime.readback import read_cache, relative_error
 from mlafuse.runtime.workload import Inputs, Workload
+from mlafuse.settings import Settings
 from mlafuse_entrypoints.cli import main
 
 SHAPE = MlaShape(2, 128, 512, 128, 64, 128)
@@ -125,6 +128,19 @@ def test_each_batch_of_the_moe_block_chooses_its_own_experts():
     assert relative_error(first, second) > 1
     with pytest.raises(NotImplementedError):
         Ours(work).moe_block(Inputs(work, 33))
+
+
+def test_previews_are_timed_only_on_request_and_where_they_have_kernels():
+    layer, asked = command._layer(None, 8, "fp8"), Settings(preview=frozenset(Fusion))
+    for gpu, settings, count in ("sm90", asked, 2), ("sm90", Settings(), 0), ("sm100", asked, 0):
+        assert len(command._previewed(layer, Quant.FP8_GROUP128, GPUS[gpu], settings)) == count
+
+
+def test_the_peers_o_proj_is_ours():
+    sizes = 256, SHAPE, Quant.NONE, CacheLayout.FP8, None, torch.float8_e4m3fn, torch.device("cpu")
+    given = Inputs(work := Workload(*sizes, context=70, outputs=True), 3)
+    assert {"decode_attention", "o_proj"} <= set(ops_of(work))
+    assert relative_error(Ours(work).o_proj(given), Compiled(work).o_proj(given)) < 0.005
 
 
 @pytest.mark.gpu

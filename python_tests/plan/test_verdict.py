@@ -56,6 +56,13 @@ def test_explain_the_json_and_the_log_open_with_the_same_verdict(record):
     assert level(found.plan) == logging.INFO
 
 
+def test_a_preview_is_not_said_to_have_run():
+    found = explained(model(fp8()), given={"settings": Settings(preview=frozenset({"o_proj"}))})
+    text = found.as_json()["verdict"]["summary"]
+    assert "(H100, H200), except those of o_proj, which have never run on a GPU." in text
+    assert found.command.startswith("MLAFUSE_PREVIEW=o_proj vllm serve")
+
+
 def test_the_nearest_benchmark_is_named_with_its_losses(record):
     record(measured_run(dense=8.0, sparse=12.5))
     dense, sparse = (explained(config).verdict.summary for config in (model(fp8()), SPARSE))

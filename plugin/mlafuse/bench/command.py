@@ -121,9 +121,13 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     against = projections.refusal(gpu.architecture, "bfloat16", *widths, (quant, quant))
     previewed = _previewed(layer, quant, gpu, settings) if backend == Backend.NATIVE else set()
     work = Workload(
-        *(*widths, quant, CacheLayout(mla.cache.layout)),
-        mla.indexer.num_heads if mla.indexer else None,
-        *(getattr(torch, gpu.fp8_dtype), device),
+        hidden_size=layer.hidden_size,
+        shape=mla.shape,
+        quant=quant,
+        layout=CacheLayout(mla.cache.layout),
+        index_heads=mla.indexer.num_heads if mla.indexer else None,
+        fp8=getattr(torch, gpu.fp8_dtype),
+        device=device,
         projects=backend == Backend.NATIVE and not against,
         mlp=layer.mlp
         if (backend, gpu.architecture) == (Backend.NATIVE, moe.ARCHITECTURE)

@@ -48,7 +48,7 @@ def _launch_refusal(spec: Spec, context: Context, settings: Settings) -> str | N
     if spec.name in settings.disable:
         return "turned off by MLAFUSE_DISABLE"
     if not spec.is_offered(settings):
-        return "its kernels are compiled only, so it is off unless MLAFUSE_PREVIEW names it"
+        return "compiled only, and off without MLAFUSE_PREVIEW"
     if spec.name in context.launch.left_to_aiter and not settings.over_aiter:
         return "left to AITER, unless MLAFUSE_OVER_AITER=1"
     return spec.objection(context.launch.obstacles) or backend_refusal(

@@ -61,6 +61,9 @@ def _evidence(plan: Plan, run_on: str | None) -> str:
     if not run_on:
         return f"Their kernels have never run on {architecture}: run `mlafuse check` there first."
     alone = ", but in no engine" if plan.backend == Backend.TRITON else ""
+    untried = [spec.name for spec in plan.launch.fusions if not spec.has_run]
+    if previews := ", ".join(name for name in untried if name in plan.enabled):
+        alone = f", except those of {previews}, which have never run on a GPU"
     return f"Their {plan.backend} kernels have run on {architecture} ({run_on}){alone}."
 
 

@@ -31,7 +31,9 @@ class Ours(Steps):
         (query, w_uv), (cache, table, lengths) = given.absorbed, given.contexts
         out = query.new_empty(*query.shape[:2], w_uv.shape[2])
         op.decode_attention(
-            *(query, cache, Context(table=table, lengths=lengths)),
+            query,
+            cache,
+            Context(table=table, lengths=lengths),
             layout=self.work.layout,
             scale=given.one,
             softmax_scale=SOFTMAX_SCALE,

@@ -64,7 +64,9 @@ def try_decode_attention(
         query = scratch.random(tokens, heads, LATENT + ROPE)
         out = w_uv.new_zeros(tokens, heads, value)
         decode_attention(
-            *(query, cache, context),
+            query,
+            cache,
+            context,
             layout=layout,
             scale=0.5,
             softmax_scale=0.1,

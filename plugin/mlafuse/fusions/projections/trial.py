@@ -62,7 +62,11 @@ def try_decode_prologue(
         query = x.new_empty(tokens, heads, width + rope, dtype=scratch.fp8 if fp8_query else None)
         places = scratch.tensor(range(tokens))
         decode_prologue(
-            *(x, a_proj, norms[1], q_b_proj, norms[2]),
+            x,
+            a_proj=a_proj,
+            q_norm=norms[1],
+            q_b_proj=q_b_proj,
+            kv_norm=norms[2],
             input_norm=norms[0] if has_norm else None,
             residual=residual if has_norm else None,
             positions=places,

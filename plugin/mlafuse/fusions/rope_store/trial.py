@@ -78,7 +78,11 @@ def _rope_store_case(
     decode_query = query.new_empty(case.decodes, heads, width + rope, dtype=query_dtype)
     table = scratch.random(tokens, rope, dtype=torch.float32 if case.float_table else None)
     rope_store(
-        *(query, keys[:, :width], keys[:, width:], scratch.random(width), 1e-6),
+        query,
+        keys[:, :width],
+        keys[:, width:],
+        weight=scratch.random(width),
+        eps=1e-6,
         positions=scratch.shuffled(tokens),
         cos_sin=table if rope else None,
         neox=case.neox,

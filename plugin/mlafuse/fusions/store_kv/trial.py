@@ -27,7 +27,11 @@ def try_store_kv(scratch: Scratch, shape: MlaShape, layout: CacheLayout) -> list
     cache, keys = cache.to(scratch.device), scratch.random(tokens, width + rope)
     slots = scratch.shuffled(tokens) if scratch.full else scratch.tensor([0, 2, 3, 4, 8, 10, 14])
     store_kv(
-        *(cache, slots, keys[:, :width], keys[:, width:], layout),
+        cache,
+        slots,
+        latent=keys[:, :width],
+        rope=keys[:, width:],
+        layout=layout,
         scale=scratch.tensor([0.3]) if scratch.full else None,
         ue8m0=scratch.full,
         fast_math=True,

@@ -27,7 +27,8 @@ def _fa3(backend: Any, batch: Any, tokens: int, selection: Tensor | None) -> _Ro
 
 
 def _flashmla(backend: Any, batch: Any, tokens: int, selection: Tensor | None) -> _Rows:
-    lengths = backend.decode_lengths(batch)
+    """Only our subclass keeps the lengths, and a draft's back end may not be one."""
+    lengths = backend.decode_lengths(batch) if hasattr(backend, "decode_lengths") else None
     if lengths is None or len(lengths) != tokens:
         return None
     table = backend.forward_metadata.block_kv_indices[:tokens]
@@ -70,7 +71,9 @@ def attend(layer: Any, query: Tensor, context: ops.Context, page_size: int) -> T
     keys = get_token_to_kv_pool().get_key_buffer(layer.layer_id)
     out = query.new_empty(len(query), layer.num_local_heads, layer.v_head_dim)
     ops.decode_attention(
-        *(query, keys.view(-1, page_size, keys.shape[-1]), context),
+        query,
+        keys.view(-1, page_size, keys.shape[-1]),
+        context,
         layout=layer.mlafuse_layout,
         softmax_scale=layer.attn_mqa.scaling,
         w_uv=layer.w_vc,

@@ -92,8 +92,12 @@ class FusedIndexer(SharingIndexer):
         pool, norm, real = get_token_to_kv_pool(), self.k_norm, slice(num_tokens)
         cache = pool.get_index_k_with_scale_buffer(layer_id)
         query, weights = ops.indexer(
-            *(query[real], key[real], gates[real]),
-            *(norm.weight, norm.bias, norm.variance_epsilon),
+            query[real],
+            key[real],
+            gates[real],
+            norm_weight=norm.weight,
+            norm_bias=norm.bias,
+            eps=norm.variance_epsilon,
             softmax_scale=self.softmax_scale,
             positions=positions[real],
             cos_sin=self.rotary_emb.cos_sin_cache,

@@ -47,7 +47,10 @@ class Layers:
             scratch.set(backend, forward_metadata=metadata)
             absorbed, rotated = query.tensor_split([layer.kv_lora_rank], -1)
             result = layer.forward_absorb_core(
-                *(rotated, rotated[:, :1], absorbed, absorbed[:, :1]),  # The keys are not read.
+                rotated,
+                rotated[:, :1],  # These keys are not read.
+                absorbed,
+                absorbed[:, :1],
                 forward_batch,
                 BumpAllocator(2, torch.float32, batch.device),
                 forward_batch.positions,

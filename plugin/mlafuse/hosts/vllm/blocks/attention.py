@@ -150,7 +150,11 @@ def _attend(
     if prologue.replicated_by is not None:
         replicated, query = query, prologue.replicated_by._local_view(query)
     mla_attention.unified_mla_attention_with_output(
-        *(query, latent, rope[:, None], output, layer_name),
+        query,
+        latent,
+        rope[:, None],
+        output,
+        layer_name,
         q_dcp_replicated=replicated,
         mqa_q_prepared=decode_query,
     )

@@ -53,7 +53,11 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
     yield from foreign.taken(frozenset(Fusion), attention, "_sparse_indexer_and_attn")
     backend = attention.attn_backend.get_name()
     yield from sparse_rules.obstacles(
-        *(index, mla, dtype, current_gpu().architecture, backend),
+        index,
+        mla,
+        dtype=dtype,
+        architecture=current_gpu().architecture,
+        backend=backend,
         context_parallel=attention.impl.dcp_world_size > 1,
     )
     indexer = attention.indexer

@@ -127,7 +127,11 @@ def _forward(
     def rope_store() -> Tensor:
         absorbed, norm = _absorbed_query(layer, metadata, query, tokens), layer.kv_a_layernorm
         ops.rope_store(
-            *(query, latent, rope, norm.weight, norm.variance_epsilon),
+            query,
+            latent,
+            rope,
+            weight=norm.weight,
+            eps=norm.variance_epsilon,
             latent_out=keys[0],
             rope_out=keys[1],
             decode_query=absorbed[:, :heads],
@@ -187,7 +191,12 @@ def _index(layer: Any, positions: Tensor, inputs: Tensor, q_latent: Any) -> tupl
     query = indexer.wq_b(q_latent)[0].view(tokens, indexer.n_head, indexer.head_dim)
     slots = _slots(layer, indexer.k_cache.prefix, tokens)
     return ops.indexer(
-        *(query, key, weights, norm.weight, norm.bias, norm.eps),
+        query,
+        key,
+        weights,
+        norm_weight=norm.weight,
+        norm_bias=norm.bias,
+        eps=norm.eps,
         softmax_scale=indexer.softmax_scale,
         positions=positions,
         cos_sin=layer.indexer_rope_emb.cos_sin_cache,
@@ -248,7 +257,14 @@ def _attend(
     parts = query.tensor_split([layer.qk_nope_head_dim], -1)
     ready = absorbed[:, : layer.num_heads].tensor_split([layer.kv_lora_rank], -1)
     layer._sparse_indexer_and_attn(
-        *(positions, query, *parts, index_query, None, index_weights, latent, rope),
+        positions,
+        query,
+        *parts,
+        index_query,
+        None,
+        index_weights,
+        latent,
+        rope,
         *(ready if len(absorbed) else parts),
         output,
         layer.layer_name,

@@ -101,7 +101,9 @@ def _sparse(layer: Any, requests: Requests, scratch: Edits) -> dict[str, Any]:
 
     def convert(positions: Tensor, _: Any, block_stride_rows: Any, return_valid_counts: Any) -> Any:
         return sparse_utils.triton_convert_req_index_to_global_index(
-            *(context.owners, context.table, positions),
+            context.owners,
+            context.table,
+            positions,
             BLOCK_SIZE=PAGE_SIZE,
             BLOCK_STRIDE_ROWS=block_stride_rows,
             NUM_TOPK_TOKENS=positions.shape[1],

@@ -164,7 +164,11 @@ class Vllm(Prediction):
                 layer, obstacles=(*layer.obstacles, *transformed, *filter(found.get, found))
             )
         own = sparse_rules.obstacles(
-            *(layer.index, mla, self.dtype, self.gpu.architecture, backend),
+            layer.index,
+            mla,
+            dtype=self.dtype,
+            architecture=self.gpu.architecture,
+            backend=backend,
             context_parallel=self.options.decode_context_parallel_size > 1,
         )
         reader = [Projection("wk_weights_proj")] if mla.indexer else []
