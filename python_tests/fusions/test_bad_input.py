@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import layers
-from fusions import test_moe
+from fusions import test_attention, test_linear, test_moe
 from mlafuse import ops
 from mlafuse.errors import InputError
+from mlafuse.formats import CacheLayout, Quant
 from tensors import assert_same_bytes
 
 FP8 = torch.float8_e4m3fn
@@ -171,6 +172,12 @@ def every_argument(name):
         block = test_moe.inputs(torch.device("cpu"), tokens=2, hidden=128)
         padding = {"is_padding": ones(2).bool(), "real_tokens": torch.tensor(1).int()}
         return {"x": block["x"], "weights": block["shared"]} if name == "mlp" else block | padding
+    if name == "decode_attention":
+        given = test_attention.inputs(torch.device("cpu"), lengths=[9, 3], layout=CacheLayout.FP8)
+        return given | {"scale": scales["scale"], "out": ones(2, 2, 128), "prefetch": ones(8, 256)}
+    if name == "linear":
+        x, projection = test_linear.inputs(torch.device("cpu"), Quant.FP8_GROUP128, tokens=2)
+        return {"x": x, "projection": projection}
     if name == "decode_prologue":
         rest = {
             key: rope[key] for key in rope.keys() - {"query", "latent", "rope", "weight", "eps"}
@@ -227,12 +234,22 @@ def test_so_is_none_where_it_is_no_choice(name, parameter):
     refused(getattr(ops, name), every_argument(name) | {parameter: None}, f"^{parameter}: ")
 
 
-@pytest.mark.parametrize("parameter", [*NORMS, "a_proj", "q_b_proj"])
-def test_so_is_a_list_within_a_norm_or_a_projection(parameter):
-    given = every_argument("decode_prologue")
+@pytest.mark.parametrize(
+    ("name", "parameter"),
+    [("decode_prologue", part) for part in (*NORMS, "a_proj", "q_b_proj")]
+    + [("linear", "projection")],
+)
+def test_so_is_a_list_within_a_norm_or_a_projection(name, parameter):
+    given = every_argument(name)
     for index in range(len(given[parameter])):
         parts = [*given[parameter][:index], [1.0], *given[parameter][index + 1 :]]
-        refused(ops.decode_prologue, given | {parameter: tuple(parts)}, f"^{parameter}")
+        refused(getattr(ops, name), given | {parameter: tuple(parts)}, f"^{parameter}")
+
+
+@pytest.mark.parametrize("field", ops.Context._fields)
+def test_so_is_a_list_within_a_context(field):
+    given = test_attention.changed(every_argument("decode_attention"), **{field: [1]})
+    refused(ops.decode_attention, given, f"^{field}: ")
 
 
 def test_a_projections_format_has_one_layout():
@@ -251,9 +268,10 @@ def test_every_epsilon_is_finite_and_not_negative(eps):
         refused(ops.decode_prologue, given | change, f"^{norm}: expected an epsilon")
 
 
-def test_the_indexers_softmax_scale_is_finite():
-    given = every_argument("indexer") | {"softmax_scale": float("nan")}
-    refused(ops.indexer, given, "^softmax_scale: expected a number that is finite")
+@pytest.mark.parametrize("name", [name for name, key in PARAMETERS if key == "softmax_scale"])
+def test_every_softmax_scale_is_finite(name):
+    given = every_argument(name) | {"softmax_scale": float("nan")}
+    refused(getattr(ops, name), given, "^softmax_scale: expected a number that is finite")
 
 
 SCALES = [pair for pair in PARAMETERS if pair[1] in ("scale", "query_scale")]

@@ -78,7 +78,7 @@ def norm(name: str, value: object) -> None:
 
 
 def projection(name: str, value: object) -> None:
-    """Vet a projection of `decode_prologue`."""
+    """Vet a projection of `decode_prologue` or `linear`."""
     if not isinstance(value, (tuple, list)) or len(value) != 3:
         raise mismatch(name, "a tuple of a weight, its scales and a format", _kind(value))
     if not isinstance(value[0], Tensor):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import InputError
-from mlafuse.formats import CacheLayout, Quant
+from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.formats.projections import BLOCK, QUANTS
 from mlafuse.runtime.quantiser import FP8_DTYPES
 
@@ -87,6 +87,14 @@ def cache(rows: Tensor, layout: CacheLayout, *, latent: int, rope: int, like: Te
         dtypes = FP8_DTYPES if layout == CacheLayout.FP8 else (torch.uint8, torch.float8_e4m3fn)
     row = layout.row_bytes(latent, rope) // rows.element_size()
     expect("cache", rows, ("blocks", "block_size", row), dtypes, like.device)
+
+
+def input_format(name: str, text: str) -> Activation:
+    """The format of a projection's input. An error names the projection."""
+    try:
+        return Activation.parse(text)
+    except InputError as error:
+        raise InputError(f"{name}'s {error}") from None
 
 
 def projection(

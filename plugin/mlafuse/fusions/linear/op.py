@@ -24,7 +24,8 @@ def linear(x: Tensor, projection: tuple[Tensor, Tensor | None, Activation | Quan
 
 def _build(x: Tensor, weight: Tensor, scale: Tensor | None, form: str) -> Built:
     checks.expect("x", x, ("tokens", "inputs"), checks.HALVES, x.device)
-    quant, rows = Activation.parse(form).quant, weight.shape[0] if weight.dim() else 0
+    quant = checks.input_format("projection", form).quant
+    rows = weight.shape[0] if weight.dim() else 0
     checks.projection("projection", weight, scale, quant=quant, x=x, rows=rows)
     call = Linear(x, weight, scale, quant=quant, out=x.new_empty(x.shape[0], rows))
     return Built(call, size=call.out.numel(), result=call.out)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from mlafuse.errors import InputError
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.fusions.projections import launch, reference
 from mlafuse.fusions.projections.call import Prologue, Stage, check_stage, empty_scratch
@@ -104,13 +103,6 @@ def decode_prologue(
     )
 
 
-def _form(name: str, text: str, tokens: int) -> Activation:
-    try:
-        return Activation.parse(text).for_tokens(tokens)
-    except InputError as error:
-        raise InputError(f"{name}'s {error}") from None
-
-
 def _build(
     x: Tensor,
     residual: Tensor | None,
@@ -166,9 +158,10 @@ def _build(
     scratch = empty_scratch(x, rows)
     latents = scratch[: tokens * rows].view(tokens, rows)
     q_latent, latent, rope = latents.split_with_sizes((q_width, width, rope_width), 1)
-    forms = _form("a_proj", a_form, tokens), _form("q_b_proj", q_form, tokens)
-    a = Stage(input_norm_weight, input_eps, normed_out, forms[0], a_weight, a_scale)
-    q_b = Stage(q_norm_weight, q_eps, q_latent_out, forms[1], q_weight, q_scale)
+    a_input = checks.input_format("a_proj", a_form).for_tokens(tokens)
+    q_input = checks.input_format("q_b_proj", q_form).for_tokens(tokens)
+    a = Stage(input_norm_weight, input_eps, normed_out, a_input, a_weight, a_scale)
+    q_b = Stage(q_norm_weight, q_eps, q_latent_out, q_input, q_weight, q_scale)
     check_stage(a, x, rows, ("input_norm", "normed_out", "a_proj"))
     check_stage(q_b, q_latent, heads * head_width, ("q_norm", "q_latent_out", "q_b_proj"))
     store = store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
