@@ -36,6 +36,7 @@ class Fusion(StrEnum):
     CONCAT_K = concat_k_spec.CONCAT_K
     INDEXER = indexer_spec.INDEXER
     PROJECTIONS = projections_spec.PROJECTIONS
+    INDEX_PROJECTIONS = projections_spec.INDEX_PROJECTIONS
     STORE_KV = store_kv_spec.STORE_KV
     GATHER_KV = gather_kv_spec.GATHER_KV
     DECODE_ATTENTION = attention_spec.DECODE_ATTENTION

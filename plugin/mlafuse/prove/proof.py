@@ -179,7 +179,7 @@ class _Proof:
 
     def _blame(self, plan: Plan, host: Mapping[Case, Results]) -> list[Obstacle]:
         """Turn the fusions on one by one, and object to each with which a case begins to fail."""
-        bases = {need.base for layer in plan.layers for need in layer.layer.needs}
+        bases = _bases(plan)
         waiting = sorted(Fusion, key=lambda fusion: fusion not in bases)
         blamed: list[Obstacle] = []
         trusted: frozenset[str] = frozenset()
@@ -196,6 +196,14 @@ class _Proof:
             else:
                 trusted |= added
         return blamed
+
+
+def _bases(plan: Plan) -> set[str]:
+    """The fusions that a host's hooks need for others, and that need only each other."""
+    specs = {spec.name: spec for spec in plan.launch.fusions}
+    needs = [(need.base, planned.layer) for planned in plan.layers for need in planned.layer.needs]
+    bases = {base for base, _ in needs}
+    return {base for base, layer in needs if bases.issuperset(specs[base].needs(layer))}
 
 
 def _attempt(case: Case) -> Results | str:

@@ -46,7 +46,7 @@ DECODE_ATTENTION = Spec(
     ),
     in_mla=True,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=_needs,
 )

@@ -1,8 +1,11 @@
-"""`projections`: the whole prologue of a small decode batch, both projections included."""
+"""`projections`: the whole prologue of a small decode batch, both projections included.
+
+With `index_projections`, the same launches do a sparse layer's indexer, up to its scoring.
+"""
 
 from collections.abc import Sequence
 
-from mlafuse.formats import Quant, projections
+from mlafuse.formats import Quant, indexer, projections
 from mlafuse.fusions.norm_quant.spec import Q_NORM_QUANT
 from mlafuse.fusions.rope_store.spec import DECODE_QUERY
 from mlafuse.model.layer import Layer
@@ -56,4 +59,35 @@ PROJECTIONS = Spec(
     has_run=True,
     guard=_guard,
     needs=_needs,
+)
+
+
+def _index_guard(layer: Layer, context: Context) -> Decision:
+    assert layer.mla
+    if not (built := layer.mla.indexer):
+        return Decision(False, "the layer has no indexer")
+    against = indexer.refusal(built.head_dim, layer.mla.shape.qk_rope_head_dim)
+    if built.num_heads % projections.INDEX_HEADS_MULTIPLE:
+        wanted = f"a multiple of {projections.INDEX_HEADS_MULTIPLE} heads"
+        against = against or f"the indexer's fused projections need {wanted}, got {built.num_heads}"
+    if built.wq_b.quant not in projections.QUANTS:
+        taken = ", ".join(projections.QUANTS)
+        against = against or f"the indexer's fused projections take {taken}, not {built.wq_b.quant}"
+    against = against or context.reading_refusal(built.wq_b)
+    return unless(against, f"decode batches of up to {projections.MAX_TOKENS} tokens")
+
+
+def _index_needs(layer: Layer) -> Sequence[str]:
+    return [PROJECTIONS.name]
+
+
+INDEX_PROJECTIONS = Spec(
+    name="index_projections",
+    folder="projections",
+    traits=PROJECTIONS.traits,
+    in_mla=True,
+    by_pattern=False,
+    has_run=True,
+    guard=_index_guard,
+    needs=_index_needs,
 )

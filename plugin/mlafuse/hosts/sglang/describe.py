@@ -35,7 +35,7 @@ from mlafuse.runtime import library
 from mlafuse.runtime.checks import name_of
 
 _ATTENTIONS = (DeepseekV2AttentionMLA, attention_hooks.FusedAttention)
-_INDEXERS = (HostIndexer, indexer_hooks.SharingIndexer, indexer_hooks.FusedIndexer)
+_INDEXERS = (HostIndexer, *indexer_hooks.CLASSES)
 # These differ only in how they fill their table.
 _PLAIN_ROTARIES = ("RotaryEmbedding", "DeepseekScalingRotaryEmbedding")
 # Sparse attention's kernels that take a rotated query. TensorRT-LLM's does so too, but as FP8.
@@ -121,7 +121,7 @@ def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
 def _scopes_of(decoder: Any) -> set[str]:
     layer = decoder.self_attn
     projections = [reader for fusion in rules.NORMS for reader in readers(layer, fusion).values()]
-    projections.append(layer.o_proj)
+    projections += filter(None, (layer.o_proj, getattr(layer.indexer, "wk_weights_proj", None)))
     own = {type(decoder).__name__, *["sparse"] * layer.use_dsa}
     return own.union(describe_mlp.scopes_of(decoder), *map(linears.scopes_of, projections))
 
@@ -283,6 +283,7 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
         Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, width, dtype),
         Fusion.CONCAT_K: replaced(attention, *attention_hooks.JOINING),
         Fusion.INDEXER: attention.indexer and _indexer_fault(attention.indexer),
+        Fusion.INDEX_PROJECTIONS: attention.indexer and _index_projections_fault(attention, width),
     }
     yield from (only(fusion, fault) for fusion, fault in faults.items() if fault)
     # Code that we did not write may take a norm's output for a tensor.
@@ -364,4 +365,32 @@ def _indexer_fault(indexer: Any) -> str | None:
         replaced(indexer, *indexer_hooks.REPLACED)
         or watched(norm)
         or _rotary_fault(indexer.rotary_emb)
+    )
+
+
+def _index_projections_fault(attention: Any, width: int) -> str | None:
+    """SGLang's own two kernels read the norm's weights and the RoPE table, and call neither."""
+    indexer = attention.indexer
+    if type(indexer) not in _INDEXERS:
+        return f"{type(indexer).__name__} is not a class that mlafuse hooks"
+    if not indexer.use_dsa_indexer_fusion:
+        return rules.KEY_APART.reason
+    if indexer.ssmax_scaling_s is not None:
+        return rules.SSMAX.reason
+    steps = type(indexer.k_norm), indexer.rope_head_dim, indexer.linear_gate
+    if steps != (LayerNorm, ROPE_WIDTH, None):
+        return "the indexer's steps differ from GLM-5's"
+    sizes = {
+        "wk_weights_proj": (indexer.head_dim + indexer.n_heads, width),
+        "wq_b": (indexer.head_dim * indexer.n_heads, indexer.q_lora_rank),
+    }
+    refusals = (
+        linears.raw_weights_refusal(name, getattr(indexer, name), rows=rows, columns=columns)
+        for name, (rows, columns) in sizes.items()
+    )
+    return (
+        replaced(attention, "run_mla_indexer")
+        or replaced(indexer, *indexer_hooks.REPLACED, *indexer_hooks.PROJECTING)
+        or watched(indexer)
+        or next(filter(None, refusals), None)
     )

@@ -103,6 +103,8 @@ def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Ed
         attention.fuse_rope_store(layer, CacheLayout(mla.cache.layout), absorbs, device, edits)
     if mla and mla.q_b_proj and fusions[Fusion.PROJECTIONS].enabled:
         attention.fuse_projections(layer, plan.layer.inputs[0].form, mla.q_b_proj.form, edits)
+    if mla and mla.indexer and plan.has(Fusion.INDEX_PROJECTIONS):
+        indexer.fuse_index_projections(layer.indexer, mla.indexer.wq_b.form, edits)
     if fusions[Fusion.CONCAT_K].enabled:
         attention.fuse_concat_k(layer, edits)
     if plan.has(Fusion.DECODE_ATTENTION):

@@ -16,6 +16,7 @@ _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _PROJECTIONS = frozenset({Fusion.PROJECTIONS})
 _CONCAT_K = frozenset({Fusion.CONCAT_K})
 _INDEXER = frozenset({Fusion.INDEXER})
+_INDEX_PROJECTIONS = frozenset({Fusion.INDEX_PROJECTIONS})
 _GATHER_KV = frozenset({Fusion.GATHER_KV})
 _DECODE_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
 _FEEDING = NORMS | _PROJECTIONS  # These quantise in a linear layer's place.
@@ -202,7 +203,7 @@ _POOL_SEAMS = [
 _DSA = f"{_ATTENTION}.dsa"
 _SPARSE_SEAMS = [
     Seam(
-        NORMS | _INDEXER,
+        NORMS | _INDEXER | _INDEX_PROJECTIONS,
         {
             f"{_DSA}.dsa_indexer": _of("Indexer", "forward", "forward_cuda", "forward_hip"),
             f"{_DSA}.dsa_prefill_cuda_graph": [
@@ -231,6 +232,21 @@ _SPARSE_SEAMS = [
                 "DeepseekScalingRotaryEmbedding", *_FORWARDS
             ),
             f"{_KERNELS}.quantization.act_quant_triton": ["act_quant", "_act_quant_kernel"],
+        },
+        "sparse",
+    ),
+    Seam(
+        _INDEX_PROJECTIONS,
+        {
+            f"{_DSA}.dsa_indexer": [
+                *_of("Indexer", "_fused_q_prepare_and_store", "_fused_k_prepare_and_store"),
+                *_of("Indexer", "_fused_q_quant", "_fused_k_weights", "_indexer_cos_sin_cache"),
+                *_of("Indexer", "_apply_ssmax_to_head_gates", "_aiter_fused_fp8_active"),
+                "_index_k_write_targets",
+            ],
+            f"{_KERNELS}.attention.dsa.indexer_k": ["fused_k_indexer_norm_rope_store"],
+            f"{_KERNELS}.attention.dsa.indexer_q": ["fused_q_indexer_rope_first_quant"],
+            **_mla("run_mla_indexer"),
         },
         "sparse",
     ),

@@ -84,7 +84,10 @@ def _hook_norms(decoder: Any, plan: LayerPlan, launch: Launch, edits: Edits) -> 
     first, second = (
         _emitter(fusions[fusion].emits, readers, linears, edits) for _, fusion, readers in sites
     )
-    return Projections(owner, (a, q_b), (first, second))
+    index_form = (
+        mla.indexer.wq_b.form if mla.indexer and plan.has(Fusion.INDEX_PROJECTIONS) else None
+    )
+    return Projections(owner, forms=(a, q_b), emitters=(first, second), index_form=index_form)
 
 
 def _emitter(

@@ -185,6 +185,15 @@ _SPARSE_SEAMS = [
         "FlashMLASparseImpl",  # We pad the query's heads for it.
     ),
     Seam(
+        frozenset({Fusion.INDEX_PROJECTIONS}),
+        {
+            f"{_LAYERS}.linear": ["ReplicatedLinear.forward"],
+            f"{_LAYERS}.sparse_attn_indexer": ["fuse_indexer_wk_weights_proj"],
+        },
+        _SPARSE,
+        not_in=("0.35.0",),
+    ),
+    Seam(
         _INPUT_NORM,
         {
             f"{_V32}.attention": [f"{_SPARSE}.forward"],

@@ -71,6 +71,11 @@ def attention_module(model: Model, index: int, name: str) -> Module:
     return _Layer(model, {}, index, model.family.attentions[0])._linear(name, 0, 0)
 
 
+def wq_b_module(model: Model, index: int) -> Module | None:
+    """The query projection of layer `index`'s indexer, if it has one."""
+    return _Layer(model, {}, index, model.family.attentions[0]).wq_b()
+
+
 def o_proj_module(model: Model, index: int, *, inputs: int) -> Module:
     """The output projection of layer `index`'s first attention, with so many inputs on a rank."""
     layer = _Layer(model, {}, index, model.family.attentions[0])

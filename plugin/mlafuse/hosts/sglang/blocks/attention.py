@@ -24,6 +24,7 @@ from mlafuse import ops
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.sglang.blocks import decode
+from mlafuse.hosts.sglang.blocks.indexer import Prepared
 from mlafuse.hosts.sglang.blocks.linears import weights_of
 from mlafuse.hosts.sglang.blocks.pool import store_options
 from mlafuse.hosts.sglang.naming import named_as_host
@@ -97,9 +98,17 @@ class FusedAttention(DeepseekV2AttentionMLA):
         prev_topk_indices: Tensor | None = None,
     ) -> Any:
         state = positions, forward_batch, llama_4_scaling
-        if self._projects(hidden_states):
-            selection = self._selection(hidden_states, None, *state[:2], prev_topk_indices)
-            tensors = self._absorbed(partial(self._decode_prologue, hidden_states), *state)
+        selects = self.use_dsa and self.should_run_indexer(prev_topk_indices)
+        if self._projects(hidden_states, forward_batch, selects=selects):
+            index = prepared = None
+            if selects:
+                index = self.indexer.mlafuse_index(
+                    forward_batch, layer_id=self.layer_id, like=hidden_states
+                )
+                prepared = Prepared(index)
+            prologue = partial(self._decode_prologue, hidden_states, index=index)
+            tensors = self._absorbed(prologue, *state)
+            selection = self._selection(hidden_states, prepared, *state[:2], prev_topk_indices)
         else:
             source, keys = self._latents(hidden_states)
             overlaps = self.use_dsa and forward_batch.forward_mode.is_decode()
@@ -142,10 +151,12 @@ class FusedAttention(DeepseekV2AttentionMLA):
             return self.q_proj(source)[0].unflatten(1, (self.num_local_heads, -1))
         return self.q_b_proj_forward(source)
 
-    def _projects(self, hidden_states: Any) -> bool:
+    def _projects(self, hidden_states: Any, batch: Any, *, selects: bool) -> bool:
         """Whether `decode_prologue` takes this batch. Scattered input is gathered later."""
         small = isinstance(hidden_states, Tensor) and 0 < len(hidden_states) <= MAX_TOKENS
-        return small and bool(self.mlafuse_forms) and not get_attn_tp_context().input_scattered
+        if not (small and self.mlafuse_forms) or get_attn_tp_context().input_scattered:
+            return False
+        return not selects or self.indexer.mlafuse_takes(batch)
 
     def _wants_parts(self, query: Tensor) -> bool:
         """FA3 takes a query in two parts. A large product is cuBLAS's anyway, and 6% faster when it

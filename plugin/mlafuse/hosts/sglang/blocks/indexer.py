@@ -1,5 +1,6 @@
 """The indexer of sparse attention (DeepSeek-V3.2, GLM-5)."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,14 +14,19 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
+from mlafuse.formats import Activation
 from mlafuse.formats.indexer import TOKEN_BYTES
-from mlafuse.hosts.sglang.blocks.linears import Pair
+from mlafuse.hosts.sglang.blocks.linears import Pair, weights_of
 from mlafuse.hosts.sglang.blocks.norms import pair_of, with_pair
 from mlafuse.hosts.sglang.naming import named_as_host
 from mlafuse.hosts.sglang.streams import side_stream
 from mlafuse.prove.edits import Edits
 
 REPLACED = ("forward", "forward_cuda", "_get_q_k_bf16", "_quantize_query", "_store_index_k_cache")
+PROJECTING = (
+    *("_fused_q_prepare_and_store", "_fused_k_prepare_and_store"),
+    *("_fused_q_quant", "_fused_k_weights"),
+)
 
 
 @named_as_host
@@ -89,26 +95,94 @@ class FusedIndexer(SharingIndexer):
             query = self.wq_b(q_lora)[0].unflatten(1, (self.n_heads, -1))
             with beside:
                 key = self.wk(x)[0]
-        pool, norm, real = get_token_to_kv_pool(), self.k_norm, slice(num_tokens)
-        cache = pool.get_index_k_with_scale_buffer(layer_id)
+        real = slice(num_tokens)
         query, weights = ops.indexer(
             query[real],
             key[real],
             gates[real],
-            norm_weight=norm.weight,
-            norm_bias=norm.bias,
-            eps=norm.variance_epsilon,
-            softmax_scale=self.softmax_scale,
             positions=positions[real],
-            cos_sin=self.rotary_emb.cos_sin_cache,
-            neox=self.is_neox_style,
             hadamard=True,
-            cache=cache.view(-1, pool.index_page_size, TOKEN_BYTES),
             slots=forward_batch.out_cache_loc[real],
+            **_options(self, layer_id),
         )
         return query, weights[..., None]
+
+
+def _options(indexer: Any, layer_id: int) -> dict[str, Any]:
+    """The arguments that `indexer` and `decode_prologue`'s Index share."""
+    pool, norm = get_token_to_kv_pool(), indexer.k_norm
+    # Fetching the buffer waits for the pages that HiCache is still loading.
+    cache = pool.get_index_k_with_scale_buffer(layer_id)
+    return {
+        "norm_weight": norm.weight,
+        "norm_bias": norm.bias,
+        "eps": norm.variance_epsilon,
+        "softmax_scale": indexer.softmax_scale,
+        "cos_sin": indexer.rotary_emb.cos_sin_cache,
+        "neox": indexer.is_neox_style,
+        "cache": cache.view(-1, pool.index_page_size, TOKEN_BYTES),
+    }
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """What an indexer gets in the place of the q latent, once `decode_prologue` has run."""
+
+    index: ops.Index
+
+    @property
+    def shape(self) -> torch.Size:
+        """The host reads the token count off the q latent."""
+        return self.index.query_out.shape
+
+
+@named_as_host
+class ProjectedIndexer(SharingIndexer):
+    """As SharingIndexer, but `decode_prologue` may have done all that comes before the scoring."""
+
+    mlafuse_form: Activation  # the input of `wq_b`
+
+    def mlafuse_takes(self, batch: Any) -> bool:
+        """Whether SGLang would prepare this batch by its two fused kernels, and score by page."""
+        mode = batch.forward_mode
+        return (
+            (mode.is_decode() or mode.is_target_verify() or mode.is_draft_extend_v2())
+            and batch.attn_cp_metadata is None
+            and not dsa_indexer._is_in_piecewise_or_breakable_cuda_graph()
+        )
+
+    def mlafuse_index(self, batch: Any, *, layer_id: int, like: Tensor) -> ops.Index:
+        """Those kernels' work, for as many tokens as `like` has. They round no scale."""
+        size = len(like), self.n_heads, self.head_dim
+        return ops.Index(
+            key_proj=self.wk_weights_proj.weight,
+            query_proj=weights_of(self.wq_b, self.mlafuse_form),
+            query_out=like.new_empty(size, dtype=torch.float8_e4m3fn),
+            weights_out=like.new_empty(size[:2], dtype=torch.float32),
+            hadamard=self.fused_indexer_hadamard,
+            ue8m0=False,
+            key_ue8m0=False,
+            slots=batch.out_cache_loc,
+            **_options(self, layer_id),
+        )
+
+    def _fused_q_prepare_and_store(
+        self, x: Tensor, q_lora: Any, *step: Any, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(q_lora, Prepared):
+            return q_lora.index.query_out, q_lora.index.weights_out[..., None]
+        return super()._fused_q_prepare_and_store(x, q_lora, *step, **options)
+
+
+CLASSES = (SharingIndexer, FusedIndexer, ProjectedIndexer)
 
 
 def fuse_indexer(indexer: Any, fused: bool, edits: Edits) -> None:
     """Hook an indexer whose layer has a fused norm or, if `fused`, takes our op."""
     edits.set_class(indexer, FusedIndexer if fused else SharingIndexer)
+
+
+def fuse_index_projections(indexer: Any, form: Activation, edits: Edits) -> None:
+    """After `fuse_indexer`, for an indexer that SGLang fuses itself. `form` is `wq_b`'s input."""
+    edits.set(indexer, mlafuse_form=form)
+    edits.set_class(indexer, ProjectedIndexer)

@@ -17,7 +17,7 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout
 from mlafuse.fusions import Fusion
 from mlafuse.hosts.sglang import describe
-from mlafuse.hosts.sglang.cases import norms
+from mlafuse.hosts.sglang.cases import indexer, norms
 from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.plan import LayerPlan
 from mlafuse.prove.edits import Edits
@@ -36,7 +36,7 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
     """The layer's own `forward_prepare` and `forward_core`, by whichever path SGLang picks."""
     assert plan.layer.mla
     layer, layout = decoder.self_attn, CacheLayout(plan.layer.mla.cache.layout)
-    forward_batch = batch.for_host()
+    forward_batch, reuses = batch.for_host(), layer.use_dsa and not layer.indexer
     seen: _Seen = {}
     with batch.running([decoder.input_layernorm, layer]) as scratch:
         cache = batch.lend_cache(scratch)
@@ -46,7 +46,13 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
         inputs = AttentionInputs(hidden, forward_batch, layer.prepare_qkv_latent)
         get_attn_tp_context().set_attn_inputs(inputs)
         scratch.set(layer, current_attention_backend=None, mlafuse_attends=False)
-        _record_selection(layer, batch, seen, scratch)
+        if layer.use_dsa:
+            scratch.set(batch.backend, use_mha=batch.is_prompt)
+        index_cache = None
+        if plan.has(Fusion.INDEX_PROJECTIONS) and batch.may_be_projected:
+            index_cache = indexer.record_scoring(layer.indexer, batch, seen, scratch)
+        elif layer.indexer is not None:
+            _record_selection(layer, batch, seen, scratch)
         _record_attention(layer, layout, batch, seen, scratch)
         state = layer.forward_prepare(
             positions=forward_batch.positions,
@@ -54,7 +60,7 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
             forward_batch=forward_batch,
             zero_allocator=BumpAllocator(2, torch.float32, batch.device),
             llama_4_scaling=_query_scaling(batch),
-            prev_topk_indices=_selection(batch, 1) if layer.use_dsa and not layer.indexer else None,
+            prev_topk_indices=batch.selection(mark=1) if reuses else None,
         )
         _, method, _, prepared = state
         if method.name.startswith("MHA"):  # Its core stores nothing, and no hook is in it.
@@ -64,7 +70,8 @@ def prologue(decoder: Any, plan: LayerPlan, batch: Batch) -> Results:
         else:
             with contextlib.suppress(_Reached):
                 seen["output"] = layer.forward_core(state)
-    return kept(seen) | batch.cached(cache, layout)
+    keys = {} if index_cache is None else indexer.cached(index_cache)
+    return kept(seen) | batch.cached(cache, layout) | keys
 
 
 def joined_keys(layer: Any, batch: Batch) -> Results:
@@ -90,10 +97,6 @@ def _query_scaling(batch: Batch) -> Tensor | None:
     return torch.linspace(1, 2, batch.tokens, device=batch.device)[:, None, None]
 
 
-def _selection(batch: Batch, mark: int) -> Tensor:
-    return torch.full((batch.tokens, 1), mark, dtype=torch.int32, device=batch.device)
-
-
 def _record_selection(layer: Any, batch: Batch, seen: _Seen, scratch: Edits) -> None:
     """In the indexer's place, only its projections run. The rest of it has cases of its own."""
 
@@ -101,12 +104,9 @@ def _record_selection(layer: Any, batch: Batch, seen: _Seen, scratch: Edits) -> 
         for fusion, source in (Fusion.INPUT_NORM_QUANT, x), (Fusion.Q_NORM_QUANT, q_lora):
             seen.update(norms.read_by(describe.indexer_readers(layer, fusion), source))
         seen["indexer's input"] = x
-        return _selection(batch, 2)
+        return batch.selection(mark=2)
 
-    if layer.use_dsa:
-        scratch.set(batch.backend, use_mha=batch.is_prompt)
-    if layer.indexer is not None:
-        scratch.set(layer.indexer, forward=select)
+    scratch.set(layer.indexer, forward=select)
 
 
 def _record_attention(

@@ -16,6 +16,7 @@ from sglang.srt.state_capturer import indexer_topk
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout
+from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Kinds, activations, bring_weights
@@ -34,6 +35,11 @@ class Batch:
 
     def __str__(self) -> str:
         return f"{'a prompt of ' * self.is_prompt}{self.tokens} tokens"
+
+    @property
+    def may_be_projected(self) -> bool:
+        """Whether `decode_prologue` could take it, indexer included."""
+        return self.tokens <= MAX_TOKENS and not self.is_prompt
 
     @property
     def device(self) -> torch.device:
@@ -61,6 +67,10 @@ class Batch:
         slots = torch.arange(self.tokens, 0, -1, device=self.device)
         slots[1:2] = 0
         return slots
+
+    def selection(self, mark: int) -> Tensor:
+        """Stands for the tokens that an indexer selects. `mark` tells where it came from."""
+        return torch.full((self.tokens, 1), mark, dtype=torch.int32, device=self.device)
 
     def for_host(self) -> Any:
         """The ForwardBatch, with positions scattered over all that the engine allows."""

@@ -55,7 +55,9 @@ def _of_layer(
         steps = [quant for group in readers.values() for quant in group]
         # In a later layer of its kind, the prompt stands for the longer batch.
         for batch in (*(sizes if len(sizes) > 2 else sizes[:1]), *prompts):
-            allowed = tolerance(steps + quants(*[layer.kv_b_proj] * batch.is_prompt), narrowed)
+            indexes = Fusion.INDEX_PROJECTIONS in on and batch.may_be_projected
+            inputs = steps + quants(*[layer.kv_b_proj] * batch.is_prompt)
+            allowed = tolerance(inputs, fp8_cache=narrowed or indexes)
             run = partial(attention.prologue, decoder, plan)
             yield case(on - {Fusion.INDEXER, Fusion.GATHER_KV}, allowed, run, batch)
     else:

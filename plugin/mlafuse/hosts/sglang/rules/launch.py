@@ -23,6 +23,7 @@ FUSIONS = specs(
     Fusion.CONCAT_K,
     Fusion.INDEXER,
     Fusion.PROJECTIONS,
+    Fusion.INDEX_PROJECTIONS,
     Fusion.STORE_KV,
     Fusion.GATHER_KV,
     Fusion.DECODE_ATTENTION,
@@ -120,16 +121,19 @@ def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) 
 QUANTISED_W_UK = only(Fusion.DECODE_QUERY, "SGLang keeps this layer's W_UK quantised")
 GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks exchange the input norm's output in 16 bits")
 HOSTS_INDEXER = only(Fusion.INDEXER, "SGLang fuses an indexer with interleaved RoPE itself")
+KEY_APART = only(Fusion.INDEX_PROJECTIONS, "SGLang keeps this indexer's wk and weights_proj apart")
+SSMAX = only(Fusion.INDEX_PROJECTIONS, "SSMax scales the indexer's heads by position")
 
 
 def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool) -> Layer:
     """`layer` on the attention back end of this name."""
     obstacles = (*layer.obstacles, *_obstacles(layer, backend, gpu))
-    if not aiter:
-        return replace(layer, obstacles=obstacles)
-    # SGLang then hands the q norm's weight to AITER, and only our own path calls the module.
-    need = Need(base=Fusion.ROPE_STORE, fusions=frozenset({Fusion.Q_NORM_QUANT}))
-    return replace(layer, obstacles=obstacles, needs=(need,))
+    needs = []
+    if aiter:  # SGLang hands the q norm's weight to AITER, and only our own path calls the module.
+        needs.append(Need(base=Fusion.ROPE_STORE, fusions=frozenset({Fusion.Q_NORM_QUANT})))
+    if layer.mla and layer.mla.indexer:  # SGLang runs q_b_proj beside its own indexer, at no cost.
+        needs.append(Need(base=Fusion.INDEX_PROJECTIONS, fusions=frozenset({Fusion.PROJECTIONS})))
+    return replace(layer, obstacles=obstacles, needs=tuple(needs))
 
 
 def _obstacles(layer: Layer, backend: str, gpu: Gpu) -> Iterator[Obstacle]:
@@ -153,8 +157,6 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu) -> Iterator[Obstacle]:
     if backend == "fa3" and layout != CacheLayout.PLAIN:
         reason = "FA3 takes FP8 keys here, which SGLang joins and casts in one kernel"
         yield only(Fusion.CONCAT_K, reason)
-    if mla.indexer:
-        yield only(Fusion.PROJECTIONS, "SGLang runs q_b_proj beside the indexer, at no cost")
     if mla.indexer and gpu.is_rocm:
         yield only(Fusion.INDEXER, "on ROCm, AITER lays out and writes the indexer's cache")
     if mla.indexer and not isinstance(layout, CacheLayout):

@@ -178,12 +178,14 @@ class Sglang(Prediction):
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):
             return layer
+        config, selects = self.model.config, layer.mla.selects and not self.gpu.is_rocm
+        joins = config["indexer_rope_interleave"].value or config["index_fused_neox_rope"].value
         found = {
             rules.QUANTISED_W_UK: self._quantises_w_uk(layer),
             rules.GATHERED_INPUT: self._gathers_input(layer),
-            rules.HOSTS_INDEXER: layer.mla.indexer
-            and self.model.config["indexer_rope_interleave"].value
-            and not self.gpu.is_rocm,
+            rules.HOSTS_INDEXER: selects and joins,
+            rules.KEY_APART: selects and not joins,
+            rules.SSMAX: selects and config["indexer_ssmax_scaling"].value,
         }
         layer = replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))
         # Only the weights tell a k_scale. Checkpoints that have one declare an FP8 cache.

@@ -6,12 +6,12 @@ from typing import Any
 from mlafuse.formats import MlaShape
 from mlafuse.fusions import Fusion
 from mlafuse.hosts.vllm import foreign
-from mlafuse.hosts.vllm.blocks.linears import describe_projection
+from mlafuse.hosts.vllm.blocks.linears import describe_projection, raw_weights_refusal
 from mlafuse.hosts.vllm.platform import current_gpu
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
 from mlafuse.hosts.vllm.rules.launch import cache_of
 from mlafuse.model.layer import Indexer, Mla
-from mlafuse.model.obstacles import Obstacle
+from mlafuse.model.obstacles import Obstacle, only
 
 # By name, because importing the package would load the whole model's code into every engine.
 _PACKAGE = "vllm.models.deepseek_v32."
@@ -65,6 +65,8 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
     for name in (type(part).__name__ for part in (attention, *parts)):
         if name not in _REPLACED:
             yield Obstacle(f"{name} is not a class that mlafuse hooks", bundle)
+    if indexer is not None:
+        yield from _index_projections_obstacles(indexer, attention.fused_qkv_a_proj.input_size)
     if getattr(attention, "use_sp_shardq", False):
         yield Obstacle("sparse_mla_shard_q_mode fuse_sp splits the query by token", bundle)
     if attention.topk_indices_buffer.shape[1] % 4:
@@ -72,3 +74,13 @@ def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstac
     yield from foreign.taken(bundle, attention, "_forward_sparse_mqa")
     for finder in foreign.taken, foreign.overridden:
         yield from finder(frozenset({Fusion.CONCAT_K}), attention.impl, "_concat_k_nope_k_pe")
+
+
+def _index_projections_obstacles(indexer: Any, hidden_size: int) -> Iterator[Obstacle]:
+    sizes = {
+        "wk_weights_proj": (indexer.head_dim + indexer.n_head, hidden_size),
+        "wq_b": (indexer.head_dim * indexer.n_head, indexer.q_lora_rank),
+    }
+    for name, (rows, columns) in sizes.items():
+        if reason := raw_weights_refusal(name, getattr(indexer, name), rows=rows, columns=columns):
+            yield only(Fusion.INDEX_PROJECTIONS, reason)

@@ -92,6 +92,14 @@ def wrapped(linear: Any) -> str | None:
     return foreign.hooked(linear) or next(filter(None, inside), None)
 
 
+def size_of(linear: Any) -> tuple[int, int]:
+    """The outputs and inputs that this rank has of a linear layer. A replicated one has all."""
+    return (
+        getattr(linear, "output_size_per_partition", linear.output_size),
+        getattr(linear, "input_size_per_partition", linear.input_size),
+    )
+
+
 def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str | None:
     """Why a kernel that multiplies by the stored `rows` x `columns` weights cannot stand in."""
     linear = getattr(linear, "base_layer", linear)  # LoRA has an obstacle of its own.
@@ -100,8 +108,7 @@ def raw_weights_refusal(name: str, linear: Any, rows: int, columns: int) -> str 
         return f"mlafuse does not read the weights of {' with '.join(steps)}"
     if linear.bias is not None:
         return "a projection has a bias"
-    built = linear.output_size_per_partition, linear.input_size_per_partition
-    if built != (rows, columns):
+    if (built := size_of(linear)) != (rows, columns):
         return f"{name} is built as {built[0]} x {built[1]}, not {rows} x {columns}"
     return wrapped(linear)
 

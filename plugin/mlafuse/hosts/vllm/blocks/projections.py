@@ -18,7 +18,7 @@ from vllm.forward_context import get_forward_context
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
 from mlafuse.formats.projections import MAX_TOKENS
-from mlafuse.hosts.vllm.blocks.linears import kernel_of
+from mlafuse.hosts.vllm.blocks.linears import kernel_of, size_of
 from mlafuse.hosts.vllm.blocks.norms import Emitter
 from mlafuse.hosts.vllm.passes.graphs import call, output, spent, substitute, value
 from mlafuse.hosts.vllm.passes.norm_quant import Norm, is_rows
@@ -57,7 +57,7 @@ def weights_of(linear: Any, form: Activation) -> tuple[Tensor, Tensor | None, st
     """A linear layer as `decode_prologue` takes it."""
     if form.quant == Quant.NONE:
         return linear.weight, None, str(form)
-    held, rows = kernel_of(linear)._get_layer_params(linear), linear.output_size_per_partition
+    held, (rows, _) = kernel_of(linear)._get_layer_params(linear), size_of(linear)
     if form.quant == Quant.FP8_GROUP128:
         padded = len(held.weight) > rows  # ModelOpt fills the last block of rows with zeros.
         return held.weight[:rows] if padded else held.weight, held.block_scale, str(form)
@@ -72,6 +72,7 @@ class Projections:
     owner: Any
     forms: tuple[Activation, Activation]
     emitters: tuple[Emitter, Emitter]  # for the input norm and the q norm
+    index_form: Activation | None = None  # that of the indexer's `wq_b`, if the op includes it
 
     def normed(self, given: Input) -> Any:
         """The A projection's input."""

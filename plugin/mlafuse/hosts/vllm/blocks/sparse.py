@@ -19,9 +19,9 @@ from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
-from mlafuse.formats import CacheLayout
+from mlafuse.formats import Activation, CacheLayout
 from mlafuse.hosts.vllm.blocks import decode, norms
-from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small
+from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small, weights_of
 from mlafuse.prove.edits import Edits
 
 # Up to here the indexer leaves most of the GPU idle, and `rope_store` needs no cuBLAS workspace.
@@ -63,15 +63,22 @@ def _choose(
 def _forward_small(
     layer: Any, layout: CacheLayout, projections: Projections, positions: Tensor, given: Input
 ) -> Tensor:
-    x, heads, selects = given.x, layer.num_heads, _selects(layer)
+    x, heads = given.x, layer.num_heads
     metadata, tokens = get_attention_context(layer.layer_name)[0], len(x)
     absorbed = _absorbed_query(layer, metadata, x, tokens)
-    normed = torch.empty_like(x) if selects and given.weight is not None else None
-    q_latent = x.new_empty(tokens, layer.q_lora_rank) if selects else None
-    outputs = {"normed_out": normed, "q_latent_out": q_latent, "decode_query": absorbed[:, :heads]}
-    projections.fused(given, **outputs, **_store_options(layer, layout, positions))
+    options = _store_options(layer, layout, positions)
+    prologue = partial(projections.fused, given, decode_query=absorbed[:, :heads], **options)
     indexed = None
-    if selects:
+    if not _selects(layer):
+        prologue()
+    elif projections.index_form:
+        index = _projected_index(layer, projections.index_form, like=x)
+        prologue(index=index)
+        indexed = index.query_out, index.weights_out
+    else:
+        normed = None if given.weight is None else torch.empty_like(x)
+        q_latent = x.new_empty(tokens, layer.q_lora_rank)
+        prologue(normed_out=normed, q_latent_out=q_latent)
         inputs = layer.indexer.wk_weights_proj(x if normed is None else normed)[0]
         indexed = _index(layer, positions, inputs, q_latent)
     output = x.new_empty(tokens, heads * layer.v_head_dim)
@@ -184,27 +191,40 @@ def _absorbed_query(layer: Any, metadata: Any, like: Tensor, tokens: int) -> Ten
     return like.new_empty(tokens, heads, layer.head_size)
 
 
+def _index_options(layer: Any, tokens: int) -> dict[str, Any]:
+    """The arguments that `indexer` and `decode_prologue`'s Index share."""
+    indexer, rotary = layer.indexer, layer.indexer_rope_emb
+    norm, slots = indexer.k_norm, _slots(layer, indexer.k_cache.prefix, tokens)
+    return {
+        "norm_weight": norm.weight,
+        "norm_bias": norm.bias,
+        "eps": norm.eps,
+        "softmax_scale": indexer.softmax_scale,
+        "cos_sin": rotary.cos_sin_cache,
+        "neox": rotary.is_neox_style,
+        "cache": None if slots is None else indexer.k_cache.kv_cache,
+        "slots": slots,
+        "selection": layer.topk_indices_buffer[:tokens],
+    }
+
+
+def _projected_index(layer: Any, form: Activation, *, like: Tensor) -> ops.Index:
+    indexer, tokens = layer.indexer, len(like)
+    size = tokens, indexer.n_head, indexer.head_dim
+    return ops.Index(
+        key_proj=indexer.wk_weights_proj.weight,
+        query_proj=weights_of(indexer.wq_b, form),
+        query_out=like.new_empty(size, dtype=torch.float8_e4m3fn),
+        weights_out=like.new_empty(size[:2], dtype=torch.float32),
+        **_index_options(layer, tokens),
+    )
+
+
 def _index(layer: Any, positions: Tensor, inputs: Tensor, q_latent: Any) -> tuple[Tensor, Tensor]:
     indexer, tokens = layer.indexer, positions.shape[0]
-    norm, widths = indexer.k_norm, (indexer.head_dim, indexer.n_head)
-    key, weights = inputs.split_with_sizes(widths, 1)
+    key, weights = inputs.split_with_sizes((indexer.head_dim, indexer.n_head), 1)
     query = indexer.wq_b(q_latent)[0].view(tokens, indexer.n_head, indexer.head_dim)
-    slots = _slots(layer, indexer.k_cache.prefix, tokens)
-    return ops.indexer(
-        query,
-        key,
-        weights,
-        norm_weight=norm.weight,
-        norm_bias=norm.bias,
-        eps=norm.eps,
-        softmax_scale=indexer.softmax_scale,
-        positions=positions,
-        cos_sin=layer.indexer_rope_emb.cos_sin_cache,
-        neox=layer.indexer_rope_emb.is_neox_style,
-        cache=None if slots is None else indexer.k_cache.kv_cache,
-        slots=slots,
-        selection=layer.topk_indices_buffer[:tokens],
-    )
+    return ops.indexer(query, key, weights, positions=positions, **_index_options(layer, tokens))
 
 
 def _select(layer: Any, query: Tensor, weights: Tensor) -> None:

@@ -23,16 +23,17 @@ _FIRST_SLOT = 2
 
 @dataclass(frozen=True)
 class Batch:
-    """`tokens` tokens, of which the first `decodes` decode, in the engine that has `config`."""
+    """`tokens` tokens in the engine that has `config`. With `has_prompts`, only half decode."""
 
     tokens: int
     config: Any
     device: torch.device
+    has_prompts: bool = False
 
     @property
     def decodes(self) -> int:
-        """All of a batch that `decode_prologue` could take, and otherwise half."""
-        return self.tokens if self.tokens <= MAX_TOKENS else self.tokens // 2
+        """How many of the leading tokens decode."""
+        return self.tokens // 2 if self.has_prompts else self.tokens
 
     @property
     def pages(self) -> int:
@@ -83,10 +84,13 @@ class Batch:
 
 
 def batches(kinds: Kinds, kind: Any, config: Any, device: torch.device) -> list[Batch]:
-    """What `kinds` asks for, up to the largest batch that this engine will see."""
+    """What `kinds` asks for, up to the largest batch that this engine will see.
+
+    Those that are meant to be too large for `decode_prologue` have prompts, which it never takes.
+    """
     most = config.scheduler_config.max_num_batched_tokens
-    sizes = dict.fromkeys(min(tokens, most) for tokens in kinds.batches(kind))
-    return [Batch(tokens, config, device) for tokens in sizes]
+    sizes = dict.fromkeys((min(size, most), size > MAX_TOKENS) for size in kinds.batches(kind))
+    return [Batch(tokens, config, device, has_prompts=prompts) for tokens, prompts in sizes]
 
 
 def cached(cache: Tensor, layout: CacheLayout, latent: int) -> dict[str, Tensor]:

@@ -1,6 +1,7 @@
 """The cases for the hooks in decoder layers."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import CacheLayout
+from mlafuse.formats.batches import SMALL_MIXED_BATCH
 from mlafuse.fusions import PROLOGUE, Fusion
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm.blocks import describe_sparse
@@ -71,14 +73,17 @@ def _prologue(
     assert mla
     quants = [reader.quant for fusion in _NORMS for reader in _readers(plan, fusion)]
     allowed = tolerance(quants, mla.cache.layout != CacheLayout.PLAIN or mla.indexer is not None)
+    is_first = len(sizes) > 2  # of its kind
+    mixed = replace(sizes[-1], tokens=min(sizes[-1].tokens, SMALL_MIXED_BATCH))
+    if is_first and mixed not in sizes:
+        sizes = [*sizes, mixed]
     if not describe_sparse.attention_of(decoder):
         for batch in sizes:
             run = partial(attention.dense, decoder, plan, batch)
             yield Case(_label(name, batch), fusions, allowed, run)
         return
     steps = [(batch, attention.Step.SELECTED) for batch in sizes]
-    if len(sizes) > 2:  # the first layer of its kind
-        mixed = next((batch for batch in sizes if batch.decodes < batch.tokens), sizes[-1])
+    if is_first:
         steps += [(mixed, step) for step in attention.Step if step != attention.Step.SELECTED]
     for batch, step in steps:
         run = partial(attention.sparse, decoder, plan, batch, step)

@@ -18,6 +18,7 @@ FUSIONS = specs(
     Fusion.CONCAT_K,
     Fusion.INDEXER,
     Fusion.PROJECTIONS,
+    Fusion.INDEX_PROJECTIONS,
     Fusion.DECODE_ATTENTION,
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
@@ -97,6 +98,7 @@ READABLE_GEMMS = (
 )
 SCALED_QUERY = only(Fusion.PROJECTIONS, "llama_4_scaling comes between q_b_proj and RoPE")
 TRANSFORMED = only(Fusion.PROJECTIONS, "a projection's input or output is transformed")
+TRANSFORMED_INDEX = only(Fusion.INDEX_PROJECTIONS, "wq_b's input or output is transformed")
 TRANSFORMED_OUTPUT = only(Fusion.O_PROJ, "o_proj's input or output is transformed")
 SPARSE = Obstacle("this kind of sparse attention layer is not hooked")
 GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks gather the input norm's output in 16 bits")

@@ -19,7 +19,7 @@ from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.rules.moe import MOE, OTHER_BACKENDS
 from mlafuse.model import families
 from mlafuse.model.checkpoint import Method, Model, Module, Scheme, Weights
-from mlafuse.model.checkpoint.modules import O_PROJ, attention_module
+from mlafuse.model.checkpoint.modules import O_PROJ, attention_module, wq_b_module
 from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Obstacle, only
 from mlafuse.plan import Launch
@@ -171,6 +171,9 @@ class Vllm(Prediction):
             backend=backend,
             context_parallel=self.options.decode_context_parallel_size > 1,
         )
+        wq_b = wq_b_module(self.model, layer.index)
+        if wq_b and self.method and self.method.transforms(wq_b):
+            transformed.append(rules.TRANSFORMED_INDEX)
         reader = [Projection("wk_weights_proj")] if mla.indexer else []
         return replace(
             layer,
