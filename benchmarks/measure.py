@@ -55,16 +55,28 @@ def _parser() -> argparse.ArgumentParser:
         "--deadline", type=float, default=Limits.deadline_s, help="seconds for the whole run"
     )
     parser.add_argument(
-        "--patience",
+        "--start-within",
         type=float,
-        default=Limits.patience_s,
-        help="seconds that an engine may still take once half of those beside it are ready",
+        default=Limits.start_s,
+        help="seconds after which an engine's start is given up",
     )
     parser.add_argument(
         "--hang-after",
         type=float,
         default=Limits.answer_s,
         help="seconds after which an engine's measurement is given up",
+    )
+    parser.add_argument(
+        "--wait-for",
+        type=Path,
+        metavar="FILE",
+        help="start the engines at once, but measure nothing until this file exists",
+    )
+    parser.add_argument(
+        "--keep",
+        type=Path,
+        metavar="FOLDER",
+        help="keep each engine's compiled graphs and log here, for later runs of the same code",
     )
     return parser
 
@@ -84,12 +96,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     limits = Limits(
         at_once=given.at_once,
         deadline_s=given.deadline,
-        patience_s=given.patience,
+        start_s=given.start_within,
         answer_s=given.hang_after,
+        wait_for=given.wait_for,
     )
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
+        scratch = (given.keep or Path(temporary)).resolve()
         run = Schedule(
-            host=HOSTS[given.host], jobs=jobs, limits=limits, out=given.out, scratch=Path(scratch)
+            host=HOSTS[given.host], jobs=jobs, limits=limits, out=given.out, scratch=scratch
         ).run()
     print(f"\n{tables.details([run])}")
     return int(any(row.errors for row in run.rows))

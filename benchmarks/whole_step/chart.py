@@ -9,6 +9,8 @@ from whole_step.results import Run
 _BAR_PITCH, _BAR_WIDTH, _GROUP_GAP, _MARGIN = 40, 34, 28, 20
 _PLOT_TOP, _PLOT_HEIGHT = 76, 150
 _LEGEND_PITCH, _LEAST_WIDTH = 120, 640
+# A group is as wide as this many bars at least, for its labels.
+_LEAST_BARS = 4
 _COLOURS = ("#08519c", "#3182bd", "#6baed6", "#a6cee3", "#e08214", "#8073ac")
 
 
@@ -35,8 +37,10 @@ def draw(runs: list[Run]) -> str:
 
     shapes, x, foot = [], _MARGIN, _PLOT_TOP + _PLOT_HEIGHT
     for run, model, found in groups:
-        left = x
-        for case in ratios.cases(run.models[model]):
+        left, shown = x, ratios.cases(run.models[model])
+        padding = max(0, _LEAST_BARS - len(shown)) * _BAR_PITCH // 2
+        x += padding
+        for case in shown:
             if ratio := found.get(case):
                 top, bottom = sorted((y_of(ratio), y_of(1.0)))
                 shapes += [
@@ -48,6 +52,7 @@ def draw(runs: list[Run]) -> str:
                     ),
                 ]
             x += _BAR_PITCH
+        x += padding
         middle = (left + x - _BAR_PITCH + _BAR_WIDTH) / 2
         shapes += [
             _text(run.models[model].title, x=middle, y=foot + 34, size=13),

@@ -15,7 +15,11 @@ _HOST_NAMES = {host.title: name for name, host in HOSTS.items()}
 
 def render(runs: list[Run]) -> str:
     """What FILE should hold, given the recorded runs."""
-    steps = [asdict(_step(line)) for line in ratios.headlines(runs) if line.ratios]
+    # The verdict gives its figures by tokens, and with a draft model a request has several.
+    plain = [
+        line for line in ratios.headlines(runs) if not line.run.models[line.model].draft_tokens
+    ]
+    steps = [asdict(_step(line)) for line in plain if line.ratios]
     return json.dumps(steps, indent=1) + "\n"
 
 

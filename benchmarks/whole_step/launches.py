@@ -8,6 +8,8 @@ from whole_step.ranks import Rank
 
 # The launch whose figures are the headline: the plugin on, and no other flag.
 HEADLINE = "mlafuse"
+# The same with an FP8 KV cache.
+HEADLINE_FP8 = "mlafuse-fp8"
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,16 @@ _OPT_IN = Launch(
 )
 _GEMV = Launch(title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"})
 
+
+def _with_an_fp8_cache(dtype: str) -> dict[str, Launch]:
+    """The host chooses the attention back end."""
+    arguments = {"kv_cache_dtype": dtype}
+    return {
+        HEADLINE_FP8: Launch(title="mlafuse, FP8 cache", plugin=True, arguments=arguments),
+        "fp8": Launch(title="FP8 cache", arguments=arguments),
+    }
+
+
 HOSTS = {
     "vllm": Host(
         title="vLLM",
@@ -67,6 +79,7 @@ HOSTS = {
             "default": _DEFAULT,
             HEADLINE: _MLAFUSE,
             "opt-in": _OPT_IN,
+            **_with_an_fp8_cache("fp8"),
             "mlafuse-opt-in": replace(
                 _OPT_IN, title="mlafuse, opt-in fusions, DeepGEMM", plugin=True
             ),
@@ -90,6 +103,7 @@ HOSTS = {
             "default": _DEFAULT,
             HEADLINE: _MLAFUSE,
             "gemv": _GEMV,
+            **_with_an_fp8_cache("fp8_e4m3"),
             "mlafuse-gemv": replace(_GEMV, title="mlafuse, GEMV", plugin=True),
             # Beside its default, DeepGEMM, these are the block-FP8 GEMMs that it has for Hopper.
             "flashinfer-gemm": Launch(

@@ -26,6 +26,8 @@ def typical_layers(step: Sequence[Kernel]) -> list[list[Share]]:
     The step is cut at each kernel's recurrences in turn. The right cut leaves most of the step in
     pieces that hold the same kernels, in any order, since those of two streams may swap.
     """
+    # By programmatic dependent launch a kernel may start parts ahead, but it ends in its own.
+    step = sorted(step, key=lambda kernel: kernel.end_us)
     # Inductor numbers the copies of a kernel.
     names = [re.sub(r"^(triton_.*)_\d+$", r"\1", kernel.name) for kernel in step]
     positions = defaultdict(list)

@@ -36,13 +36,18 @@ class EngineError(Exception):
 
 
 class EngineProcess:
-    """Starts at once. Its first answer is that of `Driver.start`."""
+    """Starts at once. Its first answer is that of `Driver.start`.
 
-    def __init__(self, job: Job, *, driver: str, folder: Path) -> None:
+    `folder` may be that of an earlier start, whose compiled graphs the engine then finds.
+    """
+
+    def __init__(self, job: Job, *, driver: str, folder: Path, keep_log: bool) -> None:
         self.job, self.log_file, self.plan_file = job, folder / "log", folder / "plan"
-        folder.mkdir(parents=True)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(job.rank.config()))
-        self.log_file.touch()
+        self.plan_file.unlink(missing_ok=True)
+        if not keep_log:
+            self.log_file.write_text("")
         environment = {**_ENVIRONMENT, **job.launch.environment, "MLAFUSE_ENABLE": "0"}
         if job.launch.plugin:
             environment |= {
@@ -63,25 +68,27 @@ class EngineProcess:
                 "environment": environment,
             },
         )
-        self.started_at = time.monotonic()
+        self.asked_at = time.monotonic()
         self._process.start()
         far_end.close()
-        self.closed = False
+        self.closed = self._paused = False
 
     def has_answered(self, *, timeout: float = 0.0) -> bool:
         """Whether `answer` would return or raise at once."""
         return bool(wait([self._pipe, self._process.sentinel], timeout=max(0.0, timeout)))
 
-    def ask(self, method: str) -> None:
+    def ask(self, method: str, *arguments: Any) -> None:
         """Have the driver call one of its methods."""
+        self.asked_at = time.monotonic()
         with contextlib.suppress(ConnectionError):  # `answer` reports an engine that has exited
-            self._pipe.send(method)
+            self._pipe.send((method, arguments))
 
     def answer(self, *, timeout: float) -> Any:
         """The method's result. An engine that hangs is killed, so that it leaves the GPU."""
         if not self.has_answered(timeout=timeout):
+            waited = time.monotonic() - self.asked_at
             self.close()
-            raise EngineError(f"no answer within {max(0.0, timeout):.0f} s")
+            raise EngineError(f"no answer within {waited:.0f} s")
         with contextlib.suppress(EOFError, ConnectionError):
             if self._pipe.poll():
                 error, result = self._pipe.recv()
@@ -96,14 +103,35 @@ class EngineProcess:
         """Everything that the engine has printed."""
         return self.log_file.read_text(errors="replace")
 
-    def close(self) -> None:
+    def pause(self) -> None:
+        """Stop the engine and its children. What they have queued on the GPU still runs."""
+        self._paused = True
+        self._signal(signal.SIGSTOP)
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+        if self._paused:
+            self._paused = False
+            self._signal(signal.SIGCONT)
+
+    def kill(self) -> None:
         """Kill the engine and its children."""
+        self._signal(signal.SIGKILL)
+        self.closed = True
+
+    def close(self) -> None:
+        """Kill the engine, and wait for it to go."""
+        self.kill()
+        self._process.join(timeout=5)
+
+    def _signal(self, number: signal.Signals) -> None:
         if not self.closed and self._process.pid:
-            self.closed = True
+            # The process comes first, in case it has not yet made its group.
             with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.kill()  # in case it has not yet made its group
-            self._process.join(timeout=5)
+                if self._process.is_alive():
+                    os.kill(self._process.pid, number)
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, number)
 
 
 def _serve(
@@ -120,18 +148,18 @@ def _serve(
     with log_file.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    driver, method = None, "start"
+    driver, method, arguments = None, "start", ()
     answer: tuple[str | None, Any]
     try:
         while True:
             try:
                 driver = driver or pkgutil.resolve_name(driver_name)(job, folder)
-                answer = None, getattr(driver, method)()
+                answer = None, getattr(driver, method)(*arguments)
             except (Exception, SystemExit) as error:
                 traceback.print_exc()
                 answer = f"{type(error).__name__}: {error}", None
             pipe.send(answer)
-            method = pipe.recv()
+            method, arguments = pipe.recv()
     finally:
         # The benchmark has gone, and the host's threads and children would outlive it.
         os.killpg(0, signal.SIGKILL)

@@ -11,6 +11,10 @@ _SHARDED = (
     "moe_intermediate_size",
 )
 _VOCABULARY_MULTIPLE = 64
+# Leaves room for the tokens that a request generates after the longest prompt.
+SPARE_TOKENS = 1024
+# What a request adds to the cache over all of its cases, and the prompts that are only prefilled.
+_GENERATED_TOKENS, _PREFILLS = 256, 4
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,8 @@ class Rank:
     published: Mapping[str, Any]
     context_tokens: int
     batch_sizes: tuple[int, ...]
+    long_contexts: tuple[int, ...] = ()  # each is timed with one request
+    draft_tokens: int = 0  # of the model's MTP layer, in each step
     prefill_tokens: int = 4096
     world_size: int = 8
 
@@ -39,6 +45,17 @@ class Rank:
         """The rows of the embedding that this rank holds."""
         share = self.published["vocab_size"] // self.world_size
         return share - share % _VOCABULARY_MULTIPLE
+
+    @property
+    def longest_request(self) -> int:
+        """The tokens that the engine allows a request."""
+        return max(self.context_tokens, self.prefill_tokens, *self.long_contexts) + SPARE_TOKENS
+
+    @property
+    def cache_tokens(self) -> int:
+        """Enough that no prompt is evicted. The long ones are prefixes of the longest."""
+        usual = max(self.batch_sizes) * (self.context_tokens + _GENERATED_TOKENS)
+        return usual + self.longest_request + _PREFILLS * self.prefill_tokens
 
     def config(self) -> dict[str, Any]:
         """The config.json with which one GPU does this rank's work, less the all-reduces."""
@@ -107,6 +124,15 @@ _DEEPSEEK_R1 = _COMMON | {
     "vocab_size": 129280,
     "quantization_config": _BLOCK_FP8,
 }
+_DEEPSEEK_V3_2 = _DEEPSEEK_R1 | {
+    "architectures": ["DeepseekV32ForCausalLM"],
+    "model_type": "deepseek_v32",
+    "transformers_version": "4.44.2",
+    "index_head_dim": 128,
+    "index_n_heads": 64,
+    "index_topk": 2048,
+    "quantization_config": _BLOCK_FP8 | {"scale_fmt": "ue8m0"},
+}
 # The published list also names the norms, which no host quantises, and the MTP layer.
 _GLM_UNQUANTISED = [
     "lm_head",
@@ -144,12 +170,31 @@ _GLM_5_1 = _COMMON | {
     "quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": _GLM_UNQUANTISED},
 }
 
+_LONG_CONTEXTS = (8192, 32768)
 RANKS = {
     "r1": Rank(
-        title="DeepSeek-R1", published=_DEEPSEEK_R1, context_tokens=1024, batch_sizes=(1, 4, 16, 64)
+        title="DeepSeek-R1",
+        published=_DEEPSEEK_R1,
+        context_tokens=1024,
+        batch_sizes=(1, 4, 16, 64),
+        long_contexts=_LONG_CONTEXTS,
     ),
-    # The context exceeds index_topk, or the indexer would have nothing to select.
+    # A sparse model's context exceeds index_topk, or the indexer would have nothing to select.
     "glm-5.1": Rank(
-        title="GLM-5.1", published=_GLM_5_1, context_tokens=4096, batch_sizes=(1, 4, 16)
+        title="GLM-5.1",
+        published=_GLM_5_1,
+        context_tokens=4096,
+        batch_sizes=(1, 4, 16),
+        long_contexts=_LONG_CONTEXTS,
+    ),
+    "v3.2": Rank(
+        title="DeepSeek-V3.2", published=_DEEPSEEK_V3_2, context_tokens=4096, batch_sizes=(1, 4, 16)
+    ),
+    "r1-mtp": Rank(
+        title="DeepSeek-R1, MTP",
+        published=_DEEPSEEK_R1,
+        context_tokens=1024,
+        batch_sizes=(1, 4),
+        draft_tokens=3,
     ),
 }

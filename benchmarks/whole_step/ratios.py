@@ -3,7 +3,8 @@
 import statistics
 from typing import NamedTuple
 
-from whole_step.launches import HEADLINE
+from whole_step.cases import Case
+from whole_step.launches import HEADLINE, HEADLINE_FP8
 from whole_step.results import Row, Run, Workload
 
 
@@ -22,23 +23,33 @@ class Headline(NamedTuple):
     ratios: dict[str, float]
 
 
-def _decode_case(size: int | str) -> str:
-    return f"Decode, {size}"
+def _decode_cases(*workloads: Workload, long: bool) -> list[Case]:
+    sizes = sorted({size for workload in workloads for size in workload.batch_sizes})
+    contexts = sorted({tokens for workload in workloads for tokens in workload.long_contexts})
+    long_cases = [Case(requests=1, long_context=tokens) for tokens in contexts if long]
+    return [*map(Case, sizes), *long_cases]
 
 
 def _prefill_case(tokens: int) -> str:
     return f"Prefill, {tokens:,}"
 
 
-def cases(*workloads: Workload) -> list[str]:
-    """The names of the cases that any of these models has, in the order of a table's columns."""
-    sizes = sorted({size for workload in workloads for size in workload.batch_sizes})
-    prefills = sorted({workload.prefill_tokens for workload in workloads})
-    return [*map(_decode_case, sizes), *map(_prefill_case, prefills)]
+def cases(*workloads: Workload, long: bool = False) -> list[str]:
+    """The names of the cases that any of these models has, in the order of a table's columns.
+
+    A headline leaves out the `long` contexts.
+    """
+    decodes = [case.title for case in _decode_cases(*workloads, long=long)]
+    prefills = {workload.prefill_tokens for workload in workloads if not workload.draft_tokens}
+    return [*decodes, *map(_prefill_case, sorted(prefills))]
 
 
 def _times_ms(row: Row, workload: Workload) -> dict[str, float]:
-    times = {_decode_case(size): statistics.median(ms) for size, ms in row.decode_ms.items()}
+    times = {
+        case.title: statistics.median(row.decode_ms[case.key])
+        for case in _decode_cases(workload, long=True)
+        if case.key in row.decode_ms
+    }
     if row.prefill_busy_ms:
         times[_prefill_case(workload.prefill_tokens)] = row.prefill_busy_ms
     return times
@@ -62,9 +73,21 @@ def headlines(runs: list[Run]) -> list[Headline]:
         for row in run.rows:
             if row.launch == HEADLINE:
                 measured = {} if "plan" in row.errors else figures(run, row)
-                ratios = {case: times.ratio for case, times in measured.items() if times.ratio}
+                shown = cases(run.models[row.model])
+                ratios = {
+                    case: figure.ratio
+                    for case, figure in measured.items()
+                    if figure.ratio and case in shown
+                }
                 found.append(Headline(run=run, model=row.model, ratios=ratios))
     return found
+
+
+def fp8_cache_gains(run: Run, model: str) -> dict[str, float]:
+    """With the plugin on, the time with a 16-bit cache over that with an FP8 one, by case."""
+    times = {row.launch: _times_ms(row, run.models[model]) for row in run.rows_of(model)}
+    wide, narrow = times.get(HEADLINE, {}), times.get(HEADLINE_FP8, {})
+    return {case: wide[case] / time_ms for case, time_ms in narrow.items() if case in wide}
 
 
 def incomplete_stock(line: Headline) -> list[Row]:

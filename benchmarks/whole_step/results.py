@@ -1,17 +1,21 @@
 """A run's raw figures, and their files.
 
-NAME.json holds the timings. NAME.kernels.json.xz holds one decode step's kernels for each engine,
+NAME.json holds the timings. NAME.kernels.json.xz holds the kernels of a step of each traced case,
 and NAME.logs.tar.xz the engines' logs and plans.
 """
 
 import json
 import lzma
 import tarfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from itertools import accumulate, pairwise
 from pathlib import Path
+from typing import Any
 
 from whole_step.traces import Kernel
+
+_TICKS_A_US = 100
 
 
 @dataclass
@@ -24,8 +28,9 @@ class Row:
     plugin: bool
     ready_s: float | None = None
     checks_s: float | None = None  # the plugin's start-up checks, as it logs them
-    decode_ms: dict[str, list[float]] = field(default_factory=dict)  # by the number of requests
+    decode_ms: dict[str, list[float]] = field(default_factory=dict)  # by a case's key
     prefill_busy_ms: float | None = None
+    memory_gib: dict[str, float] = field(default_factory=dict)  # see `gpu.memory_at_rest`
     fused_layers: dict[str, int] = field(default_factory=dict)
     plugin_log: list[str] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
@@ -46,6 +51,8 @@ class Workload:
     context_tokens: int
     batch_sizes: list[int]
     prefill_tokens: int
+    long_contexts: list[int] = field(default_factory=list)
+    draft_tokens: int = 0
 
 
 @dataclass
@@ -59,7 +66,8 @@ class Run:
     host_version: str = ""
     torch_version: str = ""
     gpu: str = ""
-    kernels: dict[str, list[Kernel]] = field(default_factory=dict)  # by the row's name
+    # By the row's name and the case's key.
+    kernels: dict[str, dict[str, list[Kernel]]] = field(default_factory=dict)
 
     def rows_of(self, model: str) -> list[Row]:
         """A model's engines, the stock ones first."""
@@ -79,9 +87,35 @@ def save_timings(run: Run, file: Path) -> None:
     _replace(file, (json.dumps(data, indent=1, default=asdict) + "\n").encode())
 
 
-def save_kernels(run: Run, file: Path) -> None:
-    """Write each kernel as [name, start in µs, duration in µs, stream], beside `file`."""
-    data = lzma.compress(json.dumps(run.kernels).encode(), preset=1)
+def _packed(step: Sequence[Kernel]) -> dict[str, list[Any]]:
+    """Columns of small integers, which compress well. A gap runs from one start to the next."""
+    names = {name: at for at, name in enumerate(dict.fromkeys(kernel.name for kernel in step))}
+    starts = [round(kernel.start_us * _TICKS_A_US) for kernel in step]
+    return {
+        "names": list(names),
+        "kernels": [names[kernel.name] for kernel in step],
+        "gaps": [start - before for before, start in pairwise([0, *starts])],
+        "durations": [round(kernel.duration_us * _TICKS_A_US) for kernel in step],
+        "streams": [kernel.stream for kernel in step],
+    }
+
+
+def _unpacked(step: dict[str, list[Any]]) -> list[Kernel]:
+    columns = step["kernels"], accumulate(step["gaps"]), step["durations"], step["streams"]
+    return [
+        Kernel(step["names"][name], start / _TICKS_A_US, duration / _TICKS_A_US, stream)
+        for name, start, duration, stream in zip(*columns, strict=True)
+    ]
+
+
+def save_kernels(run: Run, file: Path, *, quickly: bool = False) -> None:
+    """Write whole steps beside `file`, so that a new rule for their parts needs no new run."""
+    steps = {
+        name: {key: _packed(step) for key, step in cases.items()}
+        for name, cases in run.kernels.items()
+    }
+    text = json.dumps(steps, separators=(",", ":"))
+    data = lzma.compress(text.encode(), preset=0 if quickly else lzma.PRESET_DEFAULT)
     _replace(file.with_suffix(".kernels.json.xz"), data)
 
 
@@ -100,6 +134,6 @@ def load(file: Path) -> Run:
     data["rows"] = [Row(**row) for row in data["rows"]]
     run = Run(**data)
     if (kernels := file.with_suffix(".kernels.json.xz")).exists():
-        for name, step in json.loads(lzma.decompress(kernels.read_bytes())).items():
-            run.kernels[name] = [Kernel(*kernel) for kernel in step]
+        for name, cases in json.loads(lzma.decompress(kernels.read_bytes())).items():
+            run.kernels[name] = {key: _unpacked(step) for key, step in cases.items()}
     return run

@@ -33,7 +33,7 @@ _PLUGIN_WORDS = _words(
     SCORING="scoring|score|select|logits",
     OUTPUT="(?<![a-z])(o_proj|w_uv|output)",
     ATTENTION="attention|attn",
-    PROLOGUE="prologue|(?<![a-z])[aq]_projection|::stage_kernel|rope|indexer|_kv_|concat_k",
+    PROLOGUE="prologue|(?<![a-z])(a|q|index)_projection|::stage_kernel|rope|indexer|_kv_|concat_k",
     NORM=_NORM,
     TOP_K="top_?k",
 )
@@ -42,7 +42,7 @@ _HOST_WORDS = _words(
     SCORING="mqa_logits",
     ATTENTION="flash::|flash_fwd|attn|attention|fmha|BatchMLA|mla_(decode|combine|reduce)",
     NORM=_NORM,
-    TOP_K="top_?k|convert_req_index|transform_index",
+    TOP_K="top_?k|convert_req_index|index_remap|transform_index",
     PLAIN="gem[mv]|nvjet|cublas|cutlass|quant|scale_1x128|at::native|mem(cpy|set)",
 )
 _INDUCTOR = re.compile("triton_(poi|per|red|tem|for|unk)_")
@@ -51,6 +51,7 @@ _INDUCTOR = re.compile("triton_(poi|per|red|tem|for|unk)_")
 def _function(name: str) -> str:
     """The name without template arguments, whose words say nothing about the kernel's job."""
     name = name.removeprefix("void ").replace("(anonymous namespace)::", "")
+    name = re.sub(r"^std::enable_if<.*?>::type ", "", name)  # a return type
     return re.split("[<(]", name.removeprefix("cutlass::device_kernel<"))[0]
 
 

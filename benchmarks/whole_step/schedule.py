@@ -1,198 +1,217 @@
-"""Starts engines side by side, measures them one at a time, and saves each figure as it comes."""
+"""Has engines prepare side by side, and measures them one at a time with the others stopped.
 
-import datetime
+An engine's usual decode cases are timed as soon as it is ready. Its other figures wait until no
+engine is preparing, or until only the time that they need is left. They are then taken stage by
+stage across the engines, so that a deadline costs the last stages.
+"""
+
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from whole_step import evidence, results
+from whole_step import gpu
+from whole_step.cases import Case
 from whole_step.driver import Job
 from whole_step.launches import Host
 from whole_step.process import EngineError, EngineProcess
-from whole_step.results import Row, Run, Workload
+from whole_step.recorder import Recorder
+from whole_step.results import Run
+from whole_step.tasks import Stage, Task, tasks_of
 
-_POLL_S = 0.2
+_POLL_S = 0.1
+_DRAIN_S = 4.0
 
 
 @dataclass(frozen=True)
 class Limits:
-    """How many engines share the GPU, and how many seconds things may take."""
+    """How many engines share the GPU, when they may be measured, and how long things may take."""
 
-    at_once: int = 7
+    at_once: int = 12
     deadline_s: float = 3600.0
-    # How long an engine may still take to start once half of those beside it are ready.
-    patience_s: float = 90.0
-    # An engine that takes longer than this over one measurement has hung.
+    # An engine that takes longer to start, or over one measurement, has hung.
+    start_s: float = 900.0
     answer_s: float = 40.0
-    # What an engine's measurements usually take. This much is kept for each before the deadline.
-    turn_s: float = 15.0
+    wait_for: Path | None = None  # Nothing is measured until this file exists.
+
+
+@dataclass(eq=False)
+class _Engine:
+    """A job and what is left of it. If it is `preparing`, its first task is under way."""
+
+    job: Job
+    tasks: list[Task]
+    process: EngineProcess | None = None
+    preparing: bool = False
+    restarted: bool = False
+
+    @property
+    def live(self) -> bool:
+        return self.process is not None and not self.process.closed
+
+    @property
+    def running(self) -> EngineProcess:
+        assert self.process
+        return self.process
 
 
 class Schedule:
-    """One run. More engines than fit the GPU go in groups, in the order given."""
+    """One run. Engines start in the order given, as places on the GPU come free."""
 
     def __init__(
         self, *, host: Host, jobs: Sequence[Job], limits: Limits, out: Path, scratch: Path
     ) -> None:
-        self._host, self._jobs, self._limits = host, jobs, limits
-        self._out, self._scratch = out, scratch
-        self._began = time.monotonic()
-        self._engines: list[EngineProcess] = []
-        self._rows = {job.name: _empty_row(job) for job in jobs}
-        self._run = Run(
-            host=host.title,
-            date=datetime.date.today().isoformat(),
-            models={job.model_name: _workload(job) for job in jobs},
-            rows=list(self._rows.values()),
-        )
+        self._host, self._limits, self._scratch = host, limits, scratch
+        self._ends_at = time.monotonic() + limits.deadline_s
+        self._engines = [_Engine(job=job, tasks=tasks_of(job.rank)) for job in jobs]
+        self._recorder = Recorder(host_title=host.title, jobs=jobs, out=out)
+        self._quiet = False
 
     def run(self) -> Run:
         """Measure what the deadline allows."""
-        self._out.parent.mkdir(parents=True, exist_ok=True)
-        results.save_timings(self._run, self._out)
-        for first in range(0, len(self._jobs), self._limits.at_once):
-            jobs = self._jobs[first : first + self._limits.at_once]
-            # A later group finds kernels compiled, but does not start twice as fast for that.
-            fastest = min((row.ready_s for row in self._run.rows if row.ready_s), default=0.0)
-            if self._left_s() < fastest / 2 + self._limits.turn_s:
-                for job in jobs:
-                    self._fail(job, stage="start", reason="not started before the deadline")
-                continue
-            try:
-                self._measure(self._start(jobs))
-            finally:
-                for engine in self._engines:
-                    engine.close()
-                self._save_logs()
-        return self._run
+        try:
+            self._launch()
+            gpu.wait_until_idle(timeout=0.0)  # Its first call is slow, and now delays nothing.
+            while self._left_s() > 0 and any(engine.tasks for engine in self._engines):
+                self._collect()
+                if due := self._due():
+                    self._measure(due)
+                else:
+                    self._prepare()
+            self._record_the_rest()
+        finally:
+            processes = [engine.process for engine in self._engines if engine.process]
+            for process in processes:
+                process.kill()
+            self._recorder.finish(processes)
+            for process in processes:
+                process.close()
+        return self._recorder.run
 
     def _left_s(self) -> float:
-        return self._began + self._limits.deadline_s - time.monotonic()
+        return self._ends_at - time.monotonic()
 
-    def _start(self, jobs: Sequence[Job]) -> list[EngineProcess]:
-        """The engines that became ready. No other is left running."""
-        starting = []
-        for job in jobs:
-            folder = self._scratch / str(len(self._engines))
-            starting.append(EngineProcess(job, driver=self._host.driver, folder=folder))
-            self._engines.append(starting[-1])
-        ready: list[EngineProcess] = []
-        give_up_at = float("inf")
-        while starting and time.monotonic() < give_up_at:
-            if self._left_s() < self._limits.turn_s * (len(ready) + 1):
-                break
-            starting[0].has_answered(timeout=_POLL_S)
-            for engine in [engine for engine in starting if engine.has_answered()]:
-                starting.remove(engine)
-                if self._admit(engine):
-                    ready.append(engine)
-            if len(ready) >= len(starting):
-                give_up_at = min(give_up_at, time.monotonic() + self._limits.patience_s)
-        for engine in starting:
-            engine.close()
-            waited = time.monotonic() - engine.started_at
-            self._fail(engine.job, stage="start", reason=f"not ready after {waited:.0f} s")
-        self._save_logs()
-        return sorted(ready, key=self._engines.index)
+    def _unfinished(self) -> list[_Engine]:
+        return [engine for engine in self._engines if engine.live and engine.tasks]
 
-    def _admit(self, engine: EngineProcess) -> bool:
-        """Record how an engine's start ended, and say whether it can be measured."""
-        job, row = engine.job, self._rows[engine.job.name]
-        if job.launch.plugin:
-            log = engine.log()
-            row.plugin_log, row.checks_s = evidence.plugin_lines(log), evidence.checks_s(log)
-        machine = self._answer(engine, stage="start", timeout=0.0)
-        if machine is None:
-            engine.close()
-            return False
-        row.ready_s = round(time.monotonic() - engine.started_at, 1)
-        self._run.host_version = machine["host_version"]
-        self._run.torch_version = machine["torch_version"]
-        self._run.gpu = machine["gpu"]
-        if job.launch.plugin:
-            try:
-                row.fused_layers = evidence.fused_layers(engine.plan_file)
-            except (OSError, ValueError, LookupError, TypeError) as error:
-                self._fail(job, stage="plan", reason=f"no plan shows the plugin on: {error}")
-        self._note(job, "ready")
-        return True
+    def _launch(self) -> None:
+        for engine in self._engines:
+            if engine.live or not engine.tasks or self._left_s() <= 0:
+                continue
+            for finished in self._engines:
+                if finished.live and not finished.tasks:
+                    finished.running.close()
+            if len(self._unfinished()) < self._limits.at_once:
+                engine.process = EngineProcess(
+                    engine.job,
+                    driver=self._host.driver,
+                    folder=self._scratch / engine.job.host / engine.job.name,
+                    keep_log=engine.restarted,
+                )
+                engine.preparing = True
 
-    def _measure(self, engines: list[EngineProcess]) -> None:
-        # The wall clock comes first, because a profiler that has once run slows every launch.
-        for engine in engines:
-            if samples := self._call(engine, stage="decode", method="time_decode"):
-                self._rows[engine.job.name].decode_ms = {
-                    str(size): [round(sample, 4) for sample in case_samples]
-                    for size, case_samples in samples.items()
-                }
-                self._note(engine.job, "decode timed")
-        self._load_profilers([engine for engine in engines if not engine.closed])
-        for engine in engines:
-            if busy_ms := self._call(engine, stage="prefill", method="time_prefill"):
-                self._rows[engine.job.name].prefill_busy_ms = round(busy_ms, 3)
-                self._note(engine.job, "prefill timed")
-            if kernels := self._call(engine, stage="kernels", method="decode_kernels"):
-                self._run.kernels[engine.job.name] = kernels
-                results.save_kernels(self._run, self._out)
+    def _prepare(self) -> None:
+        """Let every engine go on with the work that needs no quiet GPU, for a moment."""
+        self._quiet = False
+        self._launch()
+        for engine in self._unfinished():
+            engine.running.resume()
+            if engine.tasks[0].stage.prepares and not engine.preparing:
+                self._ask(engine)
+                engine.preparing = True
+        time.sleep(_POLL_S)
 
-    def _load_profilers(self, engines: list[EngineProcess]) -> None:
+    def _collect(self) -> None:
+        """Take the answers of the engines that have finished preparing, or have hung."""
+        for engine in self._unfinished():
+            hung = time.monotonic() > engine.running.asked_at + self._limits.start_s
+            if engine.preparing and (hung or engine.running.has_answered()):
+                engine.preparing = False
+                engine.running.resume()  # It may have answered just before it was stopped.
+                self._take_answer(engine, timeout=0.0)
+
+    def _due(self) -> list[_Engine]:
+        """The engine to measure now, or those that load their profilers together."""
+        unfinished = self._unfinished()
+        ready = [engine for engine in unfinished if not engine.tasks[0].stage.prepares]
+        if not ready or (self._limits.wait_for and not self._limits.wait_for.exists()):
+            return []
+        stage = min(engine.tasks[0].stage for engine in ready)
+        started = [engine for engine in unfinished if engine.tasks[0].stage != Stage.START]
+        needed_s = sum(task.allowance_s for engine in started for task in engine.tasks)
+        if stage != Stage.DECODE and len(ready) < len(unfinished) and self._left_s() > needed_s:
+            return []
+        due = [engine for engine in ready if engine.tasks[0].stage == stage]
+        return due if stage == Stage.PROFILER else due[:1]
+
+    def _measure(self, engines: list[_Engine]) -> None:
+        if not self._quiet:
+            for engine in self._unfinished():
+                if engine.preparing:
+                    engine.running.pause()
+            if not gpu.wait_until_idle(timeout=_DRAIN_S):
+                print("The GPU seems to be busy, so the next figures may be too slow.", flush=True)
+            self._quiet = True
         until = time.monotonic() + min(self._limits.answer_s, self._left_s())
         for engine in engines:
-            engine.ask("load_profiler")
+            self._ask(engine)
         for engine in engines:
-            self._answer(engine, stage="profiler", timeout=until - time.monotonic())
+            self._take_answer(engine, timeout=until - time.monotonic())
 
-    def _call(self, engine: EngineProcess, *, stage: str, method: str) -> Any:
-        """The result of a driver's method, or None with the reason recorded."""
-        if engine.closed:
-            return None
-        if self._left_s() <= 0:
-            self._fail(engine.job, stage=stage, reason="not measured before the deadline")
-            return None
-        engine.ask(method)
-        return self._answer(engine, stage=stage, timeout=min(self._limits.answer_s, self._left_s()))
+    def _ask(self, engine: _Engine) -> None:
+        task = engine.tasks[0]
+        engine.running.ask(task.method, *([task.case] if task.case else []))
 
-    def _answer(self, engine: EngineProcess, *, stage: str, timeout: float) -> Any:
+    def _take_answer(self, engine: _Engine, *, timeout: float) -> None:
+        task = engine.tasks[0]
         try:
-            return engine.answer(timeout=timeout)
+            result = engine.running.answer(timeout=timeout)
         except EngineError as error:
-            self._fail(engine.job, stage=stage, reason=str(error))
-            return None
+            if self._left_s() > 0:
+                self._recorder.failed(engine.job, what=task.title, reason=str(error))
+                self._recover(engine)
+        else:
+            self._recorder.done(engine.running, engine.tasks.pop(0), result)
 
-    def _fail(self, job: Job, *, stage: str, reason: str) -> None:
-        self._rows[job.name].errors[stage] = evidence.without_paths(reason)
-        self._note(job, f"{stage} failed: {reason[:1000]}")
+    def _recover(self, engine: _Engine) -> None:
+        """Give up an engine's first task. If that has broken it, start it again for the rest."""
+        failed = engine.tasks.pop(0)
+        self._quiet = False
+        if failed.stage == Stage.START:
+            engine.running.close()
+            engine.tasks.clear()
+            return
+        if failed.stage == Stage.LONG_PROMPT:
+            engine.tasks.remove(Task(Stage.LONG_DECODE, failed.case))
+        if not engine.tasks or self._still_decodes(engine):
+            return
+        engine.running.close()
+        if engine.restarted:
+            self._record_missing(engine, reason="the engine broke twice")
+        else:
+            engine.restarted = True
+            engine.tasks.insert(0, Task(Stage.START))
 
-    def _note(self, job: Job, event: str) -> None:
-        """Save the figures so far, and print what has changed."""
-        results.save_timings(self._run, self._out)
-        print(f"{time.monotonic() - self._began:4.0f} s  {job.name}: {event}", flush=True)
+    def _still_decodes(self, engine: _Engine) -> bool:
+        if not engine.live:
+            return False
+        engine.running.ask("rehearse", Case(requests=1))
+        try:
+            engine.running.answer(timeout=min(self._limits.answer_s, self._left_s()))
+        except EngineError:
+            return False
+        return True
 
-    def _save_logs(self) -> None:
-        files = {}
+    def _record_the_rest(self) -> None:
         for engine in self._engines:
-            files[f"{engine.job.name}.log"] = engine.log_file
-            files[f"{engine.job.name}.plan.json"] = engine.plan_file
-        results.save_logs(files, self._out)
+            if engine.tasks[:1] == [Task(Stage.START)] and not engine.restarted:
+                del engine.tasks[1:]
+            else:
+                unmeasured = (Stage.START, Stage.LONG_PROMPT, Stage.PROFILER)
+                engine.tasks = [task for task in engine.tasks if task.stage not in unmeasured]
+            self._record_missing(engine, reason="not done before the deadline")
 
-
-def _empty_row(job: Job) -> Row:
-    launch = job.launch
-    return Row(
-        model=job.model_name, launch=job.launch_name, title=launch.title, plugin=launch.plugin
-    )
-
-
-def _workload(job: Job) -> Workload:
-    rank = job.rank
-    return Workload(
-        title=rank.title,
-        layers=rank.layers,
-        sparse=rank.sparse,
-        world_size=rank.world_size,
-        context_tokens=rank.context_tokens,
-        batch_sizes=list(rank.batch_sizes),
-        prefill_tokens=rank.prefill_tokens,
-    )
+    def _record_missing(self, engine: _Engine, *, reason: str) -> None:
+        for stage in dict.fromkeys(task.stage for task in engine.tasks):
+            self._recorder.failed(engine.job, what=stage.title, reason=reason)
+        engine.tasks.clear()

@@ -1,10 +1,11 @@
-"""A layer's time at one token, part by part, for each engine of a run."""
+"""A layer's time, part by part, for each engine of a run."""
 
 import statistics
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from whole_step.cases import Case
 from whole_step.parts import Part, assign
 from whole_step.periods import Share, SplitError, typical_layers
 from whole_step.results import Run
@@ -74,13 +75,13 @@ def split_step(
     )
 
 
-def split_model(run: Run, model: str) -> dict[str, Split]:
-    """The split of each launch whose kernels were recorded, by the row's name."""
+def split_model(run: Run, model: str, case: Case) -> dict[str, Split]:
+    """The split of each launch whose kernels were recorded in this case, by the row's name."""
     splits: dict[str, Split] = {}
     stock_names: set[str] = set()
     stock_output_launches: set[int] = set()
     for row in run.rows_of(model):
-        if not (step := run.kernels.get(row.name)):
+        if not (step := run.kernels.get(row.name, {}).get(case.key)):
             continue
         if not row.plugin:
             stock_names.update(kernel.name for kernel in step)

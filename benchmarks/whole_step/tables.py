@@ -1,13 +1,16 @@
 """The results as Markdown."""
 
+import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
 from whole_step import ratios
+from whole_step.cases import Case
+from whole_step.launches import HEADLINE_FP8
 from whole_step.parts import Part
 from whole_step.ratios import Figure
 from whole_step.results import Row, Run
-from whole_step.split import Cost, split_model
+from whole_step.split import Cost, Split, split_model
 
 NO_RESULTS = "No whole step has been recorded."
 _NO_ALL_REDUCE = (
@@ -74,52 +77,103 @@ def _figure(figure: Figure | None) -> str:
     return f"{figure.ratio:.2f}x, {time}" if figure.ratio else time
 
 
-def _fusions(row: Row, layers: int) -> str:
-    on = [
+def _fusions(row: Row, layers: int) -> list[str]:
+    return [
         f"`{fusion}`" + ("" if count == layers else f" ({count} layers)")
         for fusion, count in row.fused_layers.items()
         if count
     ]
-    checks = "" if row.checks_s is None else f" Its start-up checks took {row.checks_s:.1f} s."
-    return f"{row.title} fused {', '.join(on) or 'nothing'}.{checks}"
+
+
+def _plans(rows: Sequence[Row], layers: int) -> list[str]:
+    """What the first launch with the plugin fused, and how the others differ from it."""
+    planned = [row for row in rows if row.fused_layers]
+    if not planned:
+        return []
+    first, *others = planned
+    usual = _fusions(first, layers)
+    checks = "" if first.checks_s is None else f" Its start-up checks took {first.checks_s:.1f} s."
+    notes = [f"{first.title} fused {', '.join(usual) or 'nothing'}.{checks}"]
+    for row in others:
+        fused = _fusions(row, layers)
+        changes = {
+            "also fused": [fusion for fusion in fused if fusion not in usual],
+            "did not fuse": [fusion for fusion in usual if fusion not in fused],
+        }
+        if said := [f"{verb} {', '.join(names)}" for verb, names in changes.items() if names]:
+            notes.append(f"{row.title} {', and '.join(said)}.")
+    return notes
+
+
+def _gaps(rows: Sequence[Row]) -> list[str]:
+    launches: dict[str, list[str]] = {}
+    for row in rows:
+        for reason in dict.fromkeys(row.errors.values()):
+            tasks = ", ".join(task for task, why in row.errors.items() if why == reason)
+            launches.setdefault(f"{tasks}: {reason}", []).append(row.title)
+    return [f"{'; '.join(titles)}, {gap}" for gap, titles in launches.items()]
+
+
+def _memory(row: Row) -> str:
+    return "{allocated:.2f} ({reserved:.2f})".format(**row.memory_gib) if row.memory_gib else ""
 
 
 def steps(run: Run, model: str) -> str:
     """Every launch of a model, with what was fused and what went wrong."""
     workload, rows = run.models[model], run.rows_of(model)
-    cases = ratios.cases(workload)
-    table, notes, gaps = [], [], dict[str, list[str]]()
+    cases = ratios.cases(workload, long=True)
+    header, table = ["Launch", *cases, "GiB at rest (reserved)"], []
     for row in rows:
         found = ratios.figures(run, row)
-        table.append([row.title, *(_figure(found.get(case)) for case in cases)])
-        if row.fused_layers:
-            notes.append(_fusions(row, workload.layers))
-        for stage, reason in row.errors.items():
-            gaps.setdefault(f"{stage}: {reason}", []).append(row.title)
-    notes += [f"{'; '.join(titles)}, {gap}" for gap, titles in gaps.items()]
-    return _join([_table(["Launch", *cases], table), _bullets(notes)])
+        table.append([row.title, *(_figure(found.get(case)) for case in cases), _memory(row)])
+    if gains := ratios.fp8_cache_gains(run, model):
+        cells = [f"{gains[case]:.2f}x" if case in gains else "" for case in cases]
+        table.append(["mlafuse: FP8 against 16-bit cache", *cells, ""])
+    if not any(row.memory_gib for row in rows):
+        header, *table = (cells[:-1] for cells in (header, *table))
+    return _join([_table(header, table), _bullets([*_plans(rows, workload.layers), *_gaps(rows)])])
 
 
 def _cost(cost: Cost | None) -> str:
     return f"{cost.time_us:.1f} ({cost.launches})" if cost else ""
 
 
+def _compared(run: Run, model: str, case: Case) -> list[tuple[Row, Split, float | None]]:
+    """The stock launch with the fastest layer, and the plugin's with a 16-bit cache.
+
+    The last of each is the least time of any stock launch's MoE block, divided by its own.
+    """
+    splits = split_model(run, model, case)
+    traced = [(row, splits[row.name]) for row in run.rows_of(model) if row.name in splits]
+    blocks = {
+        row.name: split.parts[Part.EXPERTS].time_us
+        for row, split in traced
+        if Part.EXPERTS in split.parts
+    }
+    stock = [(row, split) for row, split in traced if not row.plugin]
+    best = min((blocks[row.name] for row, _ in stock if row.name in blocks), default=None)
+    stock.sort(key=lambda pair: pair[1].layer.time_us if pair[1].layer else math.inf)
+    ours = [(row, split) for row, split in traced if row.plugin and row.launch != HEADLINE_FP8]
+    return [
+        (row, split, best / blocks[row.name] if best and row.name in blocks else None)
+        for row, split in (*stock[:1], *ours)
+    ]
+
+
 def layer(run: Run, model: str) -> str:
-    """One token's way through a MoE layer under every launch."""
-    splits = split_model(run, model)
-    if not splits:
-        return ""
+    """The way through a MoE layer at each traced batch size."""
     parts = [part for part in Part if part != Part.SCORING or run.models[model].sparse]
     table, notes = [], []
-    for row in run.rows_of(model):
-        if split := splits.get(row.name):
-            cells = [_cost(split.parts.get(part)) for part in parts]
-            table.append([row.title, *cells, _cost(split.layer)])
+    for size in run.models[model].batch_sizes:
+        for row, split, gain in _compared(run, model, Case(size)):
+            costs = map(_cost, [*map(split.parts.get, parts), split.layer])
+            table.append([str(size), row.title, *costs, f"{gain:.2f}x" if gain else ""])
             if split.refusal:
-                notes.append(f"{row.title} is not split: {split.refusal}.")
+                notes.append(f"{row.title} is not split at {size}: {split.refusal}.")
             elif Part.OUTPUT not in split.parts:
                 notes.append(f"{row.title}: attention's kernels also do W_UV and o_proj.")
-    return _join([_table(["One token, µs (launches)", *parts, "Layer"], table), _bullets(notes)])
+    header = ["Requests", "A layer, µs (launches)", *parts, "Layer", "MoE block"]
+    return _join([_table(header, table), _bullets(dict.fromkeys(notes))]) if table else ""
 
 
 def details(runs: list[Run]) -> str:
@@ -132,6 +186,10 @@ def details(runs: list[Run]) -> str:
                 f"ranks, without all-reduces: {workload.layers} layers, and "
                 f"{workload.context_tokens:,} tokens of context."
             )
+            if workload.draft_tokens:
+                setting += (
+                    f" A step drafts {workload.draft_tokens} tokens a request and verifies them."
+                )
             blocks += [
                 f"### {workload.title} in {run.host} {run.host_version}",
                 _paragraph(setting),
@@ -144,9 +202,10 @@ def details(runs: list[Run]) -> str:
 def kernels(run: Run) -> str:
     """One layer of each engine: every kernel's part, and the microseconds that it adds."""
     lines = []
-    for model in run.models:
-        for name, split in split_model(run, model).items():
-            lines.append(f"\n{run.host}, {name} {split.refusal}")
+    cases = [(model, size) for model in run.models for size in run.models[model].batch_sizes]
+    for model, size in cases:
+        for name, split in split_model(run, model, Case(size)).items():
+            lines.append(f"\n{run.host}, {name}, {size} {split.refusal}")
             lines += [
                 f"{part or '?':22}{share.added_us:7.1f}  {share.name[:110]}"
                 for part, share in split.example

@@ -1,5 +1,7 @@
 """A vLLM engine in this process, stepped by hand."""
 
+import functools
+import importlib
 import itertools
 import os
 import time
@@ -11,54 +13,68 @@ from typing import Any
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from whole_step import weights
-from whole_step.driver import SPARE_TOKENS, Driver, Job
-from whole_step.ranks import Rank
+from whole_step import caches, gpu, vllm_norms, weights
+from whole_step.driver import Decoded, Driver, Job, Prompt
+from whole_step.ranks import SPARE_TOKENS, Rank
 from whole_step.traces import Kernel, read_trace
 
-_SAMPLES, _STEPS_A_SAMPLE = 5, 16
-_SETTLING_STEPS = 4
 _TRACED_STEPS = 4
-# The cache has room for this many generated tokens a request, which is more than any reaches.
-_GENERATED_TOKENS = 450
+# Enough for the largest batch to gather even if none of its prompts is cached.
+_GATHERING_STEPS = 150
 
 
 def _cache_bytes(rank: Rank) -> int:
-    """The engines share a GPU, so each gets only the 16-bit cache that its largest batch needs."""
+    """What the tokens would take in a 16-bit cache whose layers did not overlap."""
     config = rank.published
     row_bytes = 2 * (config["kv_lora_rank"] + config["qk_rope_head_dim"])
     if rank.sparse:
         row_bytes += config["index_head_dim"] + 4  # an FP8 key and its scale
-    tokens = max(rank.batch_sizes) * (rank.context_tokens + _GENERATED_TOKENS)
-    return tokens * row_bytes * rank.layers
+    return rank.cache_tokens * row_bytes * (rank.layers + bool(rank.draft_tokens))
 
 
 def engine_arguments(job: Job) -> dict[str, Any]:
     """The arguments of vllm.LLM."""
     rank, launch = job.rank, job.launch
-    arguments = {
+    compilation: dict[str, Any] = {
+        "decode_cudagraph_capture_request_sizes": list(rank.batch_sizes),
+        "prefill_cudagraph_capture_token_sizes": [64],
+    }
+    arguments: dict[str, Any] = {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "gpu_memory_utilization": 0.02,  # only compared with the free memory at the start
         "kv_cache_memory_bytes": _cache_bytes(rank),
-        "max_model_len": rank.prefill_tokens + SPARE_TOKENS,
+        "max_model_len": rank.longest_request,
         "max_num_batched_tokens": rank.prefill_tokens,
         "max_num_seqs": 64,
-        "enable_prefix_caching": False,
         # Only the kernels that the cases use are compiled.
         "kernel_config": {
             "enable_jit_warmup": False,
             "enable_flashinfer_autotune": False,
             "enable_cutedsl_warmup": False,
         },
-        **launch.arguments,
-        "compilation_config": {
-            "decode_cudagraph_capture_request_sizes": list(rank.batch_sizes),
-            "prefill_cudagraph_capture_token_sizes": [64],
-            **launch.arguments.get("compilation_config", {}),
-        },
     }
-    return arguments | ({"additional_config": {"mlafuse": True}} if launch.plugin else {})
+    if rank.draft_tokens:
+        draft = {"method": "mtp", "num_speculative_tokens": rank.draft_tokens}
+        # The draft model has a graph for every batch size up to this.
+        arguments |= {"speculative_config": draft, "max_num_seqs": max(rank.batch_sizes)}
+    if launch.plugin:
+        arguments["additional_config"] = {"mlafuse": True}
+        compilation["compile_ranges_endpoints"] = [vllm_norms.most_tokens(rank)]
+    compilation |= launch.arguments.get("compilation_config", {})
+    return {**arguments, **launch.arguments, "compilation_config": compilation}
+
+
+def overlap_caches(allocator: Any) -> None:
+    """Change the function with which a module of vLLM allocates the layers' caches."""
+    original = allocator.allocate_kv_cache
+
+    def allocate_kv_cache(config: Any, device: torch.device, *args: Any, **kwargs: Any) -> Any:
+        models = original(config, torch.device("meta"), *args, **kwargs)
+        overlapping = caches.overlapping(list(models.values()), device=device)
+        return dict(zip(models, overlapping, strict=True))
+
+    allocator.allocate_kv_cache = allocate_kv_cache
 
 
 def _synchronise() -> None:
@@ -70,6 +86,7 @@ class VllmDriver(Driver):
     """Requests stay in the batch while it is timed, so every step is a pure decode."""
 
     activity = ProfilerActivity.CUDA
+    allocator = "vllm.v1.worker.gpu.attn_utils"
 
     def __init__(self, job: Job, folder: Path) -> None:
         super().__init__(job, folder)
@@ -79,7 +96,15 @@ class VllmDriver(Driver):
         from vllm import LLM
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+        # By the time that it loads weights, vLLM has imported what is changed here.
+        @functools.cache
+        def adapt() -> None:
+            overlap_caches(importlib.import_module(self.allocator))
+            if job.launch.plugin:
+                vllm_norms.leave_to_the_host(job.rank)
+
         def load_weights(loader: Any, model: torch.nn.Module, model_config: Any) -> None:
+            adapt()
             weights.randomise(model)
 
         DummyModelLoader.load_weights = load_weights
@@ -89,38 +114,49 @@ class VllmDriver(Driver):
         self._request_ids = map(str, itertools.count())
         torch.cuda.empty_cache()
 
-    def warm_up(self) -> list[int]:
-        with self._batch() as grow:
-            for size in self.rank.batch_sizes:
-                grow(size)
-            replies = self._engine.step()
-        self._prefill()
-        torch.cuda.empty_cache()
-        return [token for reply in replies for token in reply.outputs[0].token_ids]
+    def prefill(self, prompts: list[Prompt]) -> None:
+        for prompt in prompts:
+            self._add(prompt, new_tokens=1)
+        self._finish()
 
-    def time_decode(self) -> dict[int, list[float]]:
-        samples = {}
-        with self._batch() as grow:
-            for size in self.rank.batch_sizes:
-                grow(size)
-                samples[size] = [self._step_ms(size) for _ in range(_SAMPLES)]
-        return samples
+    def decode(self, prompts: list[Prompt], *, steps: int) -> Decoded:
+        """A step returns once its tokens have left the GPU, so nothing is synchronised here.
 
-    def trace_decode(self) -> list[Kernel]:
-        with self._batch() as grow:
-            grow(1)
-            return self._trace(self._engine.step, repeats=_TRACED_STEPS)
+        That would drain the queue in which vLLM prepares a step while the one before it runs.
+        """
+        step_ends = []
+        with self._decoding(prompts) as replies:
+            for _ in range(steps):
+                # A call that only fills that queue has no output.
+                if outputs := self._engine.step():
+                    step_ends.append(time.perf_counter())
+                    replies = outputs
+                    if len(outputs) != len(prompts):
+                        raise RuntimeError(f"a step had {len(outputs)} of {len(prompts)} requests")
+        tokens = [token for reply in replies for token in reply.outputs[0].token_ids]
+        return Decoded(step_ends=step_ends, tokens=tokens)
 
-    def trace_prefills(self, count: int) -> list[Kernel]:
-        return self._trace(self._prefill, repeats=count)
+    def trace_decode(self, prompts: list[Prompt]) -> list[Kernel]:
+        with self._decoding(prompts):
+            return self._trace(lambda: [self._engine.step() for _ in range(_TRACED_STEPS)])
 
-    def _add(self, *, prompt_tokens: int, new_tokens: int) -> str:
+    def trace_prefills(self, prompts: list[Prompt]) -> list[Kernel]:
+        def prefill_each() -> None:
+            for prompt in prompts:
+                self.prefill([prompt])
+
+        return self._trace(prefill_each)
+
+    def memory_at_rest(self) -> dict[str, float]:
+        return gpu.memory_at_rest()
+
+    def _add(self, prompt: Prompt, *, new_tokens: int) -> str:
         from vllm import SamplingParams
 
         request_id = next(self._request_ids)
         self._engine.add_request(
             request_id=request_id,
-            prompt={"prompt_token_ids": self.prompt(prompt_tokens)},
+            prompt={"prompt_token_ids": prompt},
             params=SamplingParams(
                 temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False
             ),
@@ -132,49 +168,25 @@ class VllmDriver(Driver):
             self._engine.step()
         _synchronise()
 
-    def _prefill(self) -> None:
-        self._add(prompt_tokens=self.rank.prefill_tokens, new_tokens=1)
-        self._finish()
-
     @contextmanager
-    def _batch(self) -> Iterator[Callable[[int], None]]:
-        """Yields a function that adds requests until a given number are decoding."""
-        running: list[str] = []
-
-        def grow(size: int) -> None:
-            while len(running) < size:
-                context = self.rank.context_tokens
-                running.append(self._add(prompt_tokens=context, new_tokens=SPARE_TOKENS - 1))
-            # A request has an output in every step from the end of its prefill.
-            if not any(len(self._engine.step()) == size for _ in range(_GENERATED_TOKENS)):
-                raise RuntimeError(f"{size} requests never decoded together")
-            for _ in range(_SETTLING_STEPS):
-                self._engine.step()
-
+    def _decoding(self, prompts: list[Prompt]) -> Iterator[list[Any]]:
+        """Keeps the prompts decoding. Yields the outputs of the first step that has them all."""
+        running = [self._add(prompt, new_tokens=SPARE_TOKENS // 2) for prompt in prompts]
         try:
-            yield grow
+            # A request has an output in every step from the end of its prefill.
+            steps = (self._engine.step() for _ in range(_GATHERING_STEPS))
+            if not (replies := next((step for step in steps if len(step) == len(prompts)), None)):
+                raise RuntimeError(f"{len(prompts)} requests never decoded together")
+            yield replies
         finally:
             self._engine.abort_request(running)
             self._engine.step()  # collects the step that was in flight
             self._finish()
 
-    def _step_ms(self, size: int) -> float:
-        """A step returns once its tokens have left the GPU, so nothing is synchronised here.
-
-        That would drain the queue in which vLLM prepares a step while the one before it runs.
-        """
-        began = time.perf_counter()
-        tokens = sum(len(self._engine.step()) for _ in range(_STEPS_A_SAMPLE))
-        elapsed = time.perf_counter() - began
-        if tokens < size * (_STEPS_A_SAMPLE - 1):  # one output may still be queued
-            raise RuntimeError(f"{_STEPS_A_SAMPLE} steps of {size} requests gave {tokens} tokens")
-        return 1e3 * elapsed / _STEPS_A_SAMPLE
-
-    def _trace(self, work: Callable[[], object], *, repeats: int) -> list[Kernel]:
+    def _trace(self, work: Callable[[], object]) -> list[Kernel]:
         _synchronise()
         with profile(activities=[self.activity]) as profiler:
-            for _ in range(repeats):
-                work()
+            work()
             _synchronise()
         file = self.folder / "trace.json"
         profiler.export_chrome_trace(str(file))

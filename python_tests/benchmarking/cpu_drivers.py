@@ -2,22 +2,25 @@
 
 from torch.profiler import ProfilerActivity
 
-from whole_step import sglang_driver, vllm_driver
+from whole_step import sglang_driver, sglang_scheduler, vllm_driver
 
 
 class Vllm(vllm_driver.VllmDriver):
     activity = ProfilerActivity.CPU
+    allocator = "vllm.v1.worker.cpu.attn_utils"
     trace_categories = ("cpu_op",)
+    steps_a_sample = 1
 
 
 def _run_scheduler(*args, **kwargs):
     import sglang_on_cpu
 
     sglang_on_cpu.install()
-    sglang_driver.run_scheduler(*args, **kwargs)
+    sglang_scheduler.run(*args, **kwargs)
 
 
 class Sglang(sglang_driver.SglangDriver):
     activity = "CPU"
     trace_categories = ("cpu_op",)
+    steps_a_sample = 1
     scheduler = staticmethod(_run_scheduler)

@@ -5,14 +5,16 @@ import os
 import signal
 from pathlib import Path
 
-from whole_step.driver import Driver
+from whole_step.driver import Decoded, Driver
 from whole_step.traces import Kernel
 
 
 class Scripted(Driver):
+    """A step takes a millisecond for each request, and a prefill takes one."""
+
     def __init__(self, job, folder):
         super().__init__(job, folder)
-        self._script = job.launch.arguments
+        self._script, self._broken = job.launch.arguments, False
         self._play("start")
         if job.launch.plugin and "no_plan" not in self._script:
             print(f"mlafuse is strict: {os.environ['MLAFUSE_STRICT']}")
@@ -21,8 +23,9 @@ class Scripted(Driver):
             Path(os.environ["MLAFUSE_PLAN_FILE"]).write_text(json.dumps({"layers": layers}))
 
     def _play(self, stage):
-        match self._script.get(stage):
-            case "raise":
+        match "raise" if self._broken else self._script.get(stage):
+            case "raise" | "break" as action:
+                self._broken |= action == "break"
                 raise RuntimeError(f"a fault in {self.folder / 'config.json'}")
             case "exit":
                 os._exit(3)
@@ -32,18 +35,27 @@ class Scripted(Driver):
                 print(f"saved so far: {json.dumps(json.loads(self._script['out'].read_text()))}")
 
     def start(self):
-        return {"host_version": "1", "torch_version": "2", "gpu": "None"}
+        facts = {"host_version": "1", "torch_version": "2", "gpu": "None"}
+        return facts | {"memory_gib": self.memory_at_rest()}
 
-    def warm_up(self):
-        return self._script.get("tokens", [2, 3])
+    def time_decode(self, case):
+        self._play(f"decode {case.key}")
+        return super().time_decode(case)
 
-    def time_decode(self):
-        self._play("decode")
-        return {size: [float(size)] for size in self.rank.batch_sizes}
+    def prefill(self, prompts):
+        self._play(f"prompt {len(prompts[0])}")
 
-    def trace_decode(self):
+    def decode(self, prompts, *, steps):
+        self._play("step")
+        step_ends = [step * len(prompts) / 1e3 for step in range(steps)]
+        return Decoded(step_ends=step_ends, tokens=self._script.get("tokens", [2, 3]))
+
+    def trace_decode(self, prompts):
         return [Kernel("gemm", 0.0, 1.0, 0)]
 
-    def trace_prefills(self, count):
+    def trace_prefills(self, prompts):
         self._play("prefill")
-        return [Kernel("gemm", 0.0, 1000.0 * count, 0)]
+        return [Kernel("gemm", 0.0, 1000.0 * len(prompts), 0)]
+
+    def memory_at_rest(self):
+        return {"allocated": 1.0, "reserved": 2.0}

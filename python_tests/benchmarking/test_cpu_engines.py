@@ -27,30 +27,39 @@ SMALL = {
 }
 
 
-def rehearse(host, *, driver, config, arguments, environment, folder, monkeypatch):
+def rehearse(host, *, driver, config, arguments, environment, draft_tokens, folder, monkeypatch):
+    """Only the stock engine has the draft model, so that two engines cover everything."""
     rank = Rank(
-        title="Small", published=config, context_tokens=16, batch_sizes=(1, 2), prefill_tokens=32
+        title="Small",
+        published=config,
+        context_tokens=16,
+        batch_sizes=(1, 2),
+        long_contexts=(48,),
+        prefill_tokens=32,
     )
+    other = replace(rank, batch_sizes=(2,), long_contexts=(), draft_tokens=draft_tokens)
     launches = {
         name: replace(launch, arguments=arguments, environment=environment)
         for name, launch in HOSTS[host].launches.items()
         if name in ("default", "mlafuse")
     }
     monkeypatch.setitem(RANKS, "small", rank)
+    monkeypatch.setitem(RANKS, "other", other)
     monkeypatch.setitem(HOSTS, host, replace(HOSTS[host], driver=driver, launches=launches))
     out = folder / "run.json"
-    limits = ["--patience", "600", "--hang-after", "600"]
-    status = measure.main([host, "--models", "small", "--out", str(out), *limits])
+    engines = ["--models", "small", "other", "--launches", "other/default", "small/mlafuse"]
+    status = measure.main([host, *engines, "--out", str(out), "--hang-after", "600"])
 
     run = results.load(out)
     assert [row.errors for row in run.rows] == [{}, {}]
     assert status == 0
     assert run.host_version
-    for row in run.rows:
-        assert list(row.decode_ms) == ["1", "2"]
-        assert row.prefill_busy_ms
-        assert run.kernels[row.name]
     stock, fused = run.rows
+    assert list(stock.decode_ms) == ["2"]
+    assert list(fused.decode_ms) == ["1", "2", "1@48"]
+    assert list(run.kernels[fused.name]) == ["1", "2"]
+    assert fused.prefill_busy_ms
+    assert list(fused.memory_gib) == ["allocated", "reserved"]
     assert fused.fused_layers["rope_store"] == LAYERS
     assert stock.checks_s is None
     assert fused.checks_s is not None
@@ -75,6 +84,7 @@ def test_vllm(tmp_path, monkeypatch):
         config=config,
         arguments=arguments | {"enforce_eager": True, "max_num_batched_tokens": 2048},
         environment=ENVIRONMENT,
+        draft_tokens=3,
         folder=tmp_path,
         monkeypatch=monkeypatch,
     )
@@ -104,6 +114,7 @@ def test_sglang(tmp_path, monkeypatch):
             "TRITON_INTERPRET": "1",
             "SGLANG_CPU_OMP_THREADS_BIND": "0",
         },
+        draft_tokens=0,  # Its speculation needs CUDA.
         folder=tmp_path,
         monkeypatch=monkeypatch,
     )

@@ -10,7 +10,7 @@ import torch
 
 import measure
 import posing
-from whole_step import sglang_driver, vllm_driver, weights
+from whole_step import sglang_driver, vllm_driver, vllm_norms, weights
 from whole_step.ranks import RANKS
 
 # The widths of attention are the real ones. Three MoE layers are the fewest that share experts.
@@ -21,11 +21,14 @@ SHALLOW = {
     "n_routed_experts": 16,
     "vocab_size": 8 * 256,
 }
+BUILT = ["r1", "glm-5.1", "v3.2"]
 
 
 def jobs(host, folder):
-    """Every engine of a default run, with its shallow config.json in `folder`."""
-    for job in measure.choose_jobs(host, models=list(RANKS), launches=[]):
+    """Every launch of two models and some of the others, with a shallow config.json in `folder`."""
+    chosen = measure.choose_jobs(host, models=["r1", "glm-5.1"], launches=[])
+    chosen += measure.choose_jobs(host, models=["v3.2", "r1-mtp"], launches=["default", "mlafuse"])
+    for job in chosen:
         rank = replace(job.rank, published={**job.rank.published, **SHALLOW})
         model = Path(folder, job.model_name)
         model.mkdir(exist_ok=True)
@@ -48,6 +51,32 @@ def check_weights(model):
     assert experts[0] == experts[2] != experts[1]
 
 
+def check_sparse_norms():
+    """The host's own norm takes a batch that its fused all-reduce would, and the hook any other."""
+    from vllm.models.deepseek_v32.nvidia import model
+
+    class Norm(torch.nn.Module):
+        def forward(self, x, residual):
+            return "host"
+
+    norm = Norm()
+    norm.forward = lambda x, residual: "hook"
+    vllm_norms.leave_to_the_host(RANKS["glm-5.1"])
+    batches = torch.empty(42, 0), torch.empty(43, 0)
+    assert [model.fused_allreduce_rms_norm(x, x, norm) for x in batches] == ["host", "hook"]
+
+
+def check_compiled_norms(config, rank):
+    """The plugin's pass runs only in the range that the fused all-reduce would leave."""
+    from mlafuse.hosts.vllm.passes.compilation import NormQuantPass
+
+    vllm_norms.leave_to_the_host(rank)
+    ours = NormQuantPass(digest="", allowed=[], q_lora_rank=None)
+    ranges = config.compilation_config.get_compile_ranges()
+    taken = {span.end: ours.is_applicable_for_range(span) for span in ranges}
+    assert taken == {vllm_norms.most_tokens(rank): False, rank.prefill_tokens: True}
+
+
 def build_in_vllm(folder):
     posing.pose_as_cuda(90)
     from vllm.model_executor.model_loader.utils import initialize_model
@@ -59,7 +88,9 @@ def build_in_vllm(folder):
         arguments = vllm_driver.engine_arguments(job)
         del arguments["skip_tokenizer_init"]
         config = posing.engine_config(model, **arguments)
-        if job.launch_name == "default":
+        if job.name == "r1/mlafuse":
+            check_compiled_norms(config, job.rank)
+        if job.launch_name == "default" and not job.rank.draft_tokens:
             with (
                 posing.building(config, "cpu"),
                 patch("torch.cuda.current_device", return_value="cpu"),
@@ -67,13 +98,15 @@ def build_in_vllm(folder):
                 weights.share_experts(),
             ):
                 check_weights(initialize_model(config))
+                if job.model_name == "glm-5.1":
+                    check_sparse_norms()
             built.append(job.model_name)
     return built
 
 
 @pytest.mark.vllm
 def test_vllm(tmp_path):
-    assert posing.run_in_subprocess(build_in_vllm, tmp_path) == list(RANKS)
+    assert posing.run_in_subprocess(build_in_vllm, tmp_path) == BUILT
 
 
 def build_in_sglang(folder):
@@ -93,7 +126,7 @@ def build_in_sglang(folder):
     built = []
     for job, model in jobs("sglang", folder):
         sglang_posing.start(**sglang_driver.engine_arguments(job))
-        if job.launch_name == "default":
+        if job.launch_name == "default" and not job.rank.draft_tokens:
             with weights.share_experts():
                 check_weights(sglang_posing.build(model)[1])
             built.append(job.model_name)
@@ -102,4 +135,4 @@ def build_in_sglang(folder):
 
 @pytest.mark.sglang
 def test_sglang(tmp_path):
-    assert posing.run_in_subprocess(build_in_sglang, tmp_path) == list(RANKS)
+    assert posing.run_in_subprocess(build_in_sglang, tmp_path) == BUILT

@@ -1,5 +1,6 @@
 """Ratios, tables and the chart follow from the raw results."""
 
+from itertools import accumulate, repeat
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -7,6 +8,7 @@ import pytest
 
 from whole_step import chart, pages, ratios, results, tables
 from whole_step.results import Row, Run, Workload
+from whole_step.traces import Kernel
 
 ROOT = Path(__file__).parents[2]
 
@@ -71,6 +73,37 @@ def test_the_details_give_the_fusions_and_the_time_of_the_checks(run):
     run.rows[2].checks_s = 1.5
     note = "fused `rope_store`, `projections` (2 layers). Its start-up checks took 1.5 s."
     assert note in tables.details([run])
+
+
+def test_long_contexts_caches_and_memory_are_in_the_details_alone(run):
+    run.models["model"].long_contexts = [8192]
+    run.rows.append(row("mlafuse-fp8", 4.0, 20.0, 50.0))
+    for engine, time_ms in zip(run.rows, (9.0, 12.0, 6.0, 6.0, 3.0), strict=True):
+        engine.decode_ms["1@8192"] = [time_ms]
+    run.rows[2].memory_gib = {"allocated": 7.0, "reserved": 7.5}
+    details = tables.details([run])
+    assert "| Decode, 1 at 8,192 |" in details
+    assert "| 1.50x, 6.00 ms | 2.00x, 50.00 ms | 7.00 (7.50) |" in details
+    assert "FP8 against 16-bit cache | 2.00x | 0.50x | 2.00x | 1.00x |" in details
+    assert list(ratios.headlines([run])[0].ratios) == ["Decode, 1", "Decode, 4", "Prefill, 32"]
+
+
+def test_the_moe_block_is_compared_with_the_best_stock_one(run):
+    def step(*, attention_us, experts_us):
+        names = "rms_norm", "flash_fwd", "gemm", "add_rms_norm", "fused_moe"
+        durations = [1, attention_us, 1, 1, experts_us] * 8
+        starts = accumulate([0, *durations])
+        return {"4": list(map(Kernel, names * 8, starts, durations, repeat(0)))}
+
+    run.kernels = {
+        "model/default": step(attention_us=9, experts_us=5),
+        "model/opt-in": step(attention_us=1, experts_us=7),
+        "model/mlafuse": step(attention_us=1, experts_us=2),
+    }
+    assert tables.layer(run, "model").splitlines()[2:] == [
+        "| 4 | opt-in | 1.0 (1) | 1.0 (1) | 1.0 (1) | 8.0 (2) | 11.0 (5) | 0.75x |",
+        "| 4 | mlafuse | 1.0 (1) | 1.0 (1) | 1.0 (1) | 3.0 (2) | 6.0 (5) | 2.00x |",
+    ]
 
 
 def test_only_the_marked_regions_are_rewritten(run, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import tarfile
+from pathlib import Path
 
 import pytest
 
@@ -11,8 +12,11 @@ from whole_step import results
 from whole_step.driver import Driver, Job
 from whole_step.launches import HOSTS, Host, Launch
 from whole_step.ranks import RANKS
+from whole_step.schedule import Schedule
+from whole_step.traces import Kernel
 
-DECODE = {"1": [1.0], "4": [4.0], "16": [16.0], "64": [64.0]}
+STEP_MS = {"1": 1.0, "4": 4.0, "16": 16.0, "64": 64.0, "1@8192": 1.0, "1@32768": 1.0}
+DECODE = {case: [time_ms] * 5 for case, time_ms in STEP_MS.items()}
 
 
 @pytest.fixture
@@ -40,46 +44,90 @@ def test_a_run_keeps_the_figures_and_the_evidence(run, tmp_path):
     assert rows["mlafuse"].fused_layers == {"rope_store": 2}
     assert rows["mlafuse"].checks_s == 1.5
     assert "mlafuse is strict: 1" in rows["mlafuse"].plugin_log
-    assert list(results.load(tmp_path / "run.json").kernels) == ["r1/default", "r1/mlafuse"]
+    assert rows["mlafuse"].memory_gib == {"allocated": 1.0, "reserved": 2.0}
+    traced = {key: [Kernel("gemm", 0.0, 1.0, 0)] for key in ("1", "4", "16")}
+    assert results.load(tmp_path / "run.json").kernels == {
+        "r1/default": traced,
+        "r1/mlafuse": traced,
+    }
     with tarfile.open(tmp_path / "run.logs.tar.xz") as logs:
         assert "r1/mlafuse.plan.json" in logs.getnames()
 
 
-def test_a_failing_engine_costs_only_its_own_figures(run):
+def test_a_failure_costs_only_its_own_figure(run):
     status, rows = run(
-        *("--hang-after", "5"),
-        raises={"start": "raise"},
-        exits={"decode": "exit"},
+        *("--hang-after", "3"),
+        never={"start": "raise"},
+        raises={"decode 4": "raise"},
+        exits={"prompt 32768": "exit"},
+        breaks={"decode 1@8192": "break"},
         hangs={"prefill": "hang"},
         mlafuse={"no_plan": True},
-        default={},
     )
     assert status == 1
-    assert rows["raises"].errors == {"start": "RuntimeError: a fault in config.json"}
-    assert list(rows["exits"].errors) == ["decode"]
-    assert rows["hangs"].errors == {"prefill": "no answer within 5 s"}
-    assert list(rows["mlafuse"].errors) == ["plan"]
-    assert rows["hangs"].decode_ms == rows["default"].decode_ms == DECODE
-    assert not rows["default"].errors
+    assert rows.pop("never").errors == {"start": "RuntimeError: a fault in config.json"}
+    assert {launch: list(row.errors) for launch, row in rows.items()} == {
+        "raises": ["decode 4"],
+        "exits": ["long prompt 1@32768"],
+        "breaks": ["long decode 1@8192"],
+        "hangs": ["prefill"],
+        "mlafuse": ["plan"],
+    }
+    lost = {launch: DECODE.keys() - row.decode_ms.keys() for launch, row in rows.items()}
+    assert list(lost.values()) == [{"4"}, {"1@32768"}, {"1@8192"}, set(), set()]
+    assert [launch for launch, row in rows.items() if not row.prefill_busy_ms] == ["hangs"]
 
 
 def test_an_engine_that_never_starts_is_left_behind(run):
-    _, rows = run("--patience", "1", hangs={"start": "hang"}, default={})
-    assert "not ready" in rows["hangs"].errors["start"]
+    _, rows = run("--start-within", "1", hangs={"start": "hang"})
+    assert "no answer" in rows["hangs"].errors["start"]
+
+
+def test_a_slow_start_is_stopped_while_the_others_are_measured(run, monkeypatch):
+    measure_alone, states = Schedule._measure, set()
+
+    def watched(schedule, engines):
+        measure_alone(schedule, engines)
+        slow, other = schedule._engines
+        states.add(Path(f"/proc/{slow.running._process.pid}/stat").read_text().split()[2])
+        # The deadline is now near, and it comes as soon as the other engine has finished.
+        monkeypatch.setattr(Schedule, "_left_s", lambda _: 2.0 if other.tasks[1:] else 0.0)
+
+    monkeypatch.setattr(Schedule, "_measure", watched)
+    _, rows = run(slow={"start": "hang"}, default={})
+    assert "T" in states
+    assert rows["slow"].errors == {"start": "not done before the deadline"}
     assert rows["default"].decode_ms == DECODE
+    assert rows["default"].errors == {"prefill": "not done before the deadline"}
+
+
+def test_nothing_is_measured_until_the_awaited_file_exists(run, tmp_path, monkeypatch):
+    prepare, file, seen = Schedule._prepare, tmp_path / "go", []
+
+    def watched(schedule):
+        prepare(schedule)
+        [row] = results.load(tmp_path / "run.json").rows
+        if row.ready_s is not None and not file.exists():
+            seen.append(row.decode_ms)
+            file.touch()
+
+    monkeypatch.setattr(Schedule, "_prepare", watched)
+    status, _ = run("--wait-for", str(file), "--keep", str(tmp_path / "kept"), default={})
+    assert (status, seen) == (0, [{}])
+    assert (tmp_path / "kept/scripted/r1/default/config.json").exists()
 
 
 def test_what_the_deadline_cuts_off_is_recorded_as_missing(run):
     status, rows = run("--deadline", "0", default={})
     assert status == 1
-    assert rows["default"].errors == {"start": "not started before the deadline"}
+    assert rows["default"].errors == {"start": "not done before the deadline"}
 
 
 def test_a_figure_is_saved_before_the_next_is_measured(run, tmp_path):
-    run(first={}, second={"decode": "peek", "out": tmp_path / "run.json"})
+    run(default={"decode 4": "peek", "out": tmp_path / "run.json"})
     with tarfile.open(tmp_path / "run.logs.tar.xz") as logs:
-        saved = logs.extractfile("r1/second.log").read().partition(b"saved so far: ")[2]
-    assert [row["decode_ms"] for row in json.loads(saved)["rows"]] == [DECODE, {}]
+        saved = logs.extractfile("r1/default.log").read().partition(b"saved so far: ")[2]
+    assert json.loads(saved)["rows"][0]["decode_ms"] == {"1": DECODE["1"]}
 
 
 def test_a_model_whose_output_has_collapsed_is_refused(tmp_path):
@@ -91,7 +139,7 @@ def test_a_model_whose_output_has_collapsed_is_refused(tmp_path):
 
 def test_launches_start_in_the_order_given_and_only_where_they_apply():
     launches = ["glm-5.1/deep-gemm", "opt-in", "deep-gemm"]
-    jobs = measure.choose_jobs("vllm", models=list(RANKS), launches=launches)
+    jobs = measure.choose_jobs("vllm", models=["r1", "glm-5.1"], launches=launches)
     assert [job.name for job in jobs] == ["glm-5.1/deep-gemm", "r1/opt-in", "r1/deep-gemm"]
 
 

@@ -10,6 +10,9 @@ LAYERS = 12
 GEMM = "void deep_gemm::sm90_fp8_gemm_1d2d_impl<2112u, 7168u>(float*)"
 QUANT = "void per_token_group_quant_8bit_kernel<c10::BFloat16>(int)"
 NORM = "void vllm::fused_add_rms_norm_kernel<c10::BFloat16, 8>(int)"
+TYPED_NORM = (
+    "std::enable_if<(((8)>(0)))&&T<B>::exists, void>::type vllm::fused_add_rms_norm_kernel<B>"
+)
 DENSE = {
     Part.PROLOGUE: [NORM, QUANT, GEMM, "rms_norm_kernel", QUANT, GEMM, "nvjet_tst", "rotary"],
     Part.ATTENTION: [
@@ -64,6 +67,20 @@ REPLACEMENTS = {
         Part.OUTPUT: ["mlafuse::o_proj_kernel"],
         Part.EXPERTS: ["mlafuse::norm_router_kernel", "mlafuse::experts_kernel"],
     },
+    "all but the norms": {
+        Part.PROLOGUE: [
+            TYPED_NORM,
+            "void mlafuse::stage_kernel<true>(P)",
+            *PROLOGUE,
+            "void mlafuse::index_projection_kernel<1>(P)",
+        ],
+        Part.ATTENTION: ["void mlafuse::attention::attend_kernel<1>(P)"],
+        Part.OUTPUT: [
+            "void mlafuse::attention::w_uv_kernel<1>(P)",
+            "void mlafuse::o_proj::linear_kernel<true, 1>(P)",
+        ],
+        Part.EXPERTS: [TYPED_NORM, "mlafuse::moe::router_kernel", "mlafuse::moe::down_kernel"],
+    },
 }
 
 
@@ -92,6 +109,18 @@ def test_a_doubt_leaves_only_the_whole_layer(replacement):
     assert found.refusal
     assert not found.parts
     assert found.layer.launches == sum(map(len, layer.values()))
+
+
+def test_a_kernel_that_starts_parts_ahead_counts_where_it_ends():
+    layer = SPARSE | REPLACEMENTS["all but the norms"]
+    early = [
+        kernel._replace(start_us=kernel.start_us - 13, duration_us=kernel.duration_us + 13)
+        if "attention::" in kernel.name
+        else kernel
+        for kernel in timed(step_of(layer))
+    ]
+    early.sort(key=lambda kernel: kernel.start_us)
+    assert split_step(early, sparse=True, stock_names=STOCK_NAMES).parts == split(layer).parts != {}
 
 
 def test_a_trace_without_layers_is_refused():
