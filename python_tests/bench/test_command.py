@@ -12,7 +12,6 @@ from configs import llama, model, write
 from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
-from mlafuse.fusions import Fusion
 from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
 from mlafuse.hardware import GPUS
@@ -130,10 +129,10 @@ def test_each_batch_of_the_moe_block_chooses_its_own_experts():
         Ours(work).moe_block(Inputs(work, 33))
 
 
-def test_previews_are_timed_only_on_request_and_where_they_have_kernels():
-    layer, asked = command._layer(None, 8, "fp8"), Settings(preview=frozenset(Fusion))
-    for gpu, settings, count in ("sm90", asked, 2), ("sm90", Settings(), 0), ("sm100", asked, 0):
-        assert len(command._previewed(layer, Quant.FP8_GROUP128, GPUS[gpu], settings)) == count
+def test_attention_and_o_proj_are_timed_where_they_have_kernels():
+    layer = command._layer(None, 8, "fp8")
+    for gpu, count in ("sm90", 2), ("sm100", 0):
+        assert len(command._offered(layer, Quant.FP8_GROUP128, GPUS[gpu], Settings())) == count
 
 
 def test_the_peers_o_proj_is_ours():

@@ -20,6 +20,7 @@ GLM |= {"num_attention_heads": 64, "qk_nope_head_dim": 192, "v_head_dim": 256}
 GLM |= {"indexer_rope_interleave": True}
 FP8, EAGLE = {"kv_cache_dtype": "fp8"}, {"speculative_algorithm": "eagle"}
 PROLOGUE = "input_norm_quant q_norm_quant rope_store decode_query concat_k"
+SMALL_BATCHES = "projections index_projections decode_attention o_proj"
 BESIDE_AITER = "input_norm_quant concat_k store_kv"
 
 
@@ -34,7 +35,8 @@ def fused(config, gpu, **options):
 @pytest.mark.parametrize(
     ("config", "gpu", "options", "backend", "heads", "fusions"),
     [
-        (V32, "H200", EAGLE | {"attn_dp_size": 8}, "dsa", 128, f"{PROLOGUE} indexer"),
+        (V32, "H200", EAGLE | {"attn_dp_size": 8}, "dsa", 128, f"{PROLOGUE} indexer o_proj"),
+        (GLM, "H200", EAGLE, "dsa", 8, f"{PROLOGUE} {SMALL_BATCHES}"),
         (V32, "B200", EAGLE | {"attn_dp_size": 8}, "dsa", 128, f"{PROLOGUE} indexer store_kv"),
         (R1, "B200", FP8 | EAGLE, "trtllm_mla", 16, f"{PROLOGUE} store_kv"),
         (

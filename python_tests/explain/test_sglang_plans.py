@@ -4,7 +4,7 @@ import pytest
 
 from configs import compressed, explained, fp8, model, wrapped
 from mlafuse.errors import InputError
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import PROLOGUE
 
 FP8 = {"kv_cache_dtype": "fp8"}
 FLASHMLA = {"attention_backend": "flashmla"}
@@ -47,7 +47,23 @@ SCALED = model(compressed("token") | {"kv_cache_scheme": {"type": "float", "num_
 )
 def test_what_the_hooks_take(config, gpu, options, fused):
     verdicts = explained(config, gpu, host="sglang", **options).plan.layers[0].fusions
-    assert {name for name in Fusion if verdicts[name].enabled} == fused
+    assert {name for name in PROLOGUE if verdicts[name].enabled} == fused
+
+
+@pytest.mark.parametrize(
+    ("options", "fused"),
+    [
+        (FP8, "decode_attention o_proj"),
+        (FLASHINFER, "o_proj"),
+        (TREE, "o_proj"),
+        (PREFILL_CP, "o_proj"),
+        ({"enable_lora": True}, ""),
+        ({"cpu_offload_gb": 4}, ""),
+    ],
+)
+def test_what_follows_the_prologue(options, fused):
+    layer = explained(model(fp8()), "H100", host="sglang", **options).plan.layers[0]
+    assert list(filter(layer.has, ["decode_attention", "o_proj"])) == fused.split()
 
 
 def test_dp_attention_gives_each_rank_more_heads():

@@ -7,7 +7,8 @@ from mlafuse.errors import InputError
 from mlafuse.fusions import PROLOGUE, Fusion
 from mlafuse.settings import Settings
 
-ALL = PROLOGUE - {Fusion.INPUT_NORM, Fusion.PROJECTIONS, Fusion.STORE_KV, Fusion.GATHER_KV}
+PROJECTED = {Fusion.PROJECTIONS, Fusion.INDEX_PROJECTIONS}
+ALL = PROLOGUE - PROJECTED - {Fusion.INPUT_NORM, Fusion.STORE_KV, Fusion.GATHER_KV}
 APART = {Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K}
 
 
@@ -22,7 +23,7 @@ def verdicts(config, *args, **options):
 
 
 def fused(fusions):
-    return {name for name, verdict in fusions.items() if verdict.enabled}
+    return {name for name in PROLOGUE & fusions.keys() if fusions[name].enabled}
 
 
 @pytest.mark.parametrize("cache", ["auto", "fp8"])
@@ -55,6 +56,23 @@ def test_layers_that_reuse_a_selection_fuse_the_rest(changes, selecting):
     layers = verdicts(sparse(**changes))
     assert [i for i, fusions in enumerate(layers) if fusions[Fusion.INDEXER].enabled] == selecting
     assert all(fusions[Fusion.ROPE_STORE].enabled for fusions in layers)
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "reason"),
+    [
+        ({}, {}, "decode batches of up to 32 tokens"),
+        ({"index_n_heads": 12}, {}, "a multiple of 8 heads, got 12"),
+        ({"index_topk_pattern": "FS"}, {}, "the layer has no indexer"),
+        ({}, {"cpu_offload_gb": 4}, "offloaded weights"),
+        ({}, {"enable_lora": True}, "LoRA"),
+    ],
+)
+def test_the_indexer_joins_the_fused_projections(changes, options, reason):
+    layer = verdicts(sparse(hidden_size=7168, q_lora_rank=1536, **changes), **options)[1]
+    assert reason in layer[Fusion.INDEX_PROJECTIONS].reason
+    assert layer[Fusion.INDEX_PROJECTIONS].enabled == (not changes and not options)
+    assert layer[Fusion.PROJECTIONS].enabled == (not options)
 
 
 def test_a_list_of_indexers_must_cover_every_layer():

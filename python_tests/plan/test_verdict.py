@@ -9,6 +9,7 @@ import pytest
 
 from configs import explained, fp8, llama, model
 from mlafuse.explain.table import render
+from mlafuse.fusions import Fusion
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Kernels, measured
 from mlafuse.plan.report import level, summary
@@ -56,7 +57,8 @@ def test_explain_the_json_and_the_log_open_with_the_same_verdict(record):
     assert level(found.plan) == logging.INFO
 
 
-def test_a_preview_is_not_said_to_have_run():
+def test_a_preview_is_not_said_to_have_run(monkeypatch):
+    monkeypatch.setitem(vars(Fusion.O_PROJ.spec), "has_run", False)
     found = explained(model(fp8()), given={"settings": Settings(preview=frozenset({"o_proj"}))})
     text = found.as_json()["verdict"]["summary"]
     assert "(H100, H200), except those of o_proj, which have never run on a GPU." in text

@@ -68,14 +68,14 @@ def fuse(hooks, changed=(), groups=(), settings=None, **options):
     [
         ([Fusion.CONCAT_K], {"concat_k"}),
         ([Fusion.Q_NORM_QUANT], {"q_norm_quant"}),
-        ([Fusion.DECODE_QUERY], {"decode_query"}),
+        ([Fusion.DECODE_QUERY], {"decode_query", "decode_attention"}),
         ([Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K], {"concat_k"}),
     ],
 )
 def test_a_miss_costs_the_fusion_that_causes_it(caplog, wrong, lost):
     assert fuse(Hooks()) - fuse(Hooks(*wrong)) == lost
     reason = "in layer 0, its output is off by 100.0% of the host's"
-    assert caplog.messages == [f"mlafuse stands {min(lost)} down: {reason}"]
+    assert caplog.messages == [f"mlafuse stands {wrong[-1]} down: {reason}"]
 
 
 def test_strict_stops_at_a_miss_and_leaves_no_hook():
@@ -132,6 +132,10 @@ def _one_rank(rank, store):
 def test_every_rank_stands_down_for_one(tmp_path):
     with ThreadPoolExecutor() as pool:
         ranks = [pool.submit(run_in_subprocess, _one_rank, it, tmp_path / "s") for it in range(2)]
-    expected = {"miss": ["concat_k"], "seam": ["decode_query"], "described": None}
+    expected = {
+        "miss": ["concat_k"],
+        "seam": ["decode_attention", "decode_query"],
+        "described": None,
+    }
     expected["failure"] = "on rank 1, division by zero"
     assert [future.result() for future in ranks] == [expected] * 2

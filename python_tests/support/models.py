@@ -72,13 +72,14 @@ SHAPES["glm"] = SHAPES["sparse"] | {
     "rope_scaling": None,
 }
 # Changes to a shape. Every token takes all the experts, so that no rounding can flip a route.
+# `moe_block` takes no fewer.
 MOE = {
     "first_k_dense_replace": 1,
     "moe_layer_freq": 1,
     "moe_intermediate_size": 256,
-    "n_routed_experts": 4,
+    "n_routed_experts": 8,
     "n_shared_experts": 1,
-    "num_experts_per_tok": 4,
+    "num_experts_per_tok": 8,
     "n_group": 1,
     "topk_group": 1,
     "topk_method": "noaux_tc",
@@ -161,7 +162,7 @@ def write_checkpoint(
                     made["bias"] = 0.2 * random(*size)
             else:
                 plain = name.endswith(_NEVER_QUANTISED) or f"{prefix}.{name}" in ignored
-                made = _stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
+                made = stored(random(*size) * size[1] ** -0.5, "bf16" if plain else weights)
             if name == "mlp.gate":
                 made["e_score_correction_bias"] = 0.01 * random(size[0])
             tensors |= {f"{prefix}.{name}.{key}": tensor for key, tensor in made.items()}
@@ -220,7 +221,7 @@ def _attention(config: dict[str, Any], index: int) -> Iterator[tuple[str, tuple[
         yield "self_attn.indexer.weights_proj", (index_heads, hidden)
 
 
-def _stored(weight: torch.Tensor, weights: str) -> dict[str, torch.Tensor]:
+def stored(weight: torch.Tensor, weights: str) -> dict[str, torch.Tensor]:
     """A linear layer's tensors in the checkpoint."""
     if weights == "bf16":
         return {"weight": weight.bfloat16()}

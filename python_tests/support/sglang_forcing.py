@@ -2,11 +2,11 @@
 
 import json
 import os
-import re
 from collections import Counter
 
 import torch
 
+import index_faults
 import load
 from mlafuse.explain.prediction import explain
 from mlafuse.hosts.options import Options
@@ -181,6 +181,11 @@ def break_rope(name):
     setattr(ops, name, lambda *args, neox, **kwargs: op(*args, neox=not neox, **kwargs))
 
 
+def break_the_projected_indexer():
+    """Have the indexer inside `decode_prologue` rotate in the other style."""
+    index_faults.planted("RoPE style").start()
+
+
 def break_a_scale():
     """Make the q norm's scales half as large again."""
     from mlafuse import ops
@@ -194,16 +199,8 @@ def break_a_scale():
     ops.norm_quant = broken
 
 
-def fused_layers(log):
-    """For each fusion, in how many layers the start-up message says that it is on."""
-    found = Counter()
-    for name, layers in re.findall(r"(\w+): fused in (\d+) of", log):
-        found[name] += int(layers)
-    return found
-
-
 def predicted_layers(folder, gpu, arguments, **settings):
-    """The same, as `mlafuse explain` has it for an engine with these arguments."""
+    """For each fusion, in how many layers `mlafuse explain` has it on with these arguments."""
     named = {_EXPLAINS.get(key, key): value for key, value in arguments.items()}
     known = {key: named[key] for key in named.keys() & vars(Options()).keys()}
     known = {key: it.lower() if isinstance(it, str) else it for key, it in known.items()}

@@ -60,8 +60,8 @@ def _quantise_heads(x, *_):
     return _by_tile(x, floor=1e-4, power_of_two=True)
 
 
-def _store_index_keys(keys, pages, slots, page_size):
-    values, scales = _quantise_heads(keys)
+def _store_index_keys(keys, pages, slots, page_size, power_of_two=True):
+    values, scales = _by_tile(keys, floor=1e-4, power_of_two=power_of_two)
     at = slots // page_size, slots % page_size
     pages[:, : page_size * 128].unflatten(1, (page_size, 128))[at] = values.view(torch.uint8)
     pages.view(torch.float32)[:, page_size * 32 :][at] = scales[:, 0]
@@ -72,6 +72,24 @@ def _hadamard(x):
     while len(matrix) < x.shape[-1]:
         matrix = torch.kron(torch.tensor([[1.0, 1], [1, -1]]), matrix)
     return (x.float() @ matrix * len(matrix) ** -0.5).to(x.dtype)
+
+
+def _turned_heads(x, table, positions, hadamard, neox_style):
+    """RoPE on the leading values of float32 heads, and perhaps the Hadamard transform."""
+    turned = rotate(x[..., :64], Rotary(positions, table, neox_style))
+    x = torch.cat([turned, x[..., 64:]], -1)
+    return _hadamard(x) if hadamard else x
+
+
+def _fused_index_query(query, gates, scale, table, positions, **style):
+    values, scales = _by_tile(_turned_heads(query.float(), table, positions, **style), floor=1e-4)
+    return values, gates[..., None].float() * scale * scales
+
+
+def _fused_index_key(key, pages, slots, weight, bias, eps, table, positions, page_size, **style):
+    normed = torch.layer_norm(key.float(), (128,), weight, bias, eps)
+    keys = _turned_heads(normed[:, None], table, positions, **style)[:, 0].to(key.dtype)
+    _store_index_keys(keys, pages, slots, page_size, power_of_two=False)
 
 
 def _mm(left, right, out_dtype=None):
@@ -138,6 +156,8 @@ def stand_ins(decoder, absorb):
             "rotate_activation": _hadamard,
             "can_use_dsa_fused_store": lambda *_: True,
             "fused_store_index_k_cache": _store_index_keys,
+            "fused_q_indexer_rope_first_quant": _fused_index_query,
+            "fused_k_indexer_norm_rope_store": _fused_index_key,
         },
         "sglang.srt.mem_cache.memory_pool": {"quantize_k_cache_separate": _scaled_rows},
     }

@@ -28,7 +28,7 @@ def prompt_scores(llm, prompts):
     ]
 
 
-def _forced_scores(llm, starts, forced):
+def forced_scores(llm, starts, forced):
     """The log-probabilities of `forced` after `starts`, and how many of those were cached."""
     from vllm import SamplingParams
 
@@ -73,7 +73,7 @@ def log_probabilities(llm, longest=700, requests=40, evict=False):
     def decode(requests):
         forced = [tokens(6 + 2 * i) for i in range(requests)]
         starts = [prompts[1][: i % 4 * longest // 4] + tokens(3 + i) for i in range(requests)]
-        return _forced_scores(llm, starts, forced)
+        return forced_scores(llm, starts, forced)
 
     scores, cached = decode(requests)
     # Batches that fused projections take would be outweighed among the others.
@@ -85,7 +85,7 @@ def continued(llm):
     """Forced continuations of prompts that a KV connector may hold, with 215 tokens in all."""
     generator, vocabulary = random.Random(1), range(llm.model_config.get_vocab_size())
     starts = [generator.choices(vocabulary, k=length) for length in (70, 45, 100)]
-    scores, cached = _forced_scores(llm, starts, [start[:24] for start in starts])
+    scores, cached = forced_scores(llm, starts, [start[:24] for start in starts])
     return {"decode": scores, "cached": cached}
 
 

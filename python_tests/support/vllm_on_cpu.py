@@ -18,7 +18,8 @@ from mlafuse.settings import Backend, Settings
 from models import write_config
 
 CPU = torch.device("cpu")
-REFERENCE = Settings(backend=Backend.REFERENCE)
+# Only test_decode.py has stand-ins for the attention kernels that this one is held to.
+REFERENCE = Settings(backend=Backend.REFERENCE, disable=frozenset({"decode_attention"}))
 # GLM-4.7-Flash's widths, which are the least that the fused projections take.
 NARROWEST = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
 NARROWEST |= {"num_attention_heads": 5, "num_key_value_heads": 5, "intermediate_size": 128}

@@ -9,7 +9,8 @@ from configs import write
 from hosts.sglang import test_cpu_engine as on_cpu
 from hosts.sglang.test_posing import MODELS
 from posing import run_in_subprocess
-from sglang_forcing import distances, fused_layers
+from sglang_forcing import distances
+from startup_log import fused_layers
 
 pytestmark = pytest.mark.sglang
 

@@ -36,7 +36,7 @@ def test_it_is_fused_and_right(name):
     if any(HOST.version in it.not_in and BYPASSED[name] in it.symbols for it in HOST.seams):
         assert "rope_store" not in fused and "concat_k" in fused
     else:
-        assert (fused, found["warnings"]) == (MODELS[name][1].split(), [])
+        assert (set(fused), found["warnings"]) == ({*MODELS[name][1].split(), "o_proj"}, [])
         for calls in found["calls"][0]:
             steps = [call.split()[0] for call in calls]
             assert steps.count("wait") == steps.count("save") == 2

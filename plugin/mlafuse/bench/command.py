@@ -80,7 +80,7 @@ def _layer(model: str | None, ranks: int, cache: str) -> Layer:
     return replace(layer, mlp=next(fused, None))
 
 
-def _previewed(layer: Layer, quant: Quant, gpu: Gpu, settings: Settings) -> set[Fusion]:
+def _offered(layer: Layer, quant: Quant, gpu: Gpu, settings: Settings) -> set[Fusion]:
     """Which of attention and o_proj have kernels for the layer, and may launch them."""
     assert layer.mla
     shape, facts = layer.mla.shape, {"architecture": gpu.architecture, "dtype": "bfloat16"}
@@ -119,7 +119,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     quant = quant if quant in _QUANTS and gpu.fp8_gemm else Quant.NONE
     widths = layer.hidden_size, mla.shape
     against = projections.refusal(gpu.architecture, "bfloat16", *widths, (quant, quant))
-    previewed = _previewed(layer, quant, gpu, settings) if backend == Backend.NATIVE else set()
+    offered = _offered(layer, quant, gpu, settings) if backend == Backend.NATIVE else set()
     work = Workload(
         hidden_size=layer.hidden_size,
         shape=mla.shape,
@@ -132,8 +132,8 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         mlp=layer.mlp
         if (backend, gpu.architecture) == (Backend.NATIVE, moe.ARCHITECTURE)
         else None,
-        context=_CONTEXT if Fusion.DECODE_ATTENTION in previewed else 0,
-        outputs=Fusion.O_PROJ in previewed,
+        context=_CONTEXT if Fusion.DECODE_ATTENTION in offered else 0,
+        outputs=Fusion.O_PROJ in offered,
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}
     return {

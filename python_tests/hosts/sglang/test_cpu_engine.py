@@ -14,7 +14,8 @@ from mlafuse.hosts.sglang.rules.launch import GATHERED_INPUT
 from mlafuse.settings import Backend
 from models import WEIGHTS, write_checkpoint
 from sglang_engines import PLUGIN, SglangCpuEngine
-from sglang_forcing import distances, fused_layers, log_probabilities, predicted_layers
+from sglang_forcing import distances, log_probabilities, predicted_layers
+from startup_log import fused_layers
 
 pytestmark = pytest.mark.sglang
 
@@ -38,6 +39,7 @@ ARGUMENTS = {
 CASES = {"no prefix": (3, 0, 19), "a shared prefix": (3, 33, 17), "chunks": (1, 0, 150)}
 REFERENCE = PLUGIN | {"MLAFUSE_BACKEND": "reference"}
 FUSED = {"input_norm_quant", "q_norm_quant", "rope_store", "decode_query", "store_kv", "gather_kv"}
+FUSED |= {"decode_attention", "o_proj"}
 RANKS = {
     "tensor": {"tp_size": 2},
     "pipeline": {"pp_size": 2},

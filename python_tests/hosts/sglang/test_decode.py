@@ -28,9 +28,7 @@ pytestmark = pytest.mark.sglang
 
 OURS = frozenset({Fusion.DECODE_ATTENTION, Fusion.O_PROJ})
 NEEDED = {Fusion.ROPE_STORE, Fusion.DECODE_QUERY, Fusion.GATHER_KV}
-SETTINGS = Settings(
-    backend=Backend.REFERENCE, preview=OURS, disable=frozenset(Fusion) - OURS - NEEDED
-)
+SETTINGS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - OURS - NEEDED)
 HEADS = {"num_attention_heads": 4, "num_key_value_heads": 4}
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 # Name: the back end, the cache's layout, and a sparse model's kernel.

@@ -18,6 +18,7 @@ from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
 from sglang_faults import after_the_proof, load_key_scales
+from startup_log import fused_layers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -28,8 +29,11 @@ FA3, FLASHINFER, FLASHMLA, TRITON = (
 )
 NORMS = {"input_norm_quant", "q_norm_quant"}
 ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv", "projections"}
-UNABSORBED = {"decode_query", "projections"}
+ALL |= {"decode_attention", "o_proj"}
+UNABSORBED = {"decode_query", "projections", "decode_attention"}
+STREAMING = {"projections", "decode_attention", "o_proj"}
 SPARSE = ALL - {"gather_kv", "projections"} | {"indexer"}
+INTERLEAVED = ALL - {"gather_kv"} | {"index_projections"}
 EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
 
 
@@ -47,6 +51,7 @@ CHECKPOINTS = {
     # As GLM-5 has it: SGLang fuses the indexer, and some layers reuse a selection.
     "sharing": {"shape": "sparse", "indexer_rope_interleave": True}
     | {"indexer_types": ["full", "shared"] * 2},
+    "interleaved": {"shape": "sparse", "indexer_rope_interleave": True} | EXPERTS,
     "token": ignoring("kv_b_proj"),
     "q_proj": ignoring("kv_b_proj", "kv_a_proj_with_mqa")
     | {"q_lora_rank": None, "hidden_size": 2048, "rope_scaling": None},
@@ -63,13 +68,16 @@ class Launch:
     script: object = forcing.log_probabilities
     starts_from: str | None = None  # a checkpoint that the script replaces
     in_scheduler: object = None
+    mlps: bool = True  # whether each layer has `moe_block` or `dense_mlp`
 
 
 LAUNCHES = {
     "fa3": Launch("block", FP8 | FA3, ALL - {"concat_k"}),
     "sparse": Launch("sparse", FP8, SPARSE),
     "flashmla": Launch("block", FP8 | FLASHMLA, ALL),
-    "flashinfer": Launch("block", FP8 | FLASHINFER, ALL),
+    "flashinfer": Launch("block", FP8 | FLASHINFER, ALL - {"decode_attention"}),
+    "fa3-bf16": Launch("experts", FA3, ALL - {"gather_kv", "store_kv"}),
+    "interleaved": Launch("interleaved", FP8, INTERLEAVED),
 }
 
 
@@ -87,25 +95,35 @@ EVICTING = partial(forcing.log_probabilities, evict=12288)
 LAUNCHES |= {
     "mtp-fa3": speculating("experts", FP8 | FA3, ALL - {"concat_k"}),
     "mtp-sparse": speculating("sparse", FP8, SPARSE),
+    "mtp-interleaved": speculating("interleaved", FP8, INTERLEAVED),
+    "hicache-interleaved": variation("interleaved", HICACHE, script=EVICTING),
     "reload": variation("fa3", script=forcing.after_a_reload, starts_from="retrained"),
     "sleep": variation(
         "fa3", {"enable_memory_saver": True}, script=forcing.after_a_sleep, starts_from="retrained"
     ),
     "hicache": variation("fa3", HICACHE, script=EVICTING),
     "hicache-sparse": variation("sparse", HICACHE, script=EVICTING),
-    "offload": variation("fa3", {"cpu_offload_gb": 1}, fused=ALL - {"concat_k", "projections"}),
+    "offload": variation(
+        "fa3", {"cpu_offload_gb": 1}, fused=ALL - STREAMING - {"concat_k"}, mlps=False
+    ),
     # Its stock engines have no k_scale, with which they would be wrong.
     "k-scale": variation("flashmla", in_scheduler=partial(load_key_scales, 0.25)),
     "mtp-flashmla": speculating("experts", FP8 | FLASHMLA, ALL),
-    "mtp-flashinfer": speculating("experts", FP8 | FLASHINFER, ALL - {"gather_kv"}),
-    "sparse-sharing": Launch("sharing", {}, SPARSE - {"indexer", "store_kv"}),
-    "fa3-pages": Launch("token", FP8 | FA3 | {"page_size": 16}, ALL - UNABSORBED - {"concat_k"}),
+    "mtp-flashinfer": speculating(
+        "experts", FP8 | FLASHINFER, ALL - {"gather_kv", "decode_attention"}
+    ),
+    "sparse-sharing": Launch("sharing", {}, INTERLEAVED - {"index_projections", "store_kv"}),
+    "fa3-pages": Launch(
+        "token", FP8 | FA3 | {"page_size": 16}, ALL - UNABSORBED - {"concat_k"}, mlps=False
+    ),
     "flashmla-bf16": Launch(
-        "q_proj", FLASHMLA, ALL - UNABSORBED - {"q_norm_quant", "gather_kv", "store_kv"}
+        "q_proj", FLASHMLA, ALL - UNABSORBED - {"q_norm_quant", "gather_kv", "store_kv"}, mlps=False
     ),
     # What SM120 and, without AITER, ROCm default to.
     "triton": Launch(
-        "scaling", FP8 | TRITON | {"fp8_gemm_runner_backend": "triton"}, ALL - {"gather_kv"}
+        "scaling",
+        FP8 | TRITON | {"fp8_gemm_runner_backend": "triton"},
+        ALL - {"gather_kv", "decode_attention"},
     ),
 }
 
@@ -120,9 +138,13 @@ FAULTS = {
     "wrong-scale": unseen("fa3", forcing.break_a_scale),
     "wrong-projections": unseen("fa3", forcing.break_rope, "decode_prologue"),
     "wrong-indexer": unseen("sparse", forcing.break_rope, "indexer"),
+    "wrong-index-projections": unseen("interleaved", forcing.break_the_projected_indexer),
 }
 DETERMINISTIC = Launch(
-    "block", FP8 | FA3 | {"enable_deterministic_inference": True}, {"store_kv", "gather_kv"}
+    "block",
+    FP8 | FA3 | {"enable_deterministic_inference": True},
+    {"store_kv", "gather_kv"},
+    mlps=False,
 )
 EVERY = LAUNCHES | FAULTS | {"deterministic": DETERMINISTIC}
 
@@ -189,9 +211,11 @@ def ratios(name, ours, stock, other):
 
 
 def assert_planned(name, folder, log):
-    launch, fused = EVERY[name], forcing.fused_layers(log)
+    launch, fused = EVERY[name], fused_layers(log)
     layers = LAYERS + ("speculative_algorithm" in launch.arguments)
     assert {fusion for fusion in fused if fused[fusion] == layers} - AFTER_ATTENTION == launch.fused
+    assert fused["moe_block"] + fused["dense_mlp"] == layers * launch.mlps
+    assert bool(fused["index_projections"]) == (launch.checkpoint in ("sharing", "interleaved"))
     assert fused == forcing.predicted_layers(folder, GPUS["sm90"], launch.arguments)
 
 

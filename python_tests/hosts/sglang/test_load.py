@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import load
-from models import VOCABULARY, write_checkpoint
+from models import MOE, VOCABULARY, write_checkpoint
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
-from sglang_forcing import fused_layers, under_load
+from sglang_forcing import under_load
+from startup_log import assert_fused
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -26,7 +27,7 @@ def stock_scores(model, name, sample, arguments):
 
 
 def test_thousands_of_mixed_requests(tmp_path):
-    model = write_checkpoint(tmp_path, "deepseek", "block", LAYERS, moe_layer_freq=1)
+    model = write_checkpoint(tmp_path, "deepseek", "block", LAYERS, **MOE)
     requests = load.traffic(REQUESTS, LONGEST, VOCABULARY)
     log, memory_log = model / "mlafuse.log", model / "memory"
     environment = PLUGIN | {"MEMORY_LOG": str(memory_log)}
@@ -37,5 +38,6 @@ def test_thousands_of_mixed_requests(tmp_path):
         with contextlib.closing(engine):
             found = engine.call(under_load, requests, CLIENTS, memory_log)
         load.assert_sound(requests, *found, *(peer.result() for peer in peers))
-    assert all(fused_layers(log.read_text())[it] == LAYERS for it in ("projections", "gather_kv"))
+    everywhere = dict.fromkeys(("projections", "gather_kv", "decode_attention", "o_proj"), LAYERS)
+    assert_fused(log.read_text(), dense_mlp=1, moe_block=LAYERS - 1, **everywhere)
     assert not re.search("ERROR|Traceback", log.read_text())

@@ -12,12 +12,13 @@ from changed_hosts import with_changed_method
 from hosts.sglang import test_cpu_engine as on_cpu
 from models import SHAPES, write_checkpoint
 from sglang_engines import ON_THE_CPU, OTHER_KERNELS, PLUGIN, SglangEngine
-from sglang_forcing import distances, fused_layers, log_probabilities
+from sglang_forcing import distances, log_probabilities
+from startup_log import fused_layers
 
 pytestmark = pytest.mark.sglang
 
 LAYERS = on_cpu.LAYERS
-CASES = {"a batch that the projections take": (3, 0, 19), "a larger one": (20, 0, 5)}
+CASES = {"a batch that the projections take": (3, 0, 19), "a larger one": (34, 0, 3)}
 LENIENT = {"MLAFUSE_STRICT": "0"}
 BYPASSED = f"{faults.METHODS}.forward_mha:DeepseekMHAForwardMixin._concat_and_cast_mha_k"
 
@@ -85,7 +86,9 @@ def test_the_fingerprints_catch_the_changed_function(runs):
 def test_the_wrapped_linear_costs_only_its_layer_and_the_rest_stay_fused(runs):
     reason = f"not fused in 1 of {LAYERS} layers: another plugin owns Fp8LinearMethod.apply"
     assert f"projections: {reason}" in runs[1]
-    everywhere = dict.fromkeys(("rope_store", "decode_query", "dense_mlp"), LAYERS)
+    everywhere = dict.fromkeys(
+        ("rope_store", "decode_query", "decode_attention", "o_proj", "dense_mlp"), LAYERS
+    )
     elsewhere = dict.fromkeys(("q_norm_quant", "projections"), LAYERS - 1)
     assert fused_layers(runs[1]) == everywhere | elsewhere
 

@@ -12,7 +12,7 @@ import sglang_faults as faults
 import sglang_posing
 from configs import fp8, model, write
 from hosts.sglang.test_posing import MODELS as POSED
-from hosts.sglang.test_posing import SMALL
+from hosts.sglang.test_posing import SMALL, UNPROVABLE
 from mlafuse.errors import StartupError
 from mlafuse.fusions import Fusion
 from mlafuse.runtime.readback import relative_error
@@ -28,8 +28,8 @@ MODELS = POSED | {
     "wide": model(fp8(), **SMALL | WIDE),
     "eagle3": model(**SMALL | WIDE | {"architectures": ["Eagle3DeepseekV2ForCausalLM"]}),
 }
-STRICT = Settings(backend=Backend.REFERENCE, strict=True)
-LENIENT = Settings(backend=Backend.REFERENCE)
+STRICT = Settings(backend=Backend.REFERENCE, disable=UNPROVABLE, strict=True)
+LENIENT = Settings(backend=Backend.REFERENCE, disable=UNPROVABLE)
 
 
 def rig_of(folder, backend, cache="fp8_e4m3"):

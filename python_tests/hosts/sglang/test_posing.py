@@ -3,6 +3,7 @@ predicts, the start-up proof passes, each GEMM reads our norm's output rightly, 
 rotated and stored once."""
 
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import pytest
@@ -31,6 +32,8 @@ MODELS = {
     "nvfp4": model(modelopt("NVFP4", ["*kv_b_proj"], group_size=16), **SMALL),
     "mxfp8": model(fp8(block=None, quant_method="mxfp8", ignored_layers=["kv_b_proj"]), **SMALL),
 }
+# A Rig has no attention kernel, and no GEMM for o_proj. test_decode.py adds them.
+UNPROVABLE = frozenset({"decode_attention", "o_proj"})
 NORMS = "input_norm_quant q_norm_quant"
 ROPE = "rope_store concat_k store_kv"
 PLAIN = "rope_store concat_k decode_query"
@@ -110,6 +113,8 @@ def run_case(gpu, aiter, case, folder):
 
     import sglang_posing
     from mlafuse.explain import Options, explain
+    from mlafuse.hosts.sglang.describe import describe_runner
+    from mlafuse.plan import Kernels, decide
     from mlafuse.settings import Backend, Settings
     from sglang_layer import Rig
 
@@ -120,10 +125,13 @@ def run_case(gpu, aiter, case, folder):
     dtype = getattr(torch, gpu.fp8_dtype if case.cache == "fp8_e4m3" else case.cache)
     rig = Rig(*sglang_posing.build(folder), backend, dtype)
     settings = Settings(backend=Backend.REFERENCE, over_aiter=case.over_aiter, strict=True)
-    plan = rig.fuse(settings)
+    built = describe_runner(rig.runner)
+    unproven = decide([*built.layers.values()], gpu, built.launch, settings, Kernels())
+    plan = rig.fuse(replace(settings, disable=UNPROVABLE))
     options = Options("sglang", kv_cache_dtype=case.cache, attention_backend=backend, aiter=aiter)
+    options = replace(options, cpu_offload_gb=flags.get("cpu_offload_gb", 0))
     found = {"predicted": verdicts(explain(folder, gpu, options, settings).plan)}
-    found["decided"] = verdicts(plan)
+    found |= {"decided": verdicts(unproven), "proven": verdicts(plan)}
     # On gfx950, what is left to AITER is most of the layer, and none of ours follows it.
     aiters = aiter and gpu.architecture == "gfx950" and not case.over_aiter
     modes = ["DECODE", "EXTEND"] + ["TARGET_VERIFY"] * (backend in ("trtllm_mla", "dsa"))
@@ -161,7 +169,7 @@ def test_a_layer_under_another_gpu(posed, pose, index):
     case, found = CASES[pose][index], posed(pose)[index]
     assert not isinstance(found, str), found
     fused = set(case.fused.split())
-    assert found["decided"].keys() == fused | {"layout"}
+    assert found["proven"].keys() == found["decided"].keys() - UNPROVABLE == fused | {"layout"}
     assert found["decided"] == found["predicted"]
     readers = {"input_norm_quant": "fused_qkv_a_proj_with_mqa", "q_norm_quant": "q_b_proj"}
     assert set(found["quantised"]) == {readers[fusion] for fusion in fused & readers.keys()}

@@ -130,7 +130,5 @@ def _facts(plan, backend, drafts):
             facts[f"{layer.index} mla"] = f"{mla.shape} {mla.cache.layout}"
         if indexer:
             facts[f"{layer.index} indexer"] = f"{indexer.num_heads} {indexer.head_dim}"
-        on = [Fusion(name) for name in planned.fusions if planned.has(name)]
-        facts[f"{layer.index} fused"] = " ".join(name for name in on if name.spec.has_run)
-        facts[f"{layer.index} previews"] = " ".join(name for name in on if not name.spec.has_run)
+        facts[f"{layer.index} fused"] = " ".join(filter(planned.has, planned.fusions))
     return facts

@@ -22,9 +22,9 @@ from mlafuse.settings import Backend, Settings
 pytestmark = pytest.mark.vllm
 
 OURS = frozenset({Fusion.DECODE_ATTENTION, Fusion.O_PROJ})
-SETTINGS = Settings(backend=Backend.REFERENCE, preview=OURS, disable=frozenset({Fusion.DENSE_MLP}))
+SETTINGS = Settings(backend=Backend.REFERENCE, disable=frozenset({Fusion.DENSE_MLP}))
 FP8 = {"kv_cache_dtype": "fp8"}
-SPARSE = {"index_n_heads": 4, "index_topk": 128, "index_topk_pattern": "FS"}
+SPARSE = {"index_n_heads": 8, "index_topk": 128, "index_topk_pattern": "FS"}
 # Name: the model, its weights, changes to its config, engine arguments, and the back end.
 LAUNCHES = {
     "16 bits": ("deepseek", "bf16", {}, {}, "FLASH_ATTN_MLA"),
@@ -33,9 +33,11 @@ LAUNCHES = {
     "sparse FP8": ("glm", "bf16", SPARSE, FP8, "FLASHMLA_SPARSE"),
 }
 # Name: each request's new tokens, and whether attention and o_proj are then ours.
+# With None, only sparse attention is.
 STEPS = {
     "decode": ([1, 1, 1], [True, True]),
-    "speculation, past the fused projections": ([6, 6, 6], [True, True]),
+    "speculation": ([6, 6, 6], [True, True]),
+    "past the fused projections": ([11, 11, 11], [None, False]),
     "many tokens": ([22, 22, 22], [False, False]),
 }
 FP8_TYPE = torch.float8_e4m3fn
@@ -169,8 +171,8 @@ def served(folder, name):
     with vllm_on_cpu.serving(config):
         stock = {kind: step(config, model, tokens) for kind, (tokens, _) in STEPS.items()}
         with attention_kernels.our_kernels() as launched:
-            with patch.object(config.scheduler_config, "max_num_batched_tokens", 1):  # for speed
-                found["fused"] = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS), 1)
+            with patch.object(config.scheduler_config, "max_num_batched_tokens", 2):  # for speed
+                found["fused"] = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS))
             for kind, (tokens, _) in STEPS.items():
                 launched.clear()
                 (got, calls), (want, stock_calls) = step(config, model, tokens), stock[kind]
@@ -257,13 +259,16 @@ def test_both_pass_the_proof_on_the_back_end_that_vllm_chose(found, name):
     served = found["served"][name]
     assert served["backend"] == LAUNCHES[name][-1]
     assert [served["fused"][fusion] for fusion in (*OURS, Fusion.PROJECTIONS)] == [True] * 3
+    assert (served["fused"][Fusion.INDEX_PROJECTIONS] is True) == ("sparse" in name)
 
 
 @pytest.mark.parametrize("kind", STEPS)
 @pytest.mark.parametrize("name", LAUNCHES)
 def test_a_step_gives_the_hosts_output_between_the_same_waits_and_saves(found, name, kind):
     step = found["served"][name][kind]
-    assert step["launches"] == [2 * ours for ours in STEPS[kind][1]]
+    attends, projects = STEPS[kind][1]
+    attends = "sparse" in name if attends is None else attends
+    assert step["launches"] == [2 * attends, 2 * projects]
     assert step["connector"] == 4
     assert step["error"] < (0.1 if name == "FP8" else 0.02)
 

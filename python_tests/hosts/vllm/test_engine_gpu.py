@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from startup_log import assert_fused
 from teacher_forcing import ARGUMENTS, distance, launches, log_probabilities, with_fault
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -26,6 +27,14 @@ MODELS = {
     "llama-block": ("llama", "block", {}, (6, 0)),
     "llama-token": ("llama", "token", {}, (6, 0)),
     "llama-static": ("llama", "static", {}, (6, 0)),
+}
+# Name: the fusions of small batches that are on in every layer. The rest of them are in none.
+SMALL_BATCHES = ("projections", "decode_attention", "o_proj", "dense_mlp")
+FUSED = {
+    "block": SMALL_BATCHES,
+    "token": SMALL_BATCHES[:3],
+    "bf16": SMALL_BATCHES[:3],
+    "q_proj": ("o_proj",),
 }
 # Model, our variant, and the stock variant that it must agree with.
 CONTESTS = [
@@ -98,6 +107,7 @@ def test_same_answers(runs, name, ours, stock):
     around_attention = LAYERS * (shape == "deepseek")
     assert "mlafuse 0" not in want["log"]
     assert got["cached"]
+    assert_fused(got["log"], **{it: LAYERS * (it in FUSED.get(name, ())) for it in SMALL_BATCHES})
     ratios = [distance(got, want, phase) / noise(runs, name, phase) for phase in PHASES]
     print(
         f"\n{name}, {ours}: noise",

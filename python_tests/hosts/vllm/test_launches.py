@@ -44,21 +44,28 @@ AITER = {"aiter": True}
 NORMS = "input_norm_quant q_norm_quant"
 REST = "rope_store decode_query concat_k"
 ALL, PLAIN = f"{NORMS} {REST}", f"input_norm {REST}"
-HOPPER, SELECTS = f"{ALL} projections", "indexer projections"
+ATTENDS = "decode_attention o_proj"
+# With all of R1's heads on a rank, attention stays the host's.
+HOPPER, SELECTS = f"{ALL} projections o_proj", f"indexer projections index_projections {ATTENDS}"
 MLP = f"{HOPPER} dense_mlp"
 SPARSE = [f"q_norm_quant {REST} {SELECTS} dense_mlp", *[f"{ALL} {SELECTS} moe_block"] * 2]
 # Name: GPU, config, options, and what is ours in each layer, a draft's last.
 LAUNCHES = {
     "GLM-5, MTP": (90, GLM, TP8 | MTP3, SPARSE),
     "GLM-5, MTP, FP8 cache": (90, GLM, TP8 | MTP3 | FP8, SPARSE),
-    "Kimi-K2.5, EAGLE3": (90, kimi_k25(), TP8, [f"{PLAIN} projections"] * 2),
+    "Kimi-K2.5, EAGLE3": (90, kimi_k25(), TP8, [f"{PLAIN} projections {ATTENDS}"] * 2),
     "Kimi-K2, DCP": (
         *(90, whole("deepseek", 64, fp8()), TP8 | {"decode_context_parallel_size": 8}),
-        [f"{NORMS} rope_store concat_k {block}" for block in ("dense_mlp", "moe_block")],
+        [f"{NORMS} rope_store concat_k o_proj {block}" for block in ("dense_mlp", "moe_block")],
     ),
     "R1, DP": (90, R1, DP8, [MLP, HOPPER]),
     "R1, DP, MTP, micro-batches": (90, R1 | DENSE, DP8 | MTP3 | {"enable_dbo": True}, [MLP] * 3),
-    "R1, DP with TP": (90, R1, DP8 | TP4, [MLP, f"q_norm_quant {REST} projections"]),
+    "R1, DP with TP": (
+        90,
+        R1,
+        DP8 | TP4,
+        [f"{ALL} projections {ATTENDS} dense_mlp", f"q_norm_quant {REST} projections {ATTENDS}"],
+    ),
     "R1, disaggregated": (90, R1, DP8 | CONNECTOR, [MLP, HOPPER]),
     "R1, disaggregated, B200": (100, R1, DP8 | CONNECTOR, [ALL] * 2),
     "R1, FP8 cache, B200": (100, R1, TP8 | FP8, [ALL] * 2),

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.vllm
 
 STOCK, OURS = VARIANTS["stock-eager"], VARIANTS["mlafuse-eager"]
 EXPERTS = {"enable_expert_parallel": True}
+FEW_EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 4}
 EVERY_HOOK = {"rope_store", "decode_query", "concat_k", "projections"}
 
 
@@ -45,7 +46,7 @@ def _data_parallel_ranks():
 
 def _serve_all(folder):
     folder, results = Path(folder), {}
-    model = write_checkpoint(folder / "model", "deepseek", "bf16", 3, **MODEL | MOE)
+    model = write_checkpoint(folder / "model", "deepseek", "bf16", 3, **MODEL | MOE | FEW_EXPERTS)
 
     def start(name, launch, model=model):
         return contextlib.closing(CpuEngine(model, folder / f"{name}.log", **ENGINE | launch))

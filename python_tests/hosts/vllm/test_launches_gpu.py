@@ -13,6 +13,7 @@ import pytest
 import speculation
 from sparse_forcing import PYTORCH_NORMS
 from speculation import other_drafts, speculated
+from startup_log import fused_layers
 from teacher_forcing import ARGUMENTS, distance, log_probabilities, sleep_and_wake
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -21,7 +22,7 @@ LAYERS = 3
 PHASES = ("prefill", "decode", "small")
 # Name: shape, weights, changes to the config, and the longest prompt.
 MODELS = {
-    "moe": ("deepseek", "block", {"n_shared_experts": 9}, 700),
+    "moe": ("deepseek", "block", {}, 700),
     "glm": (
         "glm",
         "token",
@@ -184,6 +185,11 @@ def test_sleep_and_other_weights_give_a_fresh_engines_answers(runs, model, launc
 def test_speculation(runs, model, launch):
     got, (stock, other) = runs[model, launch, "mlafuse"].result(), peers(runs, model, launch)
     assert_fused(got["log"], LAYERS + 1)
+    if launch == "mtp":  # The draft is the last of these layers.
+        fused = fused_layers(got["log"])
+        assert fused["projections"] == fused["decode_attention"] == fused["o_proj"] == LAYERS + 1
+        expected = {"moe": (1, LAYERS, 0), "glm": (0, 0, LAYERS)}[model]
+        assert (fused["dense_mlp"], fused["moe_block"], fused["index_projections"]) == expected
     pairs = {
         "prefill": (distance(got, stock, "prefill"), distance(other, stock, "prefill")),
         "verify": (got["verify"], stock["verify"]),

@@ -12,8 +12,9 @@ import pytest
 
 import load
 from engines import ENVIRONMENT, LAZY, VARIANTS, Engine
-from models import VOCABULARY, write_checkpoint
+from models import MOE, VOCABULARY, write_checkpoint
 from serving import serving
+from startup_log import assert_fused
 from teacher_forcing import biased_scores
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -67,7 +68,7 @@ def stock_scores(model, variant, sample):
 
 
 def test_thousands_of_mixed_requests(tmp_path):
-    model = write_checkpoint(tmp_path, "deepseek", "block", LAYERS)
+    model = write_checkpoint(tmp_path, "deepseek", "block", LAYERS, **MOE)
     requests = load.traffic(REQUESTS, LONGEST, VOCABULARY)
     log, memory_log = model / "serve.log", model / "memory"
     flags = [
@@ -83,6 +84,7 @@ def test_thousands_of_mixed_requests(tmp_path):
             start = log.read_text()
             found = asyncio.run(drive(url, requests, memory_log))
         load.assert_sound(requests, *found, *(peer.result() for peer in peers))
-    assert f"projections: fused in {LAYERS} of {LAYERS} layers" in log.read_text()
+    everywhere = dict.fromkeys(("projections", "decode_attention", "o_proj"), LAYERS)
+    assert_fused(log.read_text(), dense_mlp=1, moe_block=LAYERS - 1, **everywhere)
     # Without a tokenizer, stock's start prints tracebacks as warnings.
     assert "ERROR" not in log.read_text() and "Traceback" not in log.read_text()[len(start) :]

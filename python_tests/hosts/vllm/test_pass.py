@@ -380,7 +380,8 @@ def test_match_counts(survey, name):
 
 @pytest.mark.parametrize("name", EAGER)
 def test_hooks_where_nothing_is_compiled(survey, name):
-    assert survey[name] == (EAGER[name][1] + ["host"] * 3) * 2
+    hosts = 3 if "static" in name else 2  # Otherwise o_proj is inside our op.
+    assert survey[name] == (EAGER[name][1] + ["host"] * hosts) * 2
 
 
 @pytest.mark.parametrize("name", PROJECTING)
@@ -399,8 +400,8 @@ def test_per_token_weights_are_read_where_they_lie(survey):
 def test_the_opaque_gemm_is_opened_only_after_a_norm(survey):
     others = survey["hopper"]["others"]
     assert others["mlafuse.vllm_block_gemm.default"] == 6
-    # o_proj and down_proj
-    assert others["vllm.dynamic_flashinfer_deepgemm_blockscale_gemm.default"] == 4
+    assert others["mlafuse.vllm_o_proj.default"] == 2
+    assert others["vllm.dynamic_flashinfer_deepgemm_blockscale_gemm.default"] == 2  # down_proj
 
 
 def test_sums_overwrite_a_spent_addend(survey):

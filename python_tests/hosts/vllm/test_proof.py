@@ -11,6 +11,7 @@ from unittest.mock import patch
 import pytest
 
 import configs
+import index_faults
 import posing
 from mlafuse import ops
 from mlafuse.errors import StartupError
@@ -23,7 +24,7 @@ pytestmark = pytest.mark.vllm
 CUTLASS = {"linear_backend": "cutlass"}
 COMPILED = CUTLASS | {"enforce_eager": False}
 DEEPSEEK = {"hidden_size": 7168, "q_lora_rank": 1536, "qk_nope_head_dim": 128, "v_head_dim": 128}
-SPARSE = {"index_n_heads": 4, "index_topk": 64}
+SPARSE = {"index_n_heads": 8, "index_topk": 64}
 ALL = "input_norm_quant q_norm_quant rope_store decode_query concat_k projections"
 
 
@@ -47,6 +48,7 @@ def with_mlp(fusions):
     return f"{fusions} dense_mlp"
 
 
+INDEXED = ALL.replace("projections", "indexer projections")
 BLOCK = stored_as(configs.fp8()) | CUTLASS
 # Name: the arguments of `load`, and what is fused in the last layer.
 MODELS = {
@@ -68,7 +70,11 @@ MODELS = {
     ),
     "sparse": (
         stored_as(configs.fp8(), **SPARSE) | CUTLASS | {"shape": "sparse"},
-        with_mlp(ALL.replace("projections", "indexer projections")),
+        with_mlp(f"{INDEXED} index_projections"),
+    ),
+    "sparse, per token": (
+        {"shape": "sparse", "weights": "token", "changes": SPARSE},
+        f"{INDEXED} index_projections".removeprefix("input_norm_quant "),
     ),
 }
 
@@ -155,6 +161,10 @@ FAULTS = {
         *("sparse", distorting("indexer", softmax_scale=lambda it: it * 2)),
         *("input_norm_quant concat_k", "weighted index query"),
     ),
+    "the projected indexer's split": (
+        *("sparse", lambda _: index_faults.planted("weights before the key")),
+        *(INDEXED, "stands index_projections down"),
+    ),
 }
 
 
@@ -163,6 +173,7 @@ def outcome(arguments, fault=lambda _: contextlib.nullcontext()):
     from mlafuse.hosts.vllm import adapter
     from mlafuse.hosts.vllm.passes import compilation
 
+    arguments = arguments | {"max_num_batched_tokens": 20}  # for a quick proof
     config, model = vllm_on_cpu.load(Path(tempfile.mkdtemp()), **arguments)
     warnings, strictly = [], None
     with (
@@ -205,7 +216,9 @@ def survey():
 
 
 def assert_as_stock(found, fused):
-    assert " ".join(name for name, on in found["fusions"].items() if on is True) == fused, found
+    on = [name for name, verdict in found["fusions"].items() if verdict is True]
+    assert "o_proj" in on, found
+    assert " ".join(name for name in on if name != "o_proj") == fused, found
     assert max(found["errors"]) < 0.12  # three FP8 steps in each of two layers
     assert found["calls"][0] == found["calls"][1]
 

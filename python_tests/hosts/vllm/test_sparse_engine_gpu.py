@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from sparse_forcing import LONGEST, PYTORCH_NORMS, results, with_sparse_fault
+from startup_log import assert_fused, fused_layers
 from teacher_forcing import ARGUMENTS, distance
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -18,13 +19,13 @@ GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
 # Name: shape, weights, changes to the config, cache dtype, and how many fusions are on somewhere.
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
-    "deepseek": ("sparse", "block", {}, "fp8", 7),
-    "glm": ("glm", "token", GLM | SHARED, "fp8", 7),
-    "bf16": ("sparse", "bf16", SHARED, "auto", 5),
+    "deepseek": ("sparse", "block", {}, "fp8", 11),
+    "glm": ("glm", "token", GLM | SHARED, "fp8", 10),
+    "bf16": ("sparse", "bf16", SHARED, "auto", 8),
 }
 CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
-FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale")
-PHASES = ("prefill", "decode", "small", "selection")
+FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale", "projected indexer")
+PHASES = ("prefill", "decode", "small", "selection", "decode selection")
 # Whole chunks of a prompt run outside the graphs, and shorter ones inside.
 GRAPHS = {
     "decode_cudagraph_capture_request_sizes": [1, 8, 24, 64],
@@ -63,15 +64,17 @@ def run_engine(model, name, variant):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    """Every engine, started side by side."""
-    folder = tmp_path_factory.mktemp("models")
-    wanted = [
-        *CONTESTS,
-        *((name, variant) for name in MODELS for variant in ("stock", "stock-eager")),
-    ]
-    with ThreadPoolExecutor(len(MODELS) + len(wanted)) as pool:
-        models = {name: pool.submit(checkpoint, folder, name) for name in MODELS}
+def runs(request, tmp_path_factory):
+    """Every engine that a selected test needs, started side by side."""
+    wanted = {}
+    for item in request.session.items:
+        if item.module is request.module:
+            given = item.callspec.params
+            variants = ("stock", "stock-eager", given["ours"])
+            wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
+    folder, names = tmp_path_factory.mktemp("models"), dict.fromkeys(name for name, _ in wanted)
+    with ThreadPoolExecutor(len(names) + len(wanted)) as pool:
+        models = {name: pool.submit(checkpoint, folder, name) for name in names}
         yield {key: pool.submit(run_engine, models[key[0]], *key) for key in wanted}
 
 
@@ -88,12 +91,19 @@ def ratios(runs, name, label, got):
 @pytest.mark.parametrize(("name", "ours"), CONTESTS)
 def test_same_answers(runs, name, ours):
     got = runs[name, ours].result()
-    assert got["log"].count(": fused in ") >= MODELS[name][4]
-    assert f"rope_store: fused in {LAYERS} of {LAYERS} layers" in got["log"]
+    _, weights, changes, _, count = MODELS[name]
+    assert len(fused_layers(got["log"])) == count
+    assert_fused(
+        got["log"],
+        index_projections=LAYERS - changes.get("indexer_types", []).count("shared"),
+        dense_mlp=LAYERS * (weights == "block"),
+        **dict.fromkeys(("rope_store", "projections", "decode_attention", "o_proj"), LAYERS),
+    )
     assert all(ratio <= 2 for ratio in ratios(runs, name, ours, got).values())
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_a_planted_fault_is_caught(runs, fault):
-    got = runs["deepseek", "mlafuse-eager"].result()[fault]
-    assert max(ratios(runs, "deepseek", fault, got).values()) > 2
+@pytest.mark.parametrize(("name", "ours"), [("deepseek", "mlafuse-eager")])
+def test_a_planted_fault_is_caught(runs, name, ours, fault):
+    got = runs[name, ours].result()[fault]
+    assert max(ratios(runs, name, fault, got).values()) > 2
