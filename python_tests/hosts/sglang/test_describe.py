@@ -204,7 +204,8 @@ def test_the_adapter_goes_by_the_families_that_explain_does(found, name):
 
 @pytest.mark.parametrize("deed", RIVALS)
 def test_another_plugin_keeps_what_it_owns(found, deed):
-    assert (found[deed].keys() - {"input_norm", "indexer"}) & PROLOGUE == RIVALS[deed] & PROLOGUE
+    off = found[deed].keys() - {"input_norm", "indexer", "index_projections"}
+    assert off & PROLOGUE == RIVALS[deed] & PROLOGUE
     said = "Other is not a class" if deed == "subclassed the layer" else "another plugin"
     reasons = [found[deed][fusion] for fusion in RIVALS[deed]]
     assert all(said in reason or reason.startswith("it needs") for reason in reasons)

@@ -18,7 +18,7 @@ from startup_log import fused_layers
 pytestmark = pytest.mark.sglang
 
 LAYERS = on_cpu.LAYERS
-CASES = {"a batch that the projections take": (3, 0, 19), "a larger one": (34, 0, 3)}
+CASES = {"a few requests": (3, 0, 19), "more of them": (20, 0, 5)}
 LENIENT = {"MLAFUSE_STRICT": "0"}
 BYPASSED = f"{faults.METHODS}.forward_mha:DeepseekMHAForwardMixin._concat_and_cast_mha_k"
 

@@ -163,7 +163,7 @@ FAULTS = {
     ),
     "the projected indexer's split": (
         *("sparse", lambda _: index_faults.planted("weights before the key")),
-        *(INDEXED, "stands index_projections down"),
+        *(INDEXED, "weighted index query"),
     ),
 }
 
