@@ -27,16 +27,16 @@ from mlafuse.settings import Backend
 _CALLS = 8
 
 
-def _through_o_proj(given: Inputs, *, prefetch: bool) -> torch.Tensor:
+def _through_o_proj(given: Inputs) -> torch.Tensor:
     (x, weight, scales), attend = given.o_proj, ops.decode_attention
-    hinted = partial(attend, prefetch=weight if prefetch else None)
-    with patch("mlafuse.fusions.attention.op.decode_attention", hinted):
+    overlapping = partial(attend, settled=True, overlap_next=True)
+    with patch("mlafuse.fusions.attention.op.decode_attention", overlapping):
         attended = Ours(given.work).decode_attention(given)
-    return ops.linear(attended.view_as(x), (weight, scales, given.work.quant))
+    return ops.linear(attended.view_as(x), (weight, scales, given.work.quant), settled=True)
 
 
 def rows(work: Workload, requests: int) -> Iterator[tuple[tuning.Split, float, list[float]]]:
-    """Each split, its error, and µs: alone, then with o_proj without and with the prefetch."""
+    """Each split, its error, and µs: alone, and then with o_proj."""
     batches, attend = [Inputs(work, requests) for _ in range(_CALLS)], Ours(work).decode_attention
     with backends.using(Backend.REFERENCE, work.device):
         want = attend(batches[0])
@@ -49,7 +49,7 @@ def rows(work: Workload, requests: int) -> Iterator[tuple[tuning.Split, float, l
     )
     steps = [attend]
     if requests <= 32:
-        steps += [partial(_through_o_proj, prefetch=prefetch) for prefetch in (False, True)]
+        steps.append(_through_o_proj)
     for split in dict.fromkeys((own, *others)):
         registry.forget()
         with patch.object(tuning, "split", return_value=split):

@@ -49,9 +49,9 @@ struct Attention {
   Split split;
   float* partials;      // scratch: [slots, columns, latent], not yet divided by the softmax's sum
   float2* softmaxes;    // scratch: [slots, columns] of the largest score, and the sum
-  const uint8_t* hint;  // memory to fetch into L2 for the next op
-  int64_t hint_bytes;
   int32_t tokens, heads, value_width, by_value;
+  int32_t settled;       // whether all but the query, cache and selection may be read at once
+  int32_t overlap_next;  // whether the next kernel may start at once
   float softmax_scale;
 
   __host__ __device__ int columns() const { return split.span * heads; }

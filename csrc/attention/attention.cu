@@ -1,7 +1,7 @@
 // Decode attention for few heads, through W_UV. docs/architecture.md has its design.
 //
-// The first kernel lets the second start only after its own pdl_wait. So the second may read
-// anything but the partial results at once.
+// Unless the caller says that all else is settled, the first kernel lets the second start only
+// after its own pdl_wait. So the second may read anything but the partial results at once.
 #ifndef __HIP__  // AMD builds have no such entry
 
 #include "../common/entry.cuh"

@@ -35,20 +35,47 @@ struct Schedule {
       }
       __syncthreads();
     }
-    if (token <= p.tokens) {
-      int start = 0;
-#pragma unroll 4
-      for (int earlier = 0; earlier < token; ++earlier) {
-        const int tiles = units[earlier].tiles();
-        start += tiles ? tiles + p.split.start_cost : 0;
+    if (token - token % kWarpSize <= p.tokens) {
+      int before = 0;
+#pragma unroll 1
+      for (int earlier = token % kWarpSize; earlier < token; earlier += kWarpSize) {
+        before += cost(p, earlier);
       }
-      starts[token] = start;
+      const int own = token < p.tokens ? cost(p, token) : 0;
+      const int start = warp_sum(before) + running_sum(own) - own;
+      if (token <= p.tokens) starts[token] = start;
     }
     __syncthreads();
     return max(p.split.min_tiles, (starts[p.tokens] + p.split.blocks - 1) / p.split.blocks);
   }
 
+  // The first token whose unit ends after this place in the line. Whole warps call this.
+  MLAFUSE_DEVICE int first_past(const Attention& p, int place) const {
+    int count = 0;
+#pragma unroll 1
+    for (int token = threadIdx.x % kWarpSize; token < p.tokens; token += kWarpSize) {
+      count += starts[token + 1] <= place;
+    }
+    return warp_sum(count);
+  }
+
  private:
+  MLAFUSE_DEVICE int cost(const Attention& p, int token) const {
+    const int tiles = units[token].tiles();
+    return tiles ? tiles + p.split.start_cost : 0;
+  }
+
+  // Over this lane and the earlier ones.
+  static MLAFUSE_DEVICE int running_sum(int value) {
+    const int lane = threadIdx.x % kWarpSize;
+#pragma unroll
+    for (int gap = 1; gap < kWarpSize; gap *= 2) {
+      const int earlier = shuffle(value, (lane - gap) & (kWarpSize - 1));
+      if (lane >= gap) value += earlier;
+    }
+    return value;
+  }
+
   static MLAFUSE_DEVICE int clamp(int value, int low, int high) {
     return max(low, min(value, high));
   }

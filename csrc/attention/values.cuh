@@ -19,14 +19,33 @@ struct Partial {
   float largest = kNoScore, total = 0;
   Quad sums{};
 
-  MLAFUSE_DEVICE void merge(float2 softmax, const Quad& terms) {
-    const float next = fmaxf(largest, softmax.x);
-    const float shrink = fast_exp(largest - next), weight = fast_exp(softmax.x - next);
-    largest = next;
-    total = fmaf(total, shrink, softmax.y * weight);
+  // Takes every `step`-th entry from `first` on. `read(index, softmax, terms)` fetches one.
+  template <class Read>
+  MLAFUSE_DEVICE void merge(int first, int end, int step, Read read) {
+    constexpr int kAhead = 4;
+#pragma unroll 1
+    for (; first < end; first += kAhead * step) {
+      float2 softmaxes[kAhead];
+      Quad terms[kAhead]{};
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      sums.value[i] = fmaf(sums.value[i], shrink, terms.value[i] * weight);
+      for (int i = 0; i < kAhead; ++i) {
+        softmaxes[i] = {kNoScore, 0};
+        if (first + i * step < end) read(first + i * step, softmaxes[i], terms[i]);
+      }
+      const float earlier = largest;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) largest = fmaxf(largest, softmaxes[i].x);
+      const float shrink = fast_exp(earlier - largest);
+      total *= shrink;
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums.value[j] *= shrink;
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const float weight = fast_exp(softmaxes[i].x - largest);
+        total = fmaf(softmaxes[i].y, weight, total);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) sums.value[j] = fmaf(terms[i].value[j], weight, sums.value[j]);
+      }
     }
   }
 };
@@ -55,8 +74,6 @@ struct ValuesMemory {
 
 struct ValuesBlock {
   static constexpr int kSteps = ValuesMemory::kSteps;
-  static constexpr int kAhead = 4;  // partial results that a team asks for at once
-  static constexpr int kHintBytes = 8192;
 
   // The partial results of one head of one token, `count` slots in a row.
   struct Run {
@@ -66,27 +83,28 @@ struct ValuesBlock {
   const Attention& p;
   const ValuesMemory memory{p};
   ValuesMemory::Fixed& fixed = *reinterpret_cast<ValuesMemory::Fixed*>(shared_memory());
-  uint4* const w_uv = reinterpret_cast<uint4*>(shared_memory() + memory.w_uv) + threadIdx.x;
+  uint4* const w_uv = reinterpret_cast<uint4*>(shared_memory() + memory.w_uv);
   Quad* const inbox = reinterpret_cast<Quad*>(shared_memory() + memory.inbox);
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize;
   const int rank = blockIdx.x % kClusterBlocks, head = blockIdx.x / kClusterBlocks % p.heads;
   const int first_token = blockIdx.x / kClusterBlocks / p.heads * kClusterTokens;
   const int tokens = min(kClusterTokens, p.tokens - first_token);
   const int products = (tokens + kTileColumns - 1) / kTileColumns * memory.row_tiles;
+  const int tile_shift = memory.row_tiles - 1;  // There are one or two, so it is also their mask.
   // With few tokens, several teams share one.
   const int team = threadIdx.x / kTeamLanes, part = threadIdx.x % kTeamLanes;
-  const int ways = kTeams / tokens;
+  const int ways = kTeams / tokens, way = team % ways;
 
-  // All that came before the op is complete, so only the partial results need the wait.
+  // All that came before the op is complete or settled, so only the partial results need the wait.
   MLAFUSE_DEVICE void run() const {
     if (threadIdx.x == 0) {
       fixed.delivered.init(1);
       fixed.delivered.arrive_expect_tx(products * kClusterBlocks * kWarpSize * sizeof(Quad));
     }
     copy_w_uv();
+    if (p.overlap_next) pdl_launch_dependents();
     const int share = fixed.schedule.build(p);
     const Run own = team < ways * tokens ? run_of(first_token + team / ways, share) : Run{};
-    prefetch_hint();
     sync_cluster();
 
     pdl_wait();
@@ -102,25 +120,22 @@ struct ValuesBlock {
   }
 
  private:
-  // Each lane copies the row that it will give to ldmatrix.
-  MLAFUSE_DEVICE void copy_w_uv() const {
-    const int lower = lane / 8 % 2 * 8, later = lane / 16 * 8;
-#pragma unroll 1
-    for (int i = 0; i < memory.row_tiles * kSteps; ++i) {
-      const int value = (warp * memory.row_tiles + i / kSteps) * 16 + lower;
-      const int latent = rank * kSliceWidth + i % kSteps * 16 + later;
-      cp_async(w_uv + i * kThreads, p.by_value
-                                        ? p.w_uv.at<uint16_t>(head, value + lane % 8) + latent
-                                        : p.w_uv.at<uint16_t>(head, latent + lane % 8) + value);
-    }
+  // The block's slice of W_UV keeps its order, in rows of 2^row_shift() vectors.
+  MLAFUSE_DEVICE int row_shift() const { return p.by_value ? 3 : 4 + tile_shift; }
+
+  // A row's vectors trade places, against bank conflicts.
+  MLAFUSE_DEVICE uint4* w_uv_at(uint32_t row, int vector) const {
+    return w_uv + (row << row_shift()) + (vector ^ row % 8);
   }
 
-  MLAFUSE_DEVICE void prefetch_hint() const {
-    const int64_t step = int64_t(gridDim.x) * kThreads * kHintBytes;
-#pragma unroll 1
-    for (int64_t at = int64_t(threadIdx.x * gridDim.x + blockIdx.x) * kHintBytes;
-         at < p.hint_bytes; at += step) {
-      tma_prefetch(p.hint + at, p.hint_bytes - at < kHintBytes ? p.hint_bytes - at : kHintBytes);
+  MLAFUSE_DEVICE void copy_w_uv() const {
+    const int vector = threadIdx.x & ((1 << row_shift()) - 1), first = rank * kSliceWidth;
+    const uint16_t* from = p.w_uv.at<uint16_t>(head, p.by_value ? 0 : first) + vector * kVector +
+                           (p.by_value ? first : 0);
+#pragma unroll 4
+    for (int i = 0; i < memory.row_tiles * kSteps; ++i) {
+      const uint32_t row = (i * kThreads + threadIdx.x) >> row_shift();
+      cp_async(w_uv_at(row, vector), from + row * p.w_uv.inner);
     }
   }
 
@@ -139,31 +154,20 @@ struct ValuesBlock {
 
   MLAFUSE_DEVICE void gather(const Run& run) const {
     Partial partial;
-#pragma unroll 1
-    for (int first = team % ways; first < run.count; first += kAhead * ways) {
-      float2 softmaxes[kAhead];
-      Quad terms[kAhead];
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        const int index = run.first + min(first + i * ways, run.count - 1) * p.columns();
-        softmaxes[i] = p.softmaxes[index];
-        terms[i] = load_quad(p.partials + index * kLatentWidth + rank * kSliceWidth + 4 * part);
-      }
-#pragma unroll
-      for (int i = 0; i < kAhead; ++i) {
-        if (first + i * ways < run.count) partial.merge(softmaxes[i], terms[i]);
-      }
-    }
+    partial.merge(way, run.count, ways, [&](int slot, float2& softmax, Quad& terms) {
+      const int index = run.first + slot * p.columns();
+      softmax = p.softmaxes[index];
+      terms = load_quad(p.partials + index * kLatentWidth + rank * kSliceWidth + 4 * part);
+    });
     fixed.sums[team][part] = partial.sums;
     if (part == 0) fixed.softmaxes[team] = {partial.largest, partial.total};
   }
 
   MLAFUSE_DEVICE void normalise() const {
     Partial partial;
-#pragma unroll 4
-    for (int way = team * ways; way < (team + 1) * ways; ++way) {
-      partial.merge(fixed.softmaxes[way], fixed.sums[way][part]);
-    }
+    partial.merge(team * ways, (team + 1) * ways, 1, [&](int other, float2& softmax, Quad& terms) {
+      softmax = fixed.softmaxes[other], terms = fixed.sums[other][part];
+    });
     const float factor = partial.total == 0 ? 0 : reciprocal(partial.total);
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -176,11 +180,12 @@ struct ValuesBlock {
   MLAFUSE_DEVICE void multiply_and_send() const {
 #pragma unroll 1
     for (int product = 0; product < products; ++product) {
-      const int token = min(product / memory.row_tiles * kTileColumns + lane % 8, tokens - 1);
-      const uint4* matrices = w_uv + product % memory.row_tiles * kSteps * kThreads;
+      const int token = min((product >> tile_shift) * kTileColumns + lane % 8, tokens - 1);
+      const int tile = warp * memory.row_tiles + (product & tile_shift);
       const auto weights = [&](int step) {
-        const uint4* row = matrices + step * kThreads;
-        return p.by_value ? ldmatrix<false>(row) : ldmatrix<true>(row);
+        const int values = 2 * tile + lane / 8 % 2, latents = 2 * step + lane / 16;  // in eights
+        return p.by_value ? ldmatrix<false>(w_uv_at(8 * values + lane % 8, latents))
+                          : ldmatrix<true>(w_uv_at(8 * latents + lane % 8, values));
       };
       float sums[4]{};
 #pragma unroll
@@ -204,18 +209,18 @@ struct ValuesBlock {
 #pragma unroll
       for (int i = 0; i < 4; ++i) sums[i] += terms.value[i];
     }
-    const int value = (rank * memory.row_tiles + warp % memory.row_tiles) * 16 + lane / 4;
+    const int value = (rank * memory.row_tiles + (warp & tile_shift)) * 16 + lane / 4;
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const int token = warp / memory.row_tiles * kTileColumns + lane % 4 * 2 + i % 2;
+      const int token = (warp >> tile_shift) * kTileColumns + lane % 4 * 2 + i % 2;
       if (token >= tokens) continue;
       p.out.at<uint16_t>(first_token + token, head)[value + i / 2 * 8] = pack(Bf16{}, sums[i], 0);
     }
   }
 };
 
-// Four blocks fit an SM's registers, or one beside the first kernel's.
-__global__ void __launch_bounds__(kThreads, 4) w_uv_kernel(const __grid_constant__ Attention p) {
+// Five blocks fit an SM's registers, so that 64 tokens of 16 heads take one wave.
+__global__ void __launch_bounds__(kThreads, 5) w_uv_kernel(const __grid_constant__ Attention p) {
   if constexpr (MLAFUSE_FOR_SM90) ValuesBlock{p}.run();
 }
 

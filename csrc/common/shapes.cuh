@@ -8,7 +8,7 @@ constexpr int kLatentWidth = 512, kRopeWidth = 64;
 constexpr int kIndexWidth = 128;  // a head of the indexer
 
 // The fused projections take up to kMaxTokens tokens, at these models' widths.
-constexpr int kMaxTokens = 16;
+constexpr int kMaxTokens = 32;
 struct Model { int hidden, q_latent, nope; };
 constexpr Model kDeepSeek{7168, 1536, 128}, kGlm5{6144, 2048, 192}, kGlmFlash{2048, 768, 192};
 constexpr Model kModels[] = {kDeepSeek, kGlm5, kGlmFlash};

@@ -29,7 +29,7 @@ struct Indices {
                 : static_cast<const int32_t*>(data)[i * stride];
   }
 
-  MLAFUSE_DEVICE const void* address(int64_t i) const {
+  __host__ __device__ const void* address(int64_t i) const {
     return static_cast<const int32_t*>(data) + (i * stride << wide);
   }
 };

@@ -40,8 +40,9 @@ struct Block {
   View x, out;
   Router router;
   Experts routed, shared;
-  uint16_t* activations;  // scratch: [visits, min(tokens, kTileTokens), width]
+  uint16_t* activations;  // scratch: [visits, slices, min(tokens, kTileTokens), padded slice]
   int32_t tokens, hidden, width, multiprocessors;
+  int32_t slice_width;  // The down kernel takes this much of an expert's width in a step.
 
   __host__ __device__ int columns() const { return tokens < kTileTokens ? tokens : kTileTokens; }
 
@@ -51,8 +52,9 @@ struct Block {
 
   __host__ __device__ int max_visits() const { return shared_visits() + tokens * router.top_k; }
 
-  MLAFUSE_DEVICE uint16_t* activations_of(int visit, int column) const {
-    return activations + (visit * columns() + column) * width;
+  // A step's activations lie as in shared memory, where they are padded against bank conflicts.
+  MLAFUSE_DEVICE uint16_t* activations_of(int step, int column = 0) const {
+    return activations + (step * columns() + column) * (slice_width + kVector);
   }
 };
 

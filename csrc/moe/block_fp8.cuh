@@ -21,16 +21,32 @@ struct BlockFp8 {
     return of.scales.at<float>(expert, row / kScaleRows)[group * of.group_stride];
   }
 
-  // Adds the product of half a group of 16 rows and 8 tokens. `upper` and `lower` point to that
-  // half in the lane's two rows.
-  static MLAFUSE_DEVICE void multiply(float (&sum)[4], const uint8_t* upper, const uint8_t* lower,
-                                      const Operand& x) {
+  // A lane's share of half a group of weights, in its two rows.
+  struct Weights {
+    uint4 upper, lower;
+
+    // Depends on every load.
+    MLAFUSE_DEVICE uint32_t witness() const { return upper.x | lower.x; }
+  };
+
+  // `upper` and `lower` point to that half in the lane's two rows.
+  static MLAFUSE_DEVICE Weights fetch(const uint8_t* upper, const uint8_t* lower) {
     const int offset = threadIdx.x % 4 * sizeof(uint4);
-    const uint4 a = load(upper + offset), b = load(lower + offset);
+    return {load(upper + offset), load(lower + offset)};
+  }
+
+  // Adds the product of half a group of 16 rows and 8 tokens.
+  static MLAFUSE_DEVICE void multiply(float (&sum)[4], const Weights& weights, const Operand& x) {
+    const uint4 a = weights.upper, b = weights.lower;
     mma(Bf16{}, sum, widen_rows(a.x, b.x), {x.first.x, x.first.y});
     mma(Bf16{}, sum, widen_rows(a.y, b.y), {x.first.z, x.first.w});
     mma(Bf16{}, sum, widen_rows(a.z, b.z), {x.second.x, x.second.y});
     mma(Bf16{}, sum, widen_rows(a.w, b.w), {x.second.z, x.second.w});
+  }
+
+  // Multiplies by kActivationFactor.
+  static MLAFUSE_DEVICE Operand magnified(const Operand& x) {
+    return {magnify(x.first), magnify(x.second)};
   }
 
   // The lane's share of the half group that starts at `values`.

@@ -3,18 +3,19 @@
 // A block owns 64 outputs, and takes every visit in turn, so the sums have a fixed order. A step is
 // a slice of the visit's width: all of it, unless the expert is as wide as a dense MLP. A step's
 // latency would hold memory up, so two teams of four warps take a step each, 16 rows to a warp.
+// A further warp fills the ring.
 #pragma once
 
-#include "ring.cuh"
 #include "routing.cuh"
 
 namespace mlafuse::moe {
 
 constexpr int kDownRows = 64, kMaxSliceGroups = 4;
+constexpr int kTeamThreads = kThreads / 2, kDownThreads = kThreads + kWarpSize;
 
 struct Down {
   Block block;
-  int32_t buffers;
+  int32_t buffers;  // even, so that a buffer is always the same team's, unless there is one lap
 };
 
 template <class Format>
@@ -33,7 +34,7 @@ struct DownMemory {
         column_bytes(slice_groups * Format::kGroup * 2 + sizeof(uint4)),
         buffer_bytes(activations + p.block.columns() * column_bytes),
         ring(layout.take(p.buffers * buffer_bytes)),
-        barriers(layout.take(p.buffers * sizeof(Mbarrier))),
+        barriers(layout.take(2 * p.buffers * sizeof(Mbarrier))),
         sums(layout.take(2 * p.block.tokens * kSumsPitch * sizeof(float))),
         scales(layout.take(p.block.max_visits() * p.block.width / Format::kGroup * sizeof(float))),
         routing(layout.take(Routing::bytes(p.block))) {}
@@ -44,14 +45,16 @@ struct DownBlock {
   using Memory = DownMemory<Format>;
   static constexpr int kSliceWidth = kSliceGroups * Format::kGroup;
   static constexpr int kWarpRows = kDownRows / kWarps;  // of a tile, in each half of a buffer
+  static constexpr int kLower = kWarpRows / 2;         // from a lane's first row to its second
   static_assert(Format::kScaleRows % kDownRows == 0);
 
   const Down& arguments;
   const Block& p = arguments.block;
+  const int buffers = arguments.buffers;
   const Memory memory{arguments, kSliceGroups};
   const Routing routing{p, shared_memory() + memory.routing};
-  Ring ring{reinterpret_cast<Mbarrier*>(shared_memory() + memory.barriers),
-            shared_memory() + memory.ring, arguments.buffers, memory.buffer_bytes};
+  Mbarrier* const full = reinterpret_cast<Mbarrier*>(shared_memory() + memory.barriers);
+  Mbarrier* const empty = full + buffers;
   float* const sums = reinterpret_cast<float*>(shared_memory() + memory.sums);
   float* const scales = reinterpret_cast<float*>(shared_memory() + memory.scales);
   const int warp = warp_index(), lane = threadIdx.x % kWarpSize, quad = lane / 4;
@@ -59,116 +62,143 @@ struct DownBlock {
   const int first_row = blockIdx.x * kDownRows, slices = p.width / kSliceWidth;
 
   // The router has finished before this kernel starts, so only the activations need the wait.
-  MLAFUSE_DEVICE void run() {
-    ring.init(warp, kWarps / 2);
-    for (int i = threadIdx.x; i < 2 * p.tokens * Memory::kSumsPitch; i += kThreads) sums[i] = 0;
-    __syncthreads();
-    const int visits = routing.route(warp), steps = visits * slices;
-    const int early = 2 * lane + team;  // the step of the first lap that this lane loads
-    const bool loads = early < min(steps, ring.buffers);
-    const float first_scale = read_scale(threadIdx.x, steps);
-    if (loads) fill_weights(early, early);
-    if (threadIdx.x < steps * kSliceGroups) scales[threadIdx.x] = first_scale;
+  MLAFUSE_DEVICE void run() const {
+    if (elect_one()) {
 #pragma unroll 1
-    for (int i = threadIdx.x + kThreads; i < steps * kSliceGroups; i += kThreads) {
-      scales[i] = read_scale(i, steps);
+      for (int i = warp; i < buffers; i += kWarps + 1) full[i].init(1), empty[i].init(kTeamThreads);
     }
+    for (int i = threadIdx.x; i < 2 * p.tokens * Memory::kSumsPitch; i += kDownThreads) sums[i] = 0;
     __syncthreads();
-
-    pdl_wait();
-    if (loads) fill_activations(early, early);
-    ring.index = team;
+    const int steps = routing.route(warp, [] {}) * slices;
+    if (warp == kWarps) {
+      produce(steps);
+    } else {
 #pragma unroll 1
-    for (int pair = 0; pair < steps; pair += 2, ring.advance(), ring.advance()) {
-      const int step = pair + team, later = step + ring.buffers;
-      sync_warp();  // In the last visit another lane may have had this lane's token.
-      if (step < steps) multiply(routing.visits[visit_of(step)], scales + step * kSliceGroups);
-      if (pair + ring.buffers >= steps) continue;
-      Ring::release();
-      if (later >= steps || !elect_one()) continue;
-      fill_weights(ring.index, later);
-      fill_activations(ring.index, later);
+      for (int i = threadIdx.x; i < steps * kSliceGroups; i += kThreads) scales[i] = read_scale(i);
+      sync_first_threads<kThreads>();
+      pdl_wait();
+      consume(steps);
+      pdl_launch_dependents();
+      sync_first_threads<kThreads>();
+      write_results();
     }
-    pdl_launch_dependents();
-    __syncthreads();
-    write_results();
   }
 
  private:
   MLAFUSE_DEVICE int visit_of(uint32_t step) const { return slices == 1 ? step : step / slices; }
 
+  MLAFUSE_DEVICE uint8_t* buffer_at(int index) const {
+    return shared_memory() + memory.ring + index * memory.buffer_bytes;
+  }
+
+  // The first lap's activations are loaded by its consumers, once the gate-up kernel has ended.
+  MLAFUSE_DEVICE void produce(int steps) const {
+    if (elect_one()) {
+#pragma unroll 1
+      for (int step = 0, index = 0, lap = 0; step < steps; ++step) {
+        const int visit = visit_of(step), count = routing.visits[visit].count;
+        const View& weights = matrices_of(visit).weights;
+        const uint8_t* from = weights.at<uint8_t>(routing.visits[visit].expert, first_row);
+        if (lap) {
+          pdl_wait();
+          empty[index].wait(~lap & 1);
+        } else if (step) {
+          pause(kDownStaggerCycles);
+        }
+        full[index].arrive_expect_tx(kDownRows * memory.row_bytes + count * memory.column_bytes);
+        fill_weights(index, from + (step - visit * slices) * memory.row_bytes, weights.inner);
+        if (lap) fill_activations(index, step, count);
+        if (++index == buffers) index = 0, ++lap;
+      }
+    }
+  }
+
+  MLAFUSE_DEVICE void consume(int steps) const {
+#pragma unroll 1
+    for (int step = warp; step < min(steps, buffers); step += kWarps) {
+      const int count = routing.visits[visit_of(step)].count;
+      if (elect_one()) fill_activations(step, step, count);
+    }
+#pragma unroll 1
+    for (int step = team, index = team, lap = 0; step < steps; step += 2) {
+      const Visit visit = routing.visits[visit_of(step)];
+      sync_warp();  // In the last visit another lane may have had this lane's token.
+      full[index].wait(lap & 1);
+      float products[kSliceGroups][4]{};
+      multiply(products, buffer_at(index), visit.count);
+      if (step + buffers < steps) {
+        fence_proxy_async();
+        empty[index].arrive();
+      }
+      add(products, visit, scales + step * kSliceGroups);
+      index += 2;
+      if (index >= buffers) index -= buffers, ++lap;
+    }
+  }
+
   MLAFUSE_DEVICE const Matrices& matrices_of(int visit) const {
     return visit < p.shared_visits() ? p.shared.down : p.routed.down;
   }
 
-  MLAFUSE_DEVICE float read_scale(uint32_t index, int steps) const {
-    if (index >= steps * kSliceGroups) return 0;
+  MLAFUSE_DEVICE float read_scale(uint32_t index) const {
     const uint32_t groups = slices * kSliceGroups, visit = index / groups;
     const int expert = routing.visits[visit].expert;
     return Format::scale(matrices_of(visit), expert, first_row, index % groups);
   }
 
-  // A warp loads its own tile, half into each half of the buffer, and two columns.
-  MLAFUSE_DEVICE void fill_weights(int buffer, int step) const {
-    const int index = visit_of(step), bytes = memory.row_bytes;
-    const Visit visit = routing.visits[index];
-    const View& weights = matrices_of(index).weights;
-    const uint8_t* from = weights.at<uint8_t>(visit.expert, first_row + 2 * tile * kWarpRows);
-    uint8_t* to = ring.buffer(buffer) + tile * kWarpRows * bytes;
-    Mbarrier& full = ring.full[buffer];
-    const int columns = (tile < visit.count) + (tile + kWarps / 2 < visit.count);
-    full.arrive_expect_tx(2 * kWarpRows * bytes + columns * 2 * kSliceWidth);
-    if (weights.inner == bytes) {
-      full.tma_stream(to, from, kWarpRows * bytes);
-      full.tma_stream(to + memory.half_bytes, from + kWarpRows * bytes, kWarpRows * bytes);
-      return;
-    }
-    from += (step - index * slices) * bytes;
-#pragma unroll 1
-    for (int row = 0; row < 2 * kWarpRows; ++row) {
-      full.tma_stream(to + row / kWarpRows * memory.half_bytes + row % kWarpRows * bytes,
-                      from + row * weights.inner, bytes);
+  MLAFUSE_DEVICE void fill_weights(int index, const uint8_t* from, int64_t pitch) const {
+    constexpr int kHalfRows = kDownRows / 2;
+    const int bytes = memory.row_bytes;
+#pragma unroll
+    for (int half = 0; half < 2; ++half, from += kHalfRows * pitch) {
+      uint8_t* to = buffer_at(index) + half * memory.half_bytes;
+      if (pitch == bytes) {
+        full[index].tma_stream(to, from, kHalfRows * bytes);
+        continue;
+      }
+#pragma unroll 4
+      for (int row = 0; row < kHalfRows; ++row) {
+        full[index].tma_stream(to + row * bytes, from + row * pitch, bytes);
+      }
     }
   }
 
-  MLAFUSE_DEVICE void fill_activations(int buffer, int step) const {
-    const int visit = visit_of(step), first = (step - visit * slices) * kSliceWidth;
-#pragma unroll 1
-    for (int column = tile; column < routing.visits[visit].count; column += kWarps / 2) {
-      uint8_t* to = ring.buffer(buffer) + memory.activations + column * memory.column_bytes;
-      ring.full[buffer].tma_load(to, p.activations_of(visit, column) + first, 2 * kSliceWidth);
-    }
+  MLAFUSE_DEVICE void fill_activations(int index, int step, int columns) const {
+    full[index].tma_load(buffer_at(index) + memory.activations, p.activations_of(step),
+                         columns * memory.column_bytes);
   }
 
   // Neighbouring quads read from different halves of the buffer, and so from different banks.
-  MLAFUSE_DEVICE void multiply(const Visit visit, const float* step_scales) const {
-    const int lower = kWarpRows / 2;
-    const uint8_t* buffer = ring.acquire();
+  MLAFUSE_DEVICE void multiply(float (&products)[kSliceGroups][4], const uint8_t* buffer,
+                               int columns) const {
     const uint8_t* upper = buffer + quad % 2 * memory.half_bytes +
                            (tile * kWarpRows + quad / 2) * memory.row_bytes;
     const uint8_t* column =
-        buffer + memory.activations + min(quad, visit.count - 1) * memory.column_bytes;
+        buffer + memory.activations + min(quad, columns - 1) * memory.column_bytes;
     const uint16_t* x = reinterpret_cast<const uint16_t*>(column);
-    float products[kSliceGroups][4]{};
 #pragma unroll
     for (int half = 0; half < 2 * kSliceGroups; ++half) {
       const uint8_t* row = upper + half * Format::kGroupBytes / 2;
-      Format::multiply(products[half / 2], row, row + lower * memory.row_bytes,
+      Format::multiply(products[half / 2], Format::fetch(row, row + kLower * memory.row_bytes),
                        Format::read(x + half * Format::kGroup / 2));
     }
-    const int row = (2 * tile + quad % 2) * kWarpRows + quad / 2;
+  }
+
+  MLAFUSE_DEVICE void add(const float (&products)[kSliceGroups][4], const Visit& visit,
+                          const float* step_scales) const {
+    const int row = quad % 2 * (kDownRows / 2) + tile * kWarpRows + quad / 2;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int own_column = lane % 4 * 2 + i;
       if (own_column >= visit.count) break;
       float* sum = sums + (2 * visit.token(own_column) + team) * Memory::kSumsPitch + row;
-      float2 both{sum[0], sum[lower]};
+      float2 both{sum[0], sum[kLower]};
 #pragma unroll
       for (int group = 0; group < kSliceGroups; ++group) {
         both.x = fmaf(products[group][i], step_scales[group], both.x);
         both.y = fmaf(products[group][i + 2], step_scales[group], both.y);
       }
-      sum[0] = both.x, sum[lower] = both.y;
+      sum[0] = both.x, sum[kLower] = both.y;
     }
   }
 
@@ -188,7 +218,7 @@ struct DownBlock {
 };
 
 template <class Format, int kSliceGroups>
-__global__ void __maxnreg__(kSideRegisters) down_kernel(const __grid_constant__ Down p) {
+__global__ void __maxnreg__(kDownRegisters) down_kernel(const __grid_constant__ Down p) {
   if constexpr (MLAFUSE_FOR_SM90) DownBlock<Format, kSliceGroups>{p}.run();
 }
 

@@ -16,7 +16,7 @@
 namespace mlafuse {
 namespace moe {
 
-using GateUpKernel = void (*)(GateUp);
+using GateUpKernel = void (*)(Block);
 
 template <class Format, size_t kIndex = 0>
 GateUpKernel find_gate_up_kernel(int hidden) {
@@ -39,8 +39,7 @@ template <class Format>
 const char* launch_down(const Block& p, const Stream& stream, int gate_up_bytes) {
   void (*const kernels[kMaxSliceGroups])(Down) = {down_kernel<Format, 1>, down_kernel<Format, 2>,
                                                   down_kernel<Format, 3>, down_kernel<Format, 4>};
-  int slice_groups = kMaxSliceGroups;
-  while (p.width / Format::kGroup % slice_groups) --slice_groups;
+  const int slice_groups = p.slice_width / Format::kGroup;
   const int blocks = p.hidden / kDownRows;
   int room = kSharedBytesPerSm - gate_up_bytes - 2 * kReservedBytesPerBlock;
   if (blocks > p.multiprocessors) {
@@ -49,7 +48,9 @@ const char* launch_down(const Block& p, const Stream& stream, int gate_up_bytes)
   Down down{p, kMaxDownBuffers};
   const auto bytes = [&] { return DownMemory<Format>(down, slice_groups).layout.bytes; };
   while (down.buffers > 2 && bytes() > room) --down.buffers;
-  return launch_max_shared(kernels[slice_groups - 1], {blocks, kThreads, bytes()}, stream, down);
+  if (down.buffers < p.max_visits() * (p.width / p.slice_width)) down.buffers &= ~1;
+  const LaunchShape shape{blocks, kDownThreads, bytes()};
+  return launch_max_shared(kernels[slice_groups - 1], shape, stream, down);
 }
 
 template <class Format>
@@ -59,11 +60,9 @@ const char* launch_block(const Block& p, const Stream& stream) {
   if (p.router.experts) {
     if (const char* error = launch_router(p, stream)) return error;
   }
-  const int steps = p.hidden / (kWarps * Format::kGroup);
-  const GateUp gate_up{p, std::min(steps, kGateUpBuffers)};
-  const int bytes = GateUpMemory<Format>(gate_up).layout.bytes;
+  const int bytes = GateUpMemory<Format>(p, p.hidden).layout.bytes;
   const LaunchShape shape{p.multiprocessors, kThreads, bytes};
-  const char* error = launch_max_shared(kernel, shape, stream, gate_up);
+  const char* error = launch_max_shared(kernel, shape, stream, p);
   return error ? error : launch_down<Format>(p, stream, bytes);
 }
 

@@ -9,7 +9,7 @@ namespace mlafuse::moe {
 constexpr int kRouterRows = 8, kRouterWarpColumns = 256;
 constexpr int kRouterSums = kRouterRows * kTileTokens;
 
-__global__ void __maxnreg__(kSideRegisters) router_kernel(const __grid_constant__ Block p) {
+__global__ void __maxnreg__(kRouterRegisters) router_kernel(const __grid_constant__ Block p) {
   if constexpr (MLAFUSE_FOR_SM90) {
     const Router& router = p.router;
     const int warp = warp_index(), quad = threadIdx.x % kWarpSize / 4, part = threadIdx.x % 4;

@@ -12,6 +12,10 @@ struct alignas(16) Visit {
   int32_t expert, count;
 
   MLAFUSE_DEVICE int token(int column) const { return tokens >> 8 * column & 0xff; }
+
+  MLAFUSE_DEVICE bool has_tokens_of(const Visit& other) const {
+    return tokens == other.tokens && count == other.count;
+  }
 };
 
 // The shared expert's visits come first. The others follow in the order of their first tokens.
@@ -41,11 +45,15 @@ struct Routing {
                            min(p.tokens - first, kTileTokens)};
   }
 
-  // The whole block calls this once the logits are complete. It returns the number of visits.
-  MLAFUSE_DEVICE int route(int warp) const {
+  // The whole block calls this once the logits are complete. It returns the number of visits. Each
+  // warp calls `meanwhile` as soon as it has no token left to route.
+  template <class Work>
+  MLAFUSE_DEVICE int route(int warp, Work meanwhile) const {
+    if (p.router.experts) choose_experts(warp);
+    meanwhile();
     if (!p.router.experts) return p.shared_visits();
-    choose_experts(warp);
     __syncthreads();
+    if (p.tokens == 1) return p.shared_visits() + (is_padding(0) ? 0 : p.router.top_k);
     return list_visits(warp);
   }
 
@@ -66,7 +74,7 @@ struct Routing {
     const Router& router = p.router;
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-    for (int token = warp; token < p.tokens; token += kWarps) {
+    for (int token = warp; warp < kWarps && token < p.tokens; token += kWarps) {
       const bool masked = router.is_padding && router.is_padding[token];
       const int real_tokens = router.real_tokens ? *router.real_tokens : p.tokens;
       const Choice choice = router.experts > 8 * kWarpSize ? TopK<12>{router}.choose(token)
@@ -74,6 +82,10 @@ struct Routing {
       if (lane >= kMaxTopK) continue;
       tokens[token].experts[lane] = masked || token >= real_tokens ? -1 : choice.expert;
       tokens[token].gains[lane] = choice.gain;
+      // A single token's choices are the visits.
+      if (p.tokens == 1 && lane < router.top_k) {
+        visits[p.shared_visits() + lane] = {0, choice.expert, 1};
+      }
     }
   }
 
@@ -93,7 +105,7 @@ struct Routing {
     int listed = p.shared_visits();
 #pragma unroll 1
     for (int first = 0; first < p.tokens * kMaxTopK; first += kThreads) {
-      const int own = (first + threadIdx.x) / kMaxTopK;
+      const int own = warp < kWarps ? (first + threadIdx.x) / kMaxTopK : p.tokens;
       Visit visit{0, own < p.tokens ? tokens[own].experts[lane % kMaxTopK] : -1, 0};
       uint64_t choosers = 0;
       if (visit.expert >= 0) {
@@ -102,7 +114,7 @@ struct Routing {
           choosers = choosers << 1 | has_chosen(token, visit.expert);
         }
       }
-      uint64_t rest = choosers >> own << own;
+      uint64_t rest = choosers ? choosers >> own << own : 0;
       const bool leads = choosers && __popcll(choosers ^ rest) % kTileTokens == 0;
 #pragma unroll 1
       for (; leads && rest && visit.count < kTileTokens; rest &= rest - 1) {
@@ -111,7 +123,7 @@ struct Routing {
 
       const uint32_t leading_lanes = ballot(leads);
       uint32_t* counts = leaders + first / kWarpSize;
-      if (!lane) counts[warp] = __popc(leading_lanes);
+      if (!lane && warp < kWarps) counts[warp] = __popc(leading_lanes);
       __syncthreads();
       const uint32_t count = lane < kWarps ? counts[lane] : 0;
       const int before = warp_sum(lane < warp ? count : 0) + __popc(leading_lanes & ~(~0u << lane));

@@ -13,8 +13,9 @@ struct Choice {
 
 template <int kPerLane>
 struct TopK {
-  // Keys order as their scores do. These two lie below every score's.
-  static constexpr uint32_t kTaken = 0, kExcluded = 1;
+  // Keys order as their scores do. This one lies below every score's.
+  static constexpr uint32_t kExcluded = 0;
+  static_assert(kPerLane >= kMaxTopK);
 
   const Router& router;
   const int lane = threadIdx.x % kWarpSize;
@@ -26,23 +27,23 @@ struct TopK {
     float scores[kPerLane], biased[kPerLane];
     read_scores(token, scores, biased);
     const bool allowed = (router.groups == 1 || in_best_groups(biased)) && present;
-    uint32_t keys[kPerLane];
+    uint64_t ranked[kPerLane];  // a key, and then the complement of its expert
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) keys[i] = allowed ? key_of(biased[i]) : kExcluded;
+    for (int i = 0; i < kPerLane; ++i) {
+      const uint32_t key = allowed ? key_of(biased[i]) : kExcluded;
+      ranked[i] = uint64_t(key) << 32 | uint32_t(~(lane * kPerLane + i));
+    }
+    sort(ranked);
 
+    // Each round takes the best of the lanes' first entries.
     Choice choice;
 #pragma unroll 1
     for (int k = 0; k < router.top_k; ++k) {
-      uint32_t best = kTaken, index = 0;
+      const uint32_t key = ranked[0] >> 32, own = ranked[0];
+      const uint32_t winner = warp_max(key == warp_max(key) ? own : 0);
 #pragma unroll
-      for (int i = 0; i < kPerLane; ++i) best = max(best, keys[i]);
-#pragma unroll
-      for (int i = kPerLane - 1; i; --i) index = keys[i] == best ? i : index;
-      index = keys[0] == best ? 0 : index;
-      const uint32_t winner = warp_min(best == warp_max(best) ? lane * kPerLane + index : ~0u);
-#pragma unroll
-      for (int i = 0; i < kPerLane; ++i) keys[i] = winner == lane * kPerLane + i ? kTaken : keys[i];
-      if (lane == k) choice.expert = winner;
+      for (int i = 0; i < kMaxTopK - 1; ++i) ranked[i] = winner == own ? ranked[i + 1] : ranked[i];
+      if (lane == k) choice.expert = ~winner;
     }
 
 #pragma unroll
@@ -59,6 +60,20 @@ struct TopK {
   static MLAFUSE_DEVICE uint32_t key_of(float score) {
     const uint32_t bits = __float_as_uint(score);
     return max(bits ^ (uint32_t(int32_t(bits) >> 31) | 0x80000000), kExcluded + 1);
+  }
+
+  // Batcher's odd-even merge sort, descending.
+  template <int kRun = 1, int kGap = 1>
+  static MLAFUSE_DEVICE void sort(uint64_t (&values)[kPerLane]) {
+#pragma unroll
+    for (int i = kGap % kRun; i + kGap < kPerLane; ++i) {
+      const bool leads = (i - kGap % kRun) % (2 * kGap) < kGap;
+      if (!leads || i / (2 * kRun) != (i + kGap) / (2 * kRun)) continue;
+      const uint64_t a = values[i], b = values[i + kGap];
+      values[i] = a > b ? a : b, values[i + kGap] = a > b ? b : a;
+    }
+    if constexpr (kGap > 1) sort<kRun, kGap / 2>(values);
+    else if constexpr (2 * kRun < kPerLane) sort<2 * kRun, 2 * kRun>(values);
   }
 
   MLAFUSE_DEVICE void read_scores(int token, float (&scores)[kPerLane],

@@ -1,11 +1,13 @@
-// The MoE block's tuning, for an H200.
+// The MoE block's tuning, for an H100 and an H200.
 #pragma once
+
+#include "../common/platform.cuh"
 
 namespace mlafuse::moe {
 
 // Under PDL the gate-up kernel shares an SM first with the router and then with the down kernel.
-// Each has two warps on a scheduler, so a thread of each has 256 registers between them.
-constexpr int kGateUpRegisters = 168, kSideRegisters = 88;
+// A scheduler has 512 registers a lane, for two warps of each, or three of the down kernel.
+constexpr int kGateUpRegisters = 160, kRouterRegisters = 96, kDownRegisters = 64;
 
 // CUDA keeps 1 KiB of an SM's shared memory for each block, and rounds a block's up to 128 bytes.
 constexpr int kSharedBytesPerSm = 228 << 10, kReservedBytesPerBlock = 1024 + 128;
@@ -14,8 +16,9 @@ constexpr int kSharedBytesPerSm = 228 << 10, kReservedBytesPerBlock = 1024 + 128
 // one token's weights on a rank of eight.
 constexpr int kGateUpBuffers = 4, kMaxDownBuffers = 16;
 
-// The down kernel takes some 5 us to start and to route, so it is let go when every gate-up block
-// has this many steps left. Any earlier, its loads would hold those steps up.
-constexpr int kLeadSteps = 14;
+// The down kernel takes 5 to 10 us to start and to route, so it is let go when every gate-up block
+// has this many tiles left. Its first loads are then spread out, or they would hold those tiles up.
+__host__ __device__ constexpr int lead_tiles(int tokens) { return tokens <= 8 ? 3 : 5; }
+constexpr int kDownStaggerCycles = 800;
 
 }  // namespace mlafuse::moe

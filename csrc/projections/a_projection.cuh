@@ -1,7 +1,8 @@
-// The A projection, from the hidden state to the q latent, kv latent and RoPE key. A block takes 16
-// rows of weights, which for DeepSeek makes one block for each SM of an H100.
+// The A projection, from the hidden state to the q latent, kv latent and RoPE key. A block takes a
+// few rows of weights, which for DeepSeek makes one block for each SM of an H100.
 #pragma once
 
+#include "key_projection.cuh"
 #include "streaming.cuh"
 #include "tuning.cuh"
 
@@ -11,16 +12,21 @@ struct AProjection {
   Input input;
   Weights weights;
   View latents;
-  Staged staged;  // in global memory, unless the blocks stage their input themselves
-  int32_t tokens, buffers;
+  KeyProjection keys;  // for the blocks past `blocks`
+  // The input in global memory, step by step as it will lie in a buffer. Without it the blocks
+  // stage their input themselves, or it needs no staging.
+  uint8_t* staged;
+  int32_t tokens, blocks, buffers;
   int32_t pdl_step;   // the producer lets the next kernel start just before this step
   int32_t is_first;   // whether this is the op's first kernel
   int32_t hold_step;  // before this step, the producer waits for the block's own norm
+
+  __host__ __device__ int room() const { return (tokens + kTileTokens - 1) & -kTileTokens; }
 };
 
 template <bool kFp8, int kWidth>
 struct AShape {
-  static constexpr int kRows = kTileRows;
+  static constexpr int kRows = kARows<kWidth>;
   static constexpr int kWarps = a_warps(kWidth / kGroup), kThreads = kWarps * kWarpSize;
   template <int kTiles>
   using Gemm = StreamingGemm<kFp8, kWidth, kRows, kWarps, kTiles>;
@@ -34,37 +40,48 @@ struct AShape {
     typename Stage::GroupStats stats;
   };
 
+  static __host__ __device__ int scale_bytes(const AProjection& p) {
+    return kFp8 ? kWarps * p.room() * sizeof(float) : 0;
+  }
+
+  static __host__ __device__ int input_bytes(const AProjection& p) {
+    return scale_bytes(p) + p.tokens * Sizes::kPitch;
+  }
+
+  // One step's input, which starts at `start`.
+  static MLAFUSE_DEVICE Staged input_at(const AProjection& p, uint8_t* start) {
+    return {start + scale_bytes(p), start, Sizes::kPitch, p.room()};
+  }
+
   // A buffer holds a step's weights and then, unless the block stages it, that step's input. After
   // the last step the first buffer is reused for the warps' partial sums.
   struct Memory : SharedLayout {
-    static constexpr int kStepScales = kFp8 ? kWarps * kScaleBytes : 0;
-
     int values, scales, buffer_bytes, buffers;
 
     __host__ __device__ Memory(const AProjection& p, bool stages) {
       take(sizeof(Fixed));
       values = take(stages ? Sizes::kStagedPitch : 0);
-      scales = take(stages ? Sizes::kGroups * kScaleBytes : 0);
-      buffer_bytes = Sizes::kBufferBytes + (stages ? 0 : kStepScales + p.tokens * Sizes::kPitch);
+      scales = take(stages ? Sizes::kGroups * kTileTokens * sizeof(float) : 0);
+      buffer_bytes = Sizes::kBufferBytes + (stages ? 0 : input_bytes(p));
       bytes = (bytes + 127) & ~127;
       buffers = take(p.buffers * buffer_bytes);
     }
   };
   static_assert(kMaxTokens * Sizes::kSumsPitch * sizeof(float) <= Sizes::kBufferBytes);
 
-  static MLAFUSE_DEVICE Staged input_in(uint8_t* buffer) {
-    uint8_t* scales = buffer + Sizes::kBufferBytes;
-    return staged_at(scales + Memory::kStepScales, scales, Sizes::kPitch);
+  static MLAFUSE_DEVICE int loaded_bytes(const AProjection& p) {
+    return p.staged ? input_bytes(p) : p.tokens * Sizes::kStepBytes;
   }
 
   static MLAFUSE_DEVICE void load_input(const AProjection& p, Mbarrier& full, uint8_t* buffer,
                                         int step) {
-    const Staged to = input_in(buffer);
-    const uint8_t* from = p.staged.values + step * Sizes::kStepBytes;
-    if (kFp8) full.tma_load(to.scales, p.staged.scales + step * kWarps, Memory::kStepScales);
+    uint8_t* to = buffer + Sizes::kBufferBytes;
+    const int bytes = input_bytes(p);
+    if (kFp8 || p.staged) return full.tma_load(to, p.staged + step * bytes, bytes);
 #pragma unroll 2
     for (int token = 0; token < p.tokens; ++token) {
-      full.tma_load(to.values + token * to.pitch, from + token * p.staged.pitch, Sizes::kStepBytes);
+      const uint16_t* from = p.input.x.at<uint16_t>(token) + step * Sizes::kStepBytes / 2;
+      full.tma_load(to + token * Sizes::kPitch, from, Sizes::kStepBytes);
     }
   }
 };
@@ -73,7 +90,9 @@ struct AShape {
 template <bool kFp8, int kWidth>
 __global__ void __maxnreg__(kARegisters) stage_kernel(const __grid_constant__ AProjection p) {
   if constexpr (MLAFUSE_FOR_SM90) {
-    using Stage = typename AShape<kFp8, kWidth>::Stage;
+    using Shape = AShape<kFp8, kWidth>;
+    using Stage = typename Shape::Stage;
+    constexpr int kStepBytes = Shape::Sizes::kStepBytes;
     Stage stager(p.input);
     stager.prefetch_weight();
     pdl_wait();
@@ -81,7 +100,17 @@ __global__ void __maxnreg__(kARegisters) stage_kernel(const __grid_constant__ AP
     stager.read_weight();
     auto& stats = *reinterpret_cast<typename Stage::GroupStats*>(shared_memory());
     stager.template norm<Stage::kThreads>(blockIdx.x, stats, true);
-    stager.write(blockIdx.x, p.staged);
+    const auto input_of = [&](int step) {
+      return Shape::input_at(p, p.staged + step * Shape::input_bytes(p));
+    };
+    const float scale = stager.emit([&](int offset, uint4 bits) {
+      const Staged to = input_of(offset / kStepBytes);
+      store(to.values + blockIdx.x * to.pitch + offset % kStepBytes, bits);
+    });
+    if (kFp8 && stager.part == 0) {
+      const Staged to = input_of(stager.group / Shape::kWarps);
+      to.scales_of(stager.group % Shape::kWarps)[blockIdx.x] = scale;
+    }
     stager.copy_normed(blockIdx.x);
   }
 }
@@ -89,7 +118,7 @@ __global__ void __maxnreg__(kARegisters) stage_kernel(const __grid_constant__ AP
 // With kStages there is one token, and every block stages it for itself. They all read the
 // residual, so the next kernel has to update it.
 template <bool kFp8, int kWidth, int kTiles, bool kStages>
-__global__ void __maxnreg__(kARegisters)
+__global__ void __maxnreg__(a_registers(kARows<kWidth> / kTileRows * kTiles))
     a_projection_kernel(const __grid_constant__ AProjection p) {
   if constexpr (MLAFUSE_FOR_SM90) {
     using Shape = AShape<kFp8, kWidth>;
@@ -98,6 +127,15 @@ __global__ void __maxnreg__(kARegisters)
     uint8_t* shared = shared_memory();
     auto& fixed = *reinterpret_cast<typename Shape::Fixed*>(shared);
     const int warp = warp_index(), first_row = blockIdx.x * Shape::kRows;
+    if (blockIdx.x >= p.blocks) {
+      if (warp == Shape::kWarps) return;
+      p.keys.prefetch(blockIdx.x - p.blocks);
+      if (p.is_first) pdl_wait();
+      pdl_launch_dependents();
+      pdl_wait();
+      p.keys.multiply<kWidth, Shape::kWarps, kTiles>(blockIdx.x - p.blocks, p.tokens);
+      return;
+    }
     Ring::Cursor cursor(p.buffers, Gemm::kSteps);
     typename Shape::Stage stager(p.input);
     const bool stages = kStages && warp < Shape::Stage::kThreads / kWarpSize;
@@ -111,7 +149,7 @@ __global__ void __maxnreg__(kARegisters)
     const auto slice = [&](int step) -> int { return (step + blockIdx.x) % Gemm::kSteps; };
 
     if (warp == Shape::kWarps) {  // the producer
-      const int extra = kStages ? 0 : Shape::Memory::kStepScales + p.tokens * Gemm::kStepBytes;
+      const int extra = kStages ? 0 : Shape::loaded_bytes(p);
       if (elect_one()) {
 #pragma unroll 1
         for (int step = 0, inputs = 0; step < Gemm::kSteps; ++step, cursor.advance()) {
@@ -135,7 +173,8 @@ __global__ void __maxnreg__(kARegisters)
     Gemm gemm(warp, p.tokens);
     const float block_scales = gemm.block_scales(p.weights, p.input.per_token, first_row);
     const float2 row_scales = gemm.row_scales(p.weights, p.input.per_token, first_row);
-    const auto own = staged_at(shared + memory.values, shared + memory.scales, Gemm::kStagedPitch);
+    const Staged own{shared + memory.values, shared + memory.scales, Gemm::kStagedPitch,
+                     kTileTokens};
     if constexpr (kStages) {
       if (stages) {
         stager.read_weight();
@@ -151,8 +190,8 @@ __global__ void __maxnreg__(kARegisters)
 #pragma unroll 1
     for (int step = 0; step < Gemm::kSteps; ++step, cursor.advance()) {
       fixed.ring.wait(cursor);
-      const auto x = kStages ? gemm.read(own, slice(step))
-                             : gemm.read(Shape::input_in(buffer(cursor.index)), 0);
+      const Staged loaded = Shape::input_at(p, buffer(cursor.index) + Gemm::kBufferBytes);
+      const auto x = kStages ? gemm.read(own, slice(step)) : gemm.read(loaded, 0);
       gemm.add(fixed.ring, cursor, buffer(cursor.index), x, block_scales, slice(step));
     }
     sync_first_threads<Shape::kThreads>();

@@ -18,6 +18,7 @@ struct QProjection {
   View x, residual;  // set for a single token, whose residual this kernel updates
   int32_t hidden, tokens, buffers, rounds;
   int32_t weights_wait, w_uk_waits;  // whether each is loaded only after the A projection
+  int32_t releases;                  // whether the next kernel may start once that is complete
 };
 
 template <bool kFp8, int kWidth, int kNope>
@@ -27,7 +28,7 @@ struct QShape {
   // The first kAbsorbers warps each multiply by kColumns columns of W_UK. The last applies RoPE.
   static constexpr int kColumns = 16, kAbsorbers = ceil_div(kLatentWidth / kColumns, kBlocks);
   static constexpr int kQueryPitch = kHead + kVector, kUnits = kRopeWidth / kRotaryUnit;
-  static constexpr int kOwnTokens = ceil_div(kMaxTokens, kBlocks);  // to stage, and to rotate
+  static constexpr int kOwnTokens = ceil_div(kQTokens, kBlocks);  // to stage, and to rotate
   static_assert(kAbsorbers < kWarps);
 
   template <int kTiles>
@@ -56,7 +57,7 @@ struct QShape {
       }
     });
     if (kFp8 && stager.part < kBlocks) {
-      full.store_remote(&to.scales[stager.group][token], __float_as_uint(scale), stager.part);
+      full.store_remote(to.scales_of(stager.group) + token, __float_as_uint(scale), stager.part);
     }
     stager.copy_normed(token);
   }
@@ -68,7 +69,7 @@ struct QShape {
       take(sizeof(Fixed));
       sums = take(p.tokens * Sizes::kSumsPitch * sizeof(float));
       values = take(p.tokens * Sizes::kStagedPitch);
-      scales = take(Sizes::kGroups * kScaleBytes);
+      scales = take(Sizes::kGroups * kQTokens * sizeof(float));
       queries = take((p.rounds > 1 ? 2 : 1) * p.tokens * kQueryPitch * sizeof(uint16_t));
       bytes = (bytes + 127) & ~127;
       buffers = take(p.buffers * Sizes::kBufferBytes);
@@ -162,6 +163,7 @@ MLAFUSE_DEVICE void write_keys(const QProjection& p, int lane) {
     }
   }
   pdl_wait();
+  if (p.releases) pdl_launch_dependents();
 #pragma unroll 1
   for (int token = own; token < p.tokens; token += gridDim.x / 2) {
     if (blockIdx.x % 2) {
@@ -246,8 +248,8 @@ __global__ void __maxnreg__(kQRegisters<kWidth>)
     }
     pdl_wait();
 
-    const Staged staged =
-        staged_at(shared + memory.values, shared + memory.scales, Gemm::kStagedPitch);
+    const Staged staged{shared + memory.values, shared + memory.scales, Gemm::kStagedPitch,
+                        kQTokens};
     const int own = rank + stager.row * Shape::kBlocks;
     if (stages && shuffle(own, 0) < p.tokens) {
       stager.template norm<Shape::kThreads>(min(own, p.tokens - 1), fixed.stats, false);

@@ -19,14 +19,13 @@ struct Input {
 
 // Rows ready to be multiplied. FP8 rows have a scale for each group, though all may be the same.
 struct Staged {
-  uint8_t* values;
-  float (*scales)[kMaxTokens];  // by group, then token
-  int32_t pitch;
-};
+  uint8_t *values, *scales;
+  int32_t pitch, room;  // bytes from token to token; tokens for which each group has a scale
 
-__host__ __device__ inline Staged staged_at(uint8_t* values, uint8_t* scales, int pitch) {
-  return {values, reinterpret_cast<float(*)[kMaxTokens]>(scales), pitch};
-}
+  MLAFUSE_DEVICE float* scales_of(int group) const {
+    return reinterpret_cast<float*>(scales) + group * room;
+  }
+};
 
 // Lets the compiler drop the encoder for other GPUs' FP8.
 MLAFUSE_DEVICE Quantiser for_e4m3fn(Quantiser quantiser) {
@@ -134,7 +133,7 @@ struct Stager {
   MLAFUSE_DEVICE void write(int token, const Staged& to) const {
     uint8_t* values = to.values + token * to.pitch;
     const float scale = emit([&](int offset, uint4 bits) { store(values + offset, bits); });
-    if (kFp8 && part == 0) to.scales[group][token] = scale;
+    if (kFp8 && part == 0) to.scales_of(group)[token] = scale;
   }
 
   MLAFUSE_DEVICE void copy_normed(int token) const {

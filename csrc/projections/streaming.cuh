@@ -11,7 +11,6 @@ namespace mlafuse {
 
 constexpr int kTileRows = 16, kTileTokens = 8;  // of one tensor-core instruction
 constexpr int kChunkBytes = 128;                // of each row, that a warp multiplies in a step
-constexpr int kScaleBytes = kMaxTokens * 4;     // of a group
 constexpr int kRowPadding = 64;                 // puts neighbouring rows in different banks
 
 struct Weights {
@@ -98,7 +97,7 @@ struct StreamingGemm {
       const uint8_t* own = from.values + (token * from.pitch + part * 16) + chunk * kChunkBytes;
       x.bits[t][0] = load(own);
       x.bits[t][1] = load(own + kChunkBytes / 2);
-      if (kFp8) x.scales[t] = reinterpret_cast<float2*>(from.scales[chunk] + t * kTileTokens)[part];
+      if (kFp8) x.scales[t] = reinterpret_cast<float2*>(from.scales_of(chunk))[4 * t + part];
     }
     return x;
   }

@@ -56,7 +56,17 @@ MLAFUSE_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xff
 MLAFUSE_DEVICE uint32_t warp_min(uint32_t value) { return __reduce_min_sync(0xffffffffu, value); }
 MLAFUSE_DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(0xffffffffu, value); }
 
-MLAFUSE_DEVICE float fast_exp(float x) { return __expf(x); }
+// Results under 2^-126 become zero.
+MLAFUSE_DEVICE float fast_exp(float x) {
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950409f));
+  return power;
+}
+
+// Spins for this many of the SM's clock cycles.
+MLAFUSE_DEVICE void pause(int cycles) {
+  for (const uint32_t start = clock(); uint32_t(clock()) - start < cycles;) {}
+}
 
 // Two bytes of a word, as two int16.
 template <int kLow, int kHigh>
@@ -67,14 +77,20 @@ MLAFUSE_DEVICE uint32_t sign_extend_bytes(uint32_t word) {
   return pair;
 }
 
-// Eight bfloat16 values times a factor that bfloat16 holds.
-MLAFUSE_DEVICE uint4 times_bf16(uint4 values, float factor) {
-  const uint32_t both = __float_as_uint(factor) >> 16 | __float_as_uint(factor);
-  const auto times = [both](uint32_t pair) {
-    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(both));
+// Eight bfloat16 values times eight others.
+MLAFUSE_DEVICE uint4 times_bf16(uint4 a, uint4 b) {
+  const auto times = [](uint32_t pair, uint32_t factors) {
+    asm("mul.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
     return pair;
   };
-  return {times(values.x), times(values.y), times(values.z), times(values.w)};
+  return {times(a.x, b.x), times(a.y, b.y), times(a.z, b.z), times(a.w, b.w)};
+}
+
+// For each half of two pairs of bfloat16, the larger magnitude. NaN is ignored.
+MLAFUSE_DEVICE uint32_t larger_magnitudes(uint32_t sizes, uint32_t pair) {
+  asm("{ .reg .b32 size;\nabs.bf16x2 size, %1;\nmax.bf16x2 %0, %0, size; }"
+      : "+r"(sizes) : "r"(pair));
+  return sizes;
 }
 
 // True in one lane of a converged warp. The compiler then issues TMA loads without a lane loop.
@@ -91,6 +107,10 @@ template <int kThreads>
 MLAFUSE_DEVICE void sync_first_threads() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
 }
+
+// A block barrier that a thread reaches only once it has `word`. A plain one may let a load from
+// shared memory lag, and a TMA load can then overwrite the data before it is read.
+MLAFUSE_DEVICE void sync_when_known(uint32_t word) { __syncthreads_or(word); }
 
 // A barrier for the whole block, producer warp included, just before it exits.
 template <int kThreads>
@@ -241,10 +261,10 @@ MLAFUSE_DEVICE void cp_async(uint4* to, const void* from) {
                ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
-// The same, but unless the source is `present` it writes 16 bytes of zeros and reads nothing.
-MLAFUSE_DEVICE void cp_async_or_zero(void* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
-               ::"r"(shared_address(to)), "l"(from), "r"(present ? 16 : 0) : "memory");
+// The same, without fetching the rest of the source's line.
+MLAFUSE_DEVICE void cp_async_alone(void* to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
+               ::"r"(shared_address(to)), "l"(from) : "memory");
 }
 
 MLAFUSE_DEVICE void cp_async_wait_all() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -12,6 +12,12 @@ namespace mlafuse {
 
 constexpr float kOperandFactor = 0x1p64f, kSumFactor = 0x1p56f;
 
+// Eight bfloat16 values times kOperandFactor.
+MLAFUSE_DEVICE uint4 magnify(uint4 values) {
+  const uint32_t both = __float_as_uint(kOperandFactor) >> 16 | __float_as_uint(kOperandFactor);
+  return times_bf16(values, {both, both, both, both});
+}
+
 template <int kLow, int kHigh>
 MLAFUSE_DEVICE uint32_t widen_pair(uint32_t codes) {
   return sign_extend_bytes<kLow, kHigh>(codes) << 4 & 0x87f087f0;

@@ -10,12 +10,14 @@ from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
 from mlafuse.fusions.norm_quant.op import norm_quant
+from mlafuse.fusions.projections.call import Index
 from mlafuse.fusions.projections.op import decode_prologue
 from mlafuse.fusions.rope_store.op import rope_store
 from mlafuse.fusions.store_kv.op import store_kv
 
 __all__ = [
     "Context",
+    "Index",
     "Mlp",
     "Routing",
     "concat_k",

@@ -26,5 +26,5 @@ def test_every_split_that_it_tries_gives_the_references_result(emulated):
         choose.return_value = emulated
         with patch.dict(backends._chosen, clear=True):
             found = list(rows(Workload(*layer, context=130), requests=2))
-    assert len({split for split, _, _ in found}) == len(found) == 27
-    assert all(0 < error < 0.005 and sizes == [256] * 3 for _, error, sizes in found)
+    assert len({split for split, _, _ in found}) == len(found) == 28
+    assert all(0 < error < 0.005 and sizes == [256] * 2 for _, error, sizes in found)

@@ -99,6 +99,18 @@ def test_the_installed_cuda_library_holds_what_it_names():
         assert library.installed().architectures >= NVIDIA
 
 
+def test_no_hopper_kernel_has_more_than_64_kib_of_code(tmp_path):
+    """Code past that is fetched only when it is reached, and then waits behind the weights."""
+    require("The CUDA library", lambda: "cuda" in library.PATH.name and library.PATH.exists())
+    require("A build for sm90", lambda: "sm90" in library.installed().architectures)
+    tool = Path(require("Triton", lambda: __import__("triton")).__path__[0], CUOBJDUMP)
+    subprocess.run([tool, "-xelf", "sm_90", library.PATH], cwd=tmp_path, check=True)
+    symbols = run("readelf", "--symbols", "--wide", *tmp_path.iterdir())
+    sizes = {name: int(size, 0) for size, name in re.findall(r"(\w+) FUNC .* (\S+)", symbols)}
+    assert any("gate_up_kernel" in name for name in sizes)
+    assert [name for name, size in sizes.items() if size > 64 << 10] == []
+
+
 def test_without_a_toolkit_nothing_is_built(tmp_path):
     assert build(tmp_path, **NO_TOOLKIT) == []
 

@@ -34,6 +34,7 @@ def inputs(device, lengths, tokens=None, *, layout=PLAIN, heads=2, value=128, pa
         "context": trial.paged(scratch, lengths=lengths, tokens=tokens, **sizes),
         "layout": layout,
         "scale": 0.7,
+        "settled": len(lengths) % 2 == 1,
         "softmax_scale": 0.1,
         "w_uv": scratch.random(heads, 512, value, spread=0.05),
     }
@@ -194,7 +195,7 @@ def test_strided_tensors_and_either_layout_of_w_uv(device):
     table = given["context"].table
     out = want.new_zeros(3, 4, 258)
     strided = changed(given | spaced, table=table.repeat(1, 2)[:, : table.shape[1]])
-    ops.decode_attention(**strided, out=out[:, 1:, 1:-1], prefetch=given["w_uv"])
+    ops.decode_attention(**strided, out=out[:, 1:, 1:-1])
     assert torch.equal(out[:, 1:, 1:-1], want) and out.count_nonzero() == want.count_nonzero()
 
 
@@ -217,10 +218,16 @@ def test_it_is_traced_as_one_op():
     assert "mlafuse.decode_attention" in graphs[0].code
 
 
-def test_the_hooks_leave_large_batches_and_short_prompts_to_the_host():
-    batches = [(1, 1), (8, 1), (64, 16), (9, 1), (65, 65), (0, 0)]
-    taken = [limits.takes(tokens=tokens, requests=requests) for tokens, requests in batches]
-    assert taken == [True] * 3 + [False] * 3
+def test_the_hooks_leave_large_batches_short_prompts_and_many_wide_passes_to_the_host():
+    def takes(tokens, requests, heads, sparse=False):
+        return limits.takes(tokens=tokens, requests=requests, heads=heads, sparse=sparse)
+
+    assert takes(1, 1, 16) and takes(64, 64, 16) and takes(64, 32, 8) and takes(8, 1, 16)
+    assert not (takes(0, 0, 16) or takes(65, 65, 16) or takes(9, 1, 1))
+    assert takes(8, 2, 16) and takes(4, 4, 32) and takes(16, 4, 8)
+    assert not (takes(12, 3, 16) or takes(5, 5, 32) or takes(20, 5, 8))
+    assert takes(64, 1, 16, sparse=True) and takes(16, 4, 32, sparse=True)
+    assert not (takes(65, 65, 8, sparse=True) or takes(17, 17, 32, sparse=True))
 
 
 def test_a_pass_never_has_more_columns_than_the_kernels():
@@ -246,7 +253,6 @@ BAD = {
         given | {"w_uv": given["w_uv"].repeat(1, 1, 2)[..., ::2]}
     ),
     "value widths": lambda given: given | {"w_uv": given["w_uv"][..., :64]},
-    "prefetch: expected contiguous": lambda given: given | {"prefetch": given["w_uv"].mT},
     "query: expected at most 128": lambda given: given | {"query": given["query"].repeat(43, 1, 1)},
 }
 

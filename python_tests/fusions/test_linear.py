@@ -31,6 +31,7 @@ def check(x, projection, by_reference):
     elif quant == Quant.FP8_TOKEN:
         weight *= scale.view(-1, 1)
     out, want = ops.linear(x, projection), x.double() @ weight.T
+    assert torch.equal(ops.linear(x, projection, settled=True), out)
     with by_reference():
         assert relative_error(ops.linear(x, projection), want) < ROUNDING
     for token in range(len(x)):

@@ -71,6 +71,22 @@ def test_each_model_at_each_tensor_parallel_size(
         check(inputs(device, tokens, **shape), by_reference)
 
 
+@on_gpu
+@pytest.mark.parametrize(("tokens", "width"), [(1, 128), (4, 256), (13, 128)])
+def test_no_buffer_is_refilled_before_it_is_read(device, tokens, width):
+    """Another stream's copies delay loads at random, and small experts refill quickly from L2."""
+    given = inputs(device, tokens, hidden=7168, width=width, experts=384, routing=FLAT)
+    want, _ = ops.moe_block(**given)
+    other, large = torch.cuda.Stream(), torch.ones(1 << 26, device=device)
+    differences = want.new_zeros((), dtype=torch.int64)
+    for turn in range(2000):
+        if turn % 4 == 0:
+            with torch.cuda.stream(other):
+                large.neg_()
+        differences += (ops.moe_block(**given)[0] != want).sum()
+    assert differences == 0
+
+
 @native
 @pytest.mark.parametrize(("tokens", "width"), [(1, 128), (5, 640), (11, 768)])
 def test_a_dense_mlp(device, by_reference, tokens, width):

@@ -9,7 +9,7 @@ from itertools import product
 import pytest
 import torch
 
-from fusions import test_attention, test_linear, test_moe
+from fusions import test_attention, test_index_projections, test_linear, test_moe
 from fusions.test_decode_prologue import BLOCK, PLAIN, TOKEN, inputs, run
 from layers import DEEPSEEK, GLM_5, GLM_FLASH
 from mlafuse import ops
@@ -26,10 +26,22 @@ MODELS = {
 
 def launch_all(model, form):
     widths, heads = MODELS[model]
-    for tokens, (i, count) in product((1, 7, 16), enumerate(heads)):
+    for tokens, (i, count) in product((1, 7, 16, 27), enumerate(heads)):
         entry = ("residual", "normed")[(i + (form == TOKEN)) % 2]
         print(form, tokens, count, entry, flush=True)
         run(inputs(torch.device("cuda", 0), widths, count, (form, form), tokens, entry))
+    torch.cuda.synchronize()
+
+
+def launch_indexer():
+    device = torch.device("cuda", 0)
+    for widths, form, tokens, entry in (
+        (GLM_5, BLOCK, 1, "normed"),
+        (GLM_5, PLAIN, 11, "residual"),
+        (DEEPSEEK, BLOCK, 27, "residual"),
+    ):
+        given = inputs(device, widths, 2, (form, form), tokens, entry)
+        run(test_index_projections.with_index(given, form=form, hadamard=True))
     torch.cuda.synchronize()
 
 
@@ -78,6 +90,12 @@ def sanitise(tool, call):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_the_prologue(tool, model, form):
     assert sanitise(tool, f"launch_all({model!r}, {form!r})") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_indexer(tool):
+    assert sanitise(tool, "launch_indexer()") == 0
 
 
 @pytest.mark.gpu

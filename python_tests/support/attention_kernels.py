@@ -102,5 +102,8 @@ def planted(name):
         *arguments, options = FAULTS[name](*arguments, **options)
         attend(*arguments, **options)
 
-    with patch.multiple(ops, decode_attention=faulty, linear=lambda *given: project(*given) * 1.1):
+    def magnified(*given, **options):
+        return project(*given, **options) * 1.1
+
+    with patch.multiple(ops, decode_attention=faulty, linear=magnified):
         yield

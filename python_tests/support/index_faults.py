@@ -3,7 +3,6 @@
 from unittest.mock import patch
 
 from mlafuse import ops
-from mlafuse.formats.indexer import WIDTH
 
 # Name: the wrong fields that a hook gives the op, and the result that the proof must name.
 FAULTS = {
@@ -11,8 +10,8 @@ FAULTS = {
     "Hadamard": (lambda index: {"hadamard": not index.hadamard}, "weighted index query"),
     "norm": (lambda index: {"norm_bias": index.norm_bias + 0.3}, "cached index key"),
     "scale": (lambda index: {"softmax_scale": index.softmax_scale * 1.1}, "times the host's"),
-    "weights before the key": (
-        lambda index: {"key_proj": index.key_proj.roll(-WIDTH, 0)},
+    "weights from the key's rows": (
+        lambda index: {"weights_proj": index.key_proj[0][: len(index.weights_proj)]},
         "weighted index query",
     ),
 }

@@ -10,8 +10,7 @@ BATCHES: tuple[int, ...] = (
     1,  # The projections' blocks stage a single token themselves.
     5,  # From 2 to 8, a kernel stages the tokens, and the projections multiply one tile.
     13,  # From 9 to 16 they multiply two.
-    23,  # From 17 they multiply more.
-    32,  # The most that they take, and the only such batch for which swap_ab has its usual rule.
+    32,  # From 17 they multiply four. Of their batches, only this has swap_ab's usual rule.
     67,  # The separate ops serve. From 65 to 384 a wide norm takes a block a row, not a cluster.
     2048,  # From 768 a store takes a warp a token. From 2,048 a narrow norm halves its threads.
 )

@@ -4,7 +4,8 @@ from mlafuse.formats.activation import Quant
 from mlafuse.formats.shape import MlaShape
 
 ARCHITECTURE = "sm90"
-MAX_TOKENS = 16
+MAX_TOKENS = 32
+INDEX_HEADS_MULTIPLE = 8  # A block takes this many rows of the indexer's key projection.
 BLOCK = 128  # rows, and columns, of block-FP8 weights that share a scale
 QUANTS = (Quant.FP8_GROUP128, Quant.FP8_TOKEN, Quant.NONE)
 

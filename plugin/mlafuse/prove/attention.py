@@ -14,7 +14,7 @@ from torch import Tensor
 
 from mlafuse.formats import CacheLayout
 from mlafuse.fusions import Fusion
-from mlafuse.fusions.attention import trial
+from mlafuse.fusions.attention import limits, trial
 from mlafuse.fusions.attention.call import Context
 from mlafuse.fusions.attention.limits import LATENT, ROPE
 from mlafuse.plan import Plan
@@ -22,7 +22,7 @@ from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Results, activations
 from mlafuse.runtime.scratch import Scratch, random_cache
 
-_LENGTHS = (4, 63, 64, 65, 130, 200, 31, 97, 300)  # enough requests for a gain to show
+_LENGTHS = (65, 300, 4, 63, 64, 130, 200, 31, 97)  # enough requests for a gain to show
 _SLOTS = 1024
 _SPECULATED = 4  # tokens a request, which the first layer of a kind also gets
 _TOKENS, _OTHER_BATCHES = 13, (1, 23, 67)  # for o_proj. The last stays with the host.
@@ -73,7 +73,10 @@ def cases(host: Host, decoders: Sequence[Any], plan: Plan, *, like: Tensor) -> I
             layout = CacheLayout(mla.cache.layout)
             allowed = tolerance([], fp8_cache=layout == CacheLayout.FP8)  # A host may use FP8 MMAs.
             for each in (1, _SPECULATED) if is_first and host.speculates(decoder) else (1,):
-                run = functools.partial(_attend, host, decoder, requests(heads, layout, each))
+                count = _most_requests(heads, each)
+                run = functools.partial(
+                    _attend, host, decoder, requests(heads, layout, each, count)
+                )
                 label = f"the attention of {name} with {each} tokens a request"
                 yield Case(label, frozenset({Fusion.DECODE_ATTENTION}), allowed, run)
         if mla.o_proj and planned.has(Fusion.O_PROJ):
@@ -84,16 +87,27 @@ def cases(host: Host, decoders: Sequence[Any], plan: Plan, *, like: Tensor) -> I
                 yield Case(label, frozenset({Fusion.O_PROJ}), allowed, run)
 
 
-def _requests(host: Host, like: Tensor, heads: int, layout: CacheLayout, each: int) -> Requests:
+def _most_requests(heads: int, each: int) -> int:
+    """Of `_LENGTHS`, in a batch that the hooks take. The rule for dense attention is stricter."""
+    return max(
+        count
+        for count in range(1, len(_LENGTHS) + 1)
+        if limits.takes(tokens=count * each, requests=count, heads=heads, sparse=False)
+    )
+
+
+def _requests(
+    host: Host, like: Tensor, heads: int, layout: CacheLayout, each: int, count: int
+) -> Requests:
     scratch, page_size = Scratch(like.device, like.dtype, torch.float8_e4m3fn), host.page_size
     size = {"pages": math.lcm(_SLOTS, page_size) // page_size, "page_size": page_size}
-    query = scratch.random(each * len(_LENGTHS), heads, LATENT + ROPE, dtype=scratch.fp8)
+    query = scratch.random(each * count, heads, LATENT + ROPE, dtype=scratch.fp8)
     return Requests(
         query=query.to(like.dtype),
         cache=random_cache(scratch, layout, **size),
-        context=trial.paged(scratch, lengths=_LENGTHS, tokens=[each] * len(_LENGTHS), **size),
+        context=trial.paged(scratch, lengths=_LENGTHS[:count], tokens=[each] * count, **size),
         tokens_each=each,
-        longest=max(_LENGTHS),
+        longest=max(_LENGTHS[:count]),
     )
 
 

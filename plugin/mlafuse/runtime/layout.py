@@ -67,6 +67,15 @@ def unflatten(like: Any, values: Iterator[Any]) -> Any:
     )
 
 
+def blank(kind: Any) -> Any:
+    """A struct of this class, of zeros and null pointers."""
+    members = inspect.get_annotations(kind).values()
+    return kind._make(
+        None if member == Pointer else 0 if member in _CODES else blank(member)
+        for member in members
+    )
+
+
 def split(params: tuple[Any, ...]) -> tuple[list[Any], dict[int, Any]]:
     """The fields' values with 0 for each pointer, and the tensors with data, by field index."""
     values, tensors = list(_flatten(params)), {}

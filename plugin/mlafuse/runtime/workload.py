@@ -1,7 +1,8 @@
 """The layer that is timed, and random inputs for it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -57,6 +58,7 @@ class Inputs:
 
     work: Workload
     tokens: int
+    made: dict[str, Any] = field(default_factory=dict)  # what a peer prepares in its first call
 
     @property
     def decodes(self) -> bool:

@@ -30,11 +30,11 @@ NARROWEST = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "
 NARROWEST |= {"num_attention_heads": 5, "num_key_value_heads": 5, "index_n_heads": 8}
 MODELS = {
     "glm-5": model(fp8(), **SMALL | GLM | NARROWEST),
+    "v3.2": model(fp8(), **SMALL | V32 | NARROWEST),
     "with Hadamard": model(**SMALL | V32 | NARROWEST, index_fused_neox_rope=True),
 }
 # Name: the model, and words of the reason.
 STANDING_DOWN = {
-    "v3.2": (model(fp8(), **SMALL | V32 | NARROWEST), "wk and weights_proj apart"),
     "SSMax": (MODELS["glm-5"] | {"indexer_ssmax_scaling": True}, "SSMax"),
     "few heads": (MODELS["glm-5"] | {"index_n_heads": 4}, "a multiple of 8 heads, got 4"),
 }
@@ -160,6 +160,7 @@ def decided(layer):
 
 def everything(folder):
     sglang_posing.pose_as("sm90")
+    torch.compiler.set_stance("force_eager")  # SGLang compiles V3.2's head weights for a GPU.
     folders = (Path(folder, str(index)) for index in range(100))
     found = {"served": {name: served(next(folders), name) for name in MODELS}}
     found["faults"] = with_faults(next(folders))

@@ -162,7 +162,7 @@ FAULTS = {
         *("input_norm_quant concat_k", "weighted index query"),
     ),
     "the projected indexer's split": (
-        *("sparse", lambda _: index_faults.planted("weights before the key")),
+        *("sparse", lambda _: index_faults.planted("weights from the key's rows")),
         *(INDEXED, "weighted index query"),
     ),
 }

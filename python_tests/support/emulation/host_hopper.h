@@ -49,6 +49,8 @@ inline bool elect_one() { return threadIdx.x % kWarpSize == 0; }
 inline void fence_proxy_async() {}
 inline void sync_warp() { emulation::share(0); }
 inline void sync_cluster() { emulation::cluster.wait(); }
+inline void sync_when_known(uint32_t) { __syncthreads(); }
+inline void pause(int) {}
 inline float fast_exp(float x) { return std::exp(x); }
 
 inline uint32_t warp_max(uint32_t value) {
@@ -69,11 +71,17 @@ uint32_t sign_extend_bytes(uint32_t word) {
   return uint16_t(int8_t(word >> 8 * kLow)) | uint32_t(int8_t(word >> 8 * kHigh)) << 16;
 }
 
-inline uint4 times_bf16(uint4 values, float factor) {
-  const auto times = [=](uint32_t pair) {
-    return pack(Bf16{}, unpack(Bf16{}, pair).x * factor, unpack(Bf16{}, pair).y * factor);
+inline uint4 times_bf16(uint4 a, uint4 b) {
+  const auto times = [](uint32_t pair, uint32_t factors) {
+    const float2 left = unpack(Bf16{}, pair), right = unpack(Bf16{}, factors);
+    return pack(Bf16{}, left.x * right.x, left.y * right.y);
   };
-  return {times(values.x), times(values.y), times(values.z), times(values.w)};
+  return {times(a.x, b.x), times(a.y, b.y), times(a.z, b.z), times(a.w, b.w)};
+}
+
+inline uint32_t larger_magnitudes(uint32_t sizes, uint32_t pair) {
+  const float2 a = unpack(Bf16{}, sizes), b = unpack(Bf16{}, pair);
+  return pack(Bf16{}, std::fmax(a.x, std::fabs(b.x)), std::fmax(a.y, std::fabs(b.y)));
 }
 
 template <int kThreads>
@@ -145,10 +153,9 @@ inline void cp_async(uint4* to, const void* from) {
 }
 
 // The destination is spoilt at once, so that a copy which starts too early shows.
-inline void cp_async_or_zero(void* to, const void* from, bool present) {
-  static const uint4 zeros{};
-  memset(to, 0xff, sizeof zeros);
-  cp_async(static_cast<uint4*>(to), present ? from : &zeros);
+inline void cp_async_alone(void* to, const void* from) {
+  memset(to, 0xff, sizeof(uint4));
+  cp_async(static_cast<uint4*>(to), from);
 }
 
 inline void cp_async_commit() {

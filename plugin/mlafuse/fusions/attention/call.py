@@ -43,7 +43,8 @@ class Attention(NamedTuple):
     softmax_scale: float
     w_uv: Tensor
     out: Tensor
-    prefetch: Tensor | None
+    settled: bool
+    overlap_next: bool
 
 
 def check(call: Attention) -> None:

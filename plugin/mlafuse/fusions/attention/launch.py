@@ -3,14 +3,13 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from mlafuse.fusions.attention import limits, tuning
 from mlafuse.fusions.attention.call import Attention
 from mlafuse.fusions.rope_store.launch import LAYOUTS
 from mlafuse.runtime import library
 from mlafuse.runtime.checks import mismatch, name_of
-from mlafuse.runtime.layout import Int64, Pointer
+from mlafuse.runtime.layout import Pointer
 from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import MAX_COUNT, View, aligned, is_aligned, require, view
 
@@ -49,12 +48,12 @@ class Params(NamedTuple):
     split: tuning.Split
     partials: Pointer
     softmaxes: Pointer
-    hint: Pointer
-    hint_bytes: Int64
     tokens: int
     heads: int
     value_width: int
     by_value: bool
+    settled: bool
+    overlap_next: bool
     softmax_scale: float
 
 
@@ -92,14 +91,6 @@ def _context(call: Attention) -> Context:
     )
 
 
-def _hint_bytes(weights: Tensor | None, device: torch.device) -> int:
-    if weights is None:
-        return 0
-    if weights.device != device or not weights.is_contiguous() or weights.data_ptr() % 16:
-        raise mismatch("prefetch", f"contiguous, aligned memory on {device}", weights.stride())
-    return weights.nbytes // 16 * 16
-
-
 def decode_attention(call: Attention, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     query, w_uv, device = call.query, call.w_uv, call.query.device
@@ -132,12 +123,12 @@ def decode_attention(call: Attention, target: Target) -> Launch:
         split=split,
         partials=partials,
         softmaxes=softmaxes,
-        hint=call.prefetch,
-        hint_bytes=_hint_bytes(call.prefetch, device),
         tokens=tokens,
         heads=heads,
         value_width=value,
         by_value=by_value,
+        settled=call.settled,
+        overlap_next=call.overlap_next,
         softmax_scale=call.softmax_scale,
     )
     return Launch(params, scratch=(partials, softmaxes))

@@ -7,14 +7,24 @@ LATENT, ROPE = 512, 64
 _VALUE_WIDTHS = (128, 256)
 MAX_CONTEXT = 1 << 28  # The tiles of a whole batch are counted in int32.
 
-# The hosts send short prompts down their decode path too. Our kernel passes over a request's rows
-# once for each 32 of its heads and tokens, and theirs once for each 64 or more.
-HOOK_TOKENS, HOOK_TOKENS_A_REQUEST = 64, 8
+HOOK_TOKENS = 64
+# The hosts send short prompts down their decode path too.
+_TOKENS_A_REQUEST = 8
+# A column is one head of one token. Up to this many a request, our kernel keeps up with memory.
+# With more, the hosts' kernels are quicker over many rows, so ours takes only a few passes. A dense
+# request can have far more rows than a selection.
+_NARROW_COLUMNS, _WIDE_DENSE_PASSES, _WIDE_SPARSE_PASSES = 16, 4, 16
 
 
-def takes(*, tokens: int, requests: int) -> bool:
-    """Whether the hooks take such a batch. In sparse attention each token is a request."""
-    return 0 < tokens <= min(HOOK_TOKENS, HOOK_TOKENS_A_REQUEST * requests)
+def takes(*, tokens: int, requests: int, heads: int, sparse: bool) -> bool:
+    """Whether the hooks take such a batch. A graph serves every length, so none is asked for."""
+    if sparse:  # Each token has rows of its own.
+        return 0 < tokens <= (HOOK_TOKENS if heads <= _NARROW_COLUMNS else _WIDE_SPARSE_PASSES)
+    if not 0 < tokens <= min(HOOK_TOKENS, _TOKENS_A_REQUEST * requests):
+        return False
+    each = -(-tokens // requests)
+    passes = requests * -(-each // (MAX_HEADS // heads))
+    return each * heads <= _NARROW_COLUMNS or passes <= _WIDE_DENSE_PASSES
 
 
 def refusal(

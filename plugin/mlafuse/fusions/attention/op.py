@@ -28,14 +28,18 @@ def decode_attention(
     softmax_scale: float,
     w_uv: Tensor,
     out: Tensor,
-    prefetch: Tensor | None = None,
+    settled: bool = False,
+    overlap_next: bool = False,
 ) -> None:
     """`query` [tokens, heads, latent + rope] attends to its `context` in `cache`.
 
     `cache` is [blocks, block_size, row], and `scale` multiplies all of the fp8 layout. Each head's
     result times `w_uv` [heads, latent, value] goes to `out` [tokens, heads, value]. A row outside
-    the table or the cache is left out, and a token with no rows gives zeros. `prefetch` is a hint:
-    contiguous weights that the next op reads, to be fetched into L2 meanwhile.
+    the table or the cache is left out, and a token with no rows gives zeros.
+
+    With `settled` the caller promises that no kernel which may still be running writes anything
+    but the query, the cache and the selection. The rest is then read while that kernel ends.
+    `overlap_next` lets the next kernel start early. Set it only before `linear`.
     """
     arguments.tensor("query", query)
     if not isinstance(context, Context):
@@ -53,7 +57,8 @@ def decode_attention(
         softmax_scale=softmax_scale,
         w_uv=w_uv,
         out=out,
-        prefetch=prefetch,
+        settled=settled,
+        overlap_next=overlap_next,
     )
 
 
@@ -70,7 +75,8 @@ def _build(
     softmax_scale: float,
     w_uv: Tensor,
     out: Tensor,
-    prefetch: Tensor | None,
+    settled: bool,
+    overlap_next: bool,
 ) -> Built:
     call = Attention(
         query=query,
@@ -81,7 +87,8 @@ def _build(
         softmax_scale=softmax_scale,
         w_uv=w_uv,
         out=out,
-        prefetch=prefetch,
+        settled=settled,
+        overlap_next=overlap_next,
     )
     check(call)
     return Built(call, size=query.shape[0])

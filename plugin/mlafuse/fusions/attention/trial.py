@@ -72,7 +72,7 @@ def try_decode_attention(
             softmax_scale=0.1,
             w_uv=w_uv,
             out=out,
-            prefetch=cache,
+            settled=True,
         )
         results.append(scratch.read(out))
     return results

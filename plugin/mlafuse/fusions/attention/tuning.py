@@ -1,4 +1,4 @@
-"""How a batch is split over the GPU. These are estimates, and benchmarks/splits.py tries others."""
+"""How a batch is split over the GPU. benchmarks/splits.py times other splits."""
 
 from typing import NamedTuple
 
@@ -7,7 +7,7 @@ from mlafuse.fusions.attention.limits import MAX_HEADS
 
 # Widening FP8 keeps a block busy, so two share an SM where they fit, and one computes while the
 # other is at a barrier. That doubles the partial results, which only a large batch can hide.
-_PAIRED_COLUMNS, _PAIRED_FROM_TOKENS = 16, 16
+_PAIRED_COLUMNS, _PAIRED_FROM_TOKENS = 16, 8
 
 
 class Split(NamedTuple):
@@ -15,8 +15,8 @@ class Split(NamedTuple):
 
     blocks: int
     span: int
-    min_tiles: int = 1  # A short context is quickest on as many SMs as it can use.
-    start_cost: int = 2  # A unit begins with dependent loads, and ends with its partial results.
+    min_tiles: int = 2  # A second tile costs less than another partial result.
+    start_cost: int = 3  # A unit begins with dependent loads, and ends with its partial results.
 
 
 def split(*, tokens: int, requests: int, heads: int, layout: CacheLayout, sms: int) -> Split:

@@ -32,6 +32,7 @@ class Indexer(NamedTuple):
     rotary: Rotary
     hadamard: bool
     quantiser: Quantiser
+    key_ue8m0: bool  # whether the key's scales are powers of two; `quantiser` says so for the query
     cache: Tensor | None
     slots: Tensor | None
     selection: Tensor | None

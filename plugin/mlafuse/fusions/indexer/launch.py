@@ -36,6 +36,7 @@ class Params(NamedTuple):
     selected: int
     capacity: int
     block_size: int
+    key_ue8m0: bool
     float_weights: bool
     hadamard: bool
     fp16: bool
@@ -43,8 +44,15 @@ class Params(NamedTuple):
 
 def indexer(call: Indexer, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
-    query, weights, cache, selection = call.query, call.weights, call.cache, call.selection
-    tokens, heads, _ = query.shape
+    weights = View(call.weights, outer=call.weights.stride(0), inner=1)
+    query, key = view("query", call.query), view("key", call.key)
+    return Launch(params_of(call, query=query, key=key, weights=weights))
+
+
+def params_of(call: Indexer, *, query: View, key: View, weights: View) -> Params:
+    """The parameters, with these views of the three inputs."""
+    cache, selection = call.cache, call.selection
+    tokens, heads, _ = call.query.shape
     blocks, block_size, _ = (0, 0, 0) if cache is None else cache.shape
     selected = 0 if selection is None else selection.shape[1]
     if blocks * block_size > MAX_COUNT:
@@ -56,10 +64,10 @@ def indexer(call: Indexer, target: Target) -> Launch:
     pages = View()
     if cache is not None and aligned("cache", cache.flatten(1), alignment=8) is not None:
         pages = View(cache, outer=cache.stride(0), inner=1)
-    params = Params(
-        query=view("query", query),
-        key=view("key", call.key),
-        weights=View(weights, outer=weights.stride(0), inner=1),
+    return Params(
+        query=query,
+        key=key,
+        weights=weights,
         query_out=view("query_out", call.query_out),
         weights_out=view("weights_out", call.weights_out, alignment=4),
         pages=pages,
@@ -77,8 +85,8 @@ def indexer(call: Indexer, target: Target) -> Launch:
         selected=selected,
         capacity=blocks * block_size,
         block_size=block_size,
-        float_weights=weights.dtype == torch.float32,
+        key_ue8m0=call.key_ue8m0,
+        float_weights=call.weights.dtype == torch.float32,
         hadamard=call.hadamard,
-        fp16=query.dtype == torch.float16,
+        fp16=call.query.dtype == torch.float16,
     )
-    return Launch(params)

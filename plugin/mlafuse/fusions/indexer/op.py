@@ -96,6 +96,7 @@ def _build(
         rotary=Rotary(positions, cos_sin, neox),
         hadamard=hadamard,
         quantiser=quantiser.for_indexer(fp8_dtype, ue8m0),
+        key_ue8m0=ue8m0 and not hadamard,  # as in SGLang
         cache=cache,
         slots=slots,
         selection=selection,

@@ -35,7 +35,7 @@ def _index_heads(x: Tensor, call: Indexer) -> tuple[Tensor, Tensor]:
 
 def indexer(call: Indexer) -> None:
     """Without the Hadamard transform, nothing is rounded before FP8. With it, as in SGLang, every
-    step is, and the keys' scales are never powers of two."""
+    step is."""
     values, scales = _index_heads(call.query.float(), call)
     call.query_out.copy_(values)
     weights = call.weights.float() * scales * call.softmax_scale
@@ -45,7 +45,7 @@ def indexer(call: Indexer) -> None:
     if call.cache is None or call.slots is None or not call.slots.numel():
         return
     key = torch.layer_norm(call.key.float(), (WIDTH,), call.norm_weight, call.norm_bias, call.eps)
-    rule = replace(call.quantiser, power_of_two=False) if call.hadamard else call.quantiser
+    rule = replace(call.quantiser, power_of_two=call.key_ue8m0)
     values, scales = _index_heads(key[:, None], call._replace(quantiser=rule))
     pages, rows = call.cache.flatten(1), call.cache.shape[1]
     for field, area in (values[:, 0], pages[:, : rows * WIDTH]), (scales, pages[:, rows * WIDTH :]):

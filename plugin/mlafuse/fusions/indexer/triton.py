@@ -106,8 +106,7 @@ def indexer_kernel(
         a, c = _hadamard(a + c, T, SM), _hadamard(a - c, T, SM)
         b, d = _hadamard(b + d, T, SM), _hadamard(b - d, T, SM)
     largest = tl.maximum(tl.maximum(tl.abs(a), tl.abs(b)), tl.maximum(tl.abs(c), tl.abs(d)))
-    if HADAMARD:  # then the keys' scales are never powers of two
-        q = QuantiserParams(q[0], q[1], q[2], q[3], tl.where(is_key, 0, q.power_of_two))
+    q = QuantiserParams(q[0], q[1], q[2], q[3], tl.where(is_key, p.key_ue8m0, q.power_of_two))
     scale, inverse = quantise.scale_for(q, tl.max(largest, 1, keep_dims=True), SM)
 
     if is_key:

@@ -15,3 +15,4 @@ class Linear(NamedTuple):
     scale: Tensor | None
     quant: Quant
     out: Tensor
+    settled: bool = False

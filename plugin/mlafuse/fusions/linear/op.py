@@ -14,20 +14,30 @@ OP = Op(
 )
 
 
-def linear(x: Tensor, projection: tuple[Tensor, Tensor | None, Activation | Quant | str]) -> Tensor:
-    """`x` [tokens, inputs] through a projection, which is given as to `decode_prologue`."""
+def linear(
+    x: Tensor,
+    projection: tuple[Tensor, Tensor | None, Activation | Quant | str],
+    *,
+    settled: bool = False,
+) -> Tensor:
+    """`x` [tokens, inputs] through a projection, which is given as to `decode_prologue`.
+
+    With `settled` the caller promises that no kernel which may still be running writes the
+    weights. They are then read while that kernel ends.
+    """
     arguments.tensor("x", x)
     arguments.projection("projection", projection)
     weight, scale, form = projection
-    return _LINEAR(x=x, weight=weight, scale=scale, form=str(form))
+    return _LINEAR(x=x, weight=weight, scale=scale, form=str(form), settled=settled)
 
 
-def _build(x: Tensor, weight: Tensor, scale: Tensor | None, form: str) -> Built:
+def _build(x: Tensor, weight: Tensor, scale: Tensor | None, form: str, settled: bool) -> Built:
     checks.expect("x", x, ("tokens", "inputs"), checks.HALVES, x.device)
     quant = checks.input_format("projection", form).quant
     rows = weight.shape[0] if weight.dim() else 0
     checks.projection("projection", weight, scale, quant=quant, x=x, rows=rows)
-    call = Linear(x, weight, scale, quant=quant, out=x.new_empty(x.shape[0], rows))
+    out = x.new_empty(x.shape[0], rows)
+    call = Linear(x, weight, scale, quant=quant, out=out, settled=settled)
     return Built(call, size=call.out.numel(), result=call.out)
 
 

@@ -13,6 +13,9 @@ from mlafuse.runtime.layout import Int64, Pointer
 from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import View, aligned, require, view
 
+_SLICE_WIDTHS = (512, 384, 256, 128)  # The down kernel takes one of these in a step.
+_PADDING = 8
+
 
 class Matrices(NamedTuple):
     """csrc's Matrices."""
@@ -60,6 +63,7 @@ class Params(NamedTuple):
     hidden: int
     width: int
     multiprocessors: int
+    slice_width: int
 
 
 def _matrices(name: str, weight: Tensor, scale: Tensor) -> Matrices:
@@ -108,7 +112,9 @@ def moe_block(call: calls.Block, target: Target) -> Launch:
         raise mismatch("x", f"at most {moe.MAX_TOKENS} tokens", tokens)
     router = _router(call.router, x=x, width=width) if call.router else Router()
     visits = -(-tokens // moe.TILE_TOKENS) + tokens * router.top_k
-    activations = x.new_empty(visits, min(tokens, moe.TILE_TOKENS), width)
+    slice_width = next(size for size in _SLICE_WIDTHS if width % size == 0)
+    columns = min(tokens, moe.TILE_TOKENS)
+    activations = x.new_empty(visits, width // slice_width, columns, slice_width + _PADDING)
     params = Params(
         x=view("x", x),
         out=view("out", call.out),
@@ -120,5 +126,6 @@ def moe_block(call: calls.Block, target: Target) -> Launch:
         hidden=hidden,
         width=width,
         multiprocessors=library.multiprocessors(x.device),
+        slice_width=slice_width,
     )
     return Launch(params, scratch=(activations, router.logits) if call.router else (activations,))

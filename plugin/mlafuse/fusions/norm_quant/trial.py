@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import Activation, Quant, ScaleLayout
-from mlafuse.formats.batches import BATCHES
+from mlafuse.formats.batches import BATCHES, SMALL_MIXED_BATCH
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.fusions.norm_quant import spec
@@ -37,7 +37,7 @@ _PATTERN_FORMS = {
 }
 
 
-_SEPARATE_BATCHES = tuple(size for size in BATCHES if size > MAX_TOKENS)
+_SEPARATE_BATCHES = (SMALL_MIXED_BATCH, *(size for size in BATCHES if size > MAX_TOKENS))
 # A norm wider than this has its last switch at 384 tokens, so a smaller batch saves memory.
 _NARROW, _WIDE_TOKENS = 2048, 389
 _SCALES = {Quant.FP8_STATIC: 0.03, Quant.NVFP4: 17.33}

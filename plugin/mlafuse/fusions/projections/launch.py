@@ -5,11 +5,13 @@ from typing import NamedTuple
 import torch
 
 from mlafuse.formats import MlaShape, Quant, projections
-from mlafuse.fusions.projections.call import Prologue, Stage
+from mlafuse.fusions.indexer import launch as indexer
+from mlafuse.fusions.linear.launch import Matrix, matrix_of
+from mlafuse.fusions.projections.call import Indexing, Prologue, Stage
 from mlafuse.fusions.rope_store.launch import Keys, Queries, decode_queries, keys_of
 from mlafuse.runtime import library, structs
 from mlafuse.runtime.checks import mismatch, name_of
-from mlafuse.runtime.layout import Int64, Pointer
+from mlafuse.runtime.layout import Int64, Pointer, blank
 from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import View, aligned, require, view
 
@@ -34,6 +36,15 @@ class Weights(NamedTuple):
     scales: View
 
 
+class Index(NamedTuple):
+    """csrc's Index."""
+
+    key_proj: Matrix
+    weights_proj: Matrix
+    query_proj: Matrix
+    indexer: indexer.Params
+
+
 class Params(NamedTuple):
     """csrc's Prologue."""
 
@@ -44,10 +55,12 @@ class Params(NamedTuple):
     keys: Keys
     queries: Queries
     rotary: structs.RotaryParams
+    indexing: Index
     scratch: Pointer
     tokens: int
     hidden: int
     q_width: int
+    overlap_next: bool
 
 
 def _input(stage: Stage, name: str, *, x: View, residual: View) -> Input:
@@ -68,6 +81,22 @@ def _weights(stage: Stage, name: str) -> Weights:
         raise mismatch(name, f"dtype {torch.float8_e4m3fn}", weight.dtype)
     scales = View() if scale is None else View(scale, scale.stride(0), scale.stride(-1))
     return Weights(aligned(name, weight), pitch=weight.stride(0) * weight.itemsize, scales=scales)
+
+
+def _index(index: Indexing | None) -> Index:
+    if index is None:
+        return blank(Index)
+    rest, keys = index.rest, view("index.key_proj", index.scratch, alignment=2)
+    if (heads := rest.query.shape[1]) % projections.INDEX_HEADS_MULTIPLE:
+        wanted = f"a multiple of {projections.INDEX_HEADS_MULTIPLE} heads"
+        raise mismatch("index.query_out", wanted, heads)
+    return Index(
+        key_proj=matrix_of(index.key, "index.key_proj"),
+        weights_proj=matrix_of(index.weights, "index.weights_proj"),
+        query_proj=matrix_of(index.query, "index.query_proj"),
+        # The heads' weights follow the key, and the query never reaches global memory.
+        indexer=indexer.params_of(rest, query=View(), key=keys, weights=View()),
+    )
 
 
 def decode_prologue(call: Prologue, target: Target) -> Launch:
@@ -97,9 +126,11 @@ def decode_prologue(call: Prologue, target: Target) -> Launch:
         keys=keys_of(rest, latent=View(), rope=View()),
         queries=decode_queries(rest.decode, query=View(), multiplies=True),
         rotary=structs.rotary(rest.rotary, rope),
-        scratch=call.scratch,
+        indexing=_index(call.indexing),
+        scratch=call.scratch[0],
         tokens=tokens,
         hidden=hidden,
         q_width=q_width,
+        overlap_next=call.overlap_next,
     )
-    return Launch(params, scratch=(call.scratch,))
+    return Launch(params, scratch=call.scratch)

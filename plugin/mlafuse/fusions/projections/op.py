@@ -6,7 +6,8 @@ from torch import Tensor
 
 from mlafuse.formats import Activation, CacheLayout, Ownership, Quant
 from mlafuse.fusions.projections import launch, reference
-from mlafuse.fusions.projections.call import Prologue, Stage, check_stage, empty_scratch
+from mlafuse.fusions.projections.call import Index, Prologue, Stage, check_stage, empty_scratch
+from mlafuse.fusions.projections.index import flattened, indexing_of
 from mlafuse.fusions.rope_store.call import Decode, RopeStore, check_rope_store, store_of
 from mlafuse.runtime import arguments, checks
 from mlafuse.runtime.arguments import EVERY_SLOT, layout_name
@@ -50,6 +51,8 @@ def decode_prologue(
     round_latent: bool = True,
     normed_out: Tensor | None = None,
     q_latent_out: Tensor | None = None,
+    index: Index | None = None,
+    overlap_next: bool = False,
 ) -> None:
     """A small decode batch from `x` [tokens, hidden] to attention, projections included.
 
@@ -59,6 +62,8 @@ def decode_prologue(
     weights, fp8-token with one for each output, or none with None. `a_proj` makes the q latent,
     the kv latent and the RoPE key. `normed_out` and `q_latent_out` receive the first two norms.
     The rest is as in `rope_store`, except that tokens past `decode_query` get no query.
+
+    `overlap_next` lets the next kernel start early. Set it only before `decode_attention`.
     """
     arguments.tensor("x", x)
     arguments.projection("a_proj", a_proj)
@@ -100,6 +105,8 @@ def decode_prologue(
         w_uk=w_uk,
         decode_query=decode_query,
         query_scale=arguments.scale("query_scale", query_scale, x.device),
+        overlap_next=overlap_next,
+        **flattened(index),
     )
 
 
@@ -136,6 +143,28 @@ def _build(
     w_uk: Tensor,
     decode_query: Tensor,
     query_scale: Tensor | None,
+    overlap_next: bool,
+    index_key_weight: Tensor | None,
+    index_key_scale: Tensor | None,
+    index_key_form: str,
+    index_weights_proj: Tensor | None,
+    index_weight: Tensor | None,
+    index_scale: Tensor | None,
+    index_form: str,
+    index_norm_weight: Tensor | None,
+    index_norm_bias: Tensor | None,
+    index_eps: float,
+    index_softmax_scale: float,
+    index_cos_sin: Tensor | None,
+    index_query_out: Tensor | None,
+    index_weights_out: Tensor | None,
+    index_neox: bool,
+    index_hadamard: bool,
+    index_ue8m0: bool,
+    index_key_ue8m0: bool,
+    index_cache: Tensor | None,
+    index_slots: Tensor | None,
+    index_selection: Tensor | None,
 ) -> Built:
     device, dtype = x.device, (x.dtype,)
     checks.expect("x", x, ("tokens", "hidden"), checks.HALVES, device)
@@ -160,6 +189,10 @@ def _build(
     q_latent, latent, rope = latents.split_with_sizes((q_width, width, rope_width), 1)
     a_input = checks.input_format("a_proj", a_form).for_tokens(tokens)
     q_input = checks.input_format("q_b_proj", q_form).for_tokens(tokens)
+    made: tuple[Tensor, ...] = (scratch,)
+    if index_key_weight is not None and input_norm_weight is not None and normed_out is None:
+        normed_out = x.new_empty(x.shape)  # The indexer reads it.
+        made += (normed_out,)
     a = Stage(input_norm_weight, input_eps, normed_out, a_input, a_weight, a_scale)
     q_b = Stage(q_norm_weight, q_eps, q_latent_out, q_input, q_weight, q_scale)
     check_stage(a, x, rows, ("input_norm", "normed_out", "a_proj"))
@@ -182,10 +215,29 @@ def _build(
         round_latent=round_latent,
     )
     check_rope_store(rest)
-    return Built(Prologue(x, residual, a, latents, q_b, rest, scratch), size=tokens)
+    indexing = None
+    if index_key_weight is not None:
+        key_proj = index_key_weight, index_key_scale, index_key_form
+        projections = key_proj, index_weights_proj, (index_weight, index_scale, index_form)
+        norm = index_norm_weight, index_norm_bias, index_eps
+        outputs = index_query_out, index_weights_out
+        rules = index_neox, index_hadamard, index_ue8m0, index_key_ue8m0
+        places = index_cache, index_slots, index_selection
+        index = Index._make(
+            (*projections, *norm, index_softmax_scale, index_cos_sin, *outputs, *rules, *places)
+        )
+        normed = x if normed_out is None else normed_out
+        indexing = indexing_of(index, normed=normed, q_normed=q_latent, positions=positions)
+        made += (indexing.scratch,)
+    call = Prologue(x, residual, a, latents, q_b, rest, made, indexing, overlap_next)
+    return Built(call, size=tokens)
 
 
 _OUTPUTS = "normed_out", "q_latent_out", "latent_out", "rope_out", "decode_query"
+_INDEX_OUTPUTS = "index_query_out", "index_weights_out", "index_cache", "index_selection"
 _DECODE_PROLOGUE = TorchOp(
-    "decode_prologue", op=OP, build=_build, mutates=["residual", "cache", *_OUTPUTS]
+    "decode_prologue",
+    op=OP,
+    build=_build,
+    mutates=["residual", "cache", *_OUTPUTS, *_INDEX_OUTPUTS],
 )

@@ -3,6 +3,8 @@
 from torch import Tensor
 
 from mlafuse.formats.projections import BLOCK
+from mlafuse.fusions.indexer.reference import indexer
+from mlafuse.fusions.linear.reference import linear
 from mlafuse.fusions.projections.call import Prologue, Stage
 from mlafuse.fusions.rope_store.reference import rope_store
 from mlafuse.runtime import reference
@@ -42,3 +44,8 @@ def decode_prologue(call: Prologue) -> None:
     q_latent = _normed(call.latents[:, : call.q_b.weight.shape[1]], call.q_b, call.x)
     query.copy_(project(q_latent, call.q_b).view(query.shape))
     rope_store(call.rest)
+    if call.indexing:
+        linear(call.indexing.key)
+        linear(call.indexing.weights)
+        linear(call.indexing.query._replace(x=q_latent))
+        indexer(call.indexing.rest)

@@ -28,7 +28,7 @@ from mlafuse.hosts.sglang.rules import families
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
 from mlafuse.hosts.sglang.seams import HOST
-from mlafuse.model.layer import Cache, Indexer, Layer, Mla
+from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Projection
 from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 from mlafuse.plan import Launch, MoeChoice
 from mlafuse.runtime import library
@@ -283,7 +283,8 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
         Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, width, dtype),
         Fusion.CONCAT_K: replaced(attention, *attention_hooks.JOINING),
         Fusion.INDEXER: attention.indexer and _indexer_fault(attention.indexer),
-        Fusion.INDEX_PROJECTIONS: attention.indexer and _index_projections_fault(attention, width),
+        Fusion.INDEX_PROJECTIONS: attention.indexer
+        and _index_projections_fault(attention, width, dtype),
     }
     yield from (only(fusion, fault) for fusion, fault in faults.items() if fault)
     # Code that we did not write may take a norm's output for a tensor.
@@ -368,22 +369,26 @@ def _indexer_fault(indexer: Any) -> str | None:
     )
 
 
-def _index_projections_fault(attention: Any, width: int) -> str | None:
-    """SGLang's own two kernels read the norm's weights and the RoPE table, and call neither."""
+def _index_projections_fault(attention: Any, width: int, dtype: torch.dtype) -> str | None:
+    """Where SGLang does not fuse the indexer itself, `_indexer_fault` counts too."""
     indexer = attention.indexer
     if type(indexer) not in _INDEXERS:
         return f"{type(indexer).__name__} is not a class that mlafuse hooks"
-    if not indexer.use_dsa_indexer_fusion:
-        return rules.KEY_APART.reason
     if indexer.ssmax_scaling_s is not None:
         return rules.SSMAX.reason
     steps = type(indexer.k_norm), indexer.rope_head_dim, indexer.linear_gate
     if steps != (LayerNorm, ROPE_WIDTH, None):
         return "the indexer's steps differ from GLM-5's"
-    sizes = {
-        "wk_weights_proj": (indexer.head_dim + indexer.n_heads, width),
-        "wq_b": (indexer.head_dim * indexer.n_heads, indexer.q_lora_rank),
-    }
+    sizes = {"wq_b": (indexer.head_dim * indexer.n_heads, indexer.q_lora_rank)}
+    if indexer.use_dsa_indexer_fusion:
+        sizes["wk_weights_proj"] = indexer.head_dim + indexer.n_heads, width
+    else:
+        key, query = (
+            linears.describe_projection("", it, dtype) for it in (indexer.wk, indexer.wq_b)
+        )
+        if key not in (query, Projection("")):
+            return "the indexer's wk is quantised in another way than its wq_b"
+        sizes |= {"wk": (indexer.head_dim, width), "weights_proj": (indexer.n_heads, width)}
     refusals = (
         linears.raw_weights_refusal(name, getattr(indexer, name), rows=rows, columns=columns)
         for name, (rows, columns) in sizes.items()

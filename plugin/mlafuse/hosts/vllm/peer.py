@@ -64,14 +64,42 @@ class Separate(Steps):
         return values, weights * scales * (WIDTH * weights.shape[1]) ** -0.5
 
     def decode_attention(self, given: Inputs) -> Tensor:
-        """FlashAttention-3, which reads only the 16-bit cache."""
+        """vLLM's default for the cache. Its dense attention never reads `fp8_ds_mla`."""
+        if self.work.layout == CacheLayout.DS_MLA:
+            raise NotImplementedError
+        attend = self._flash_mla if self.work.layout == CacheLayout.FP8 else self._fa3
+        return attend(given).transpose(0, 1) @ given.absorbed[1]
+
+    def _flash_mla(self, given: Inputs) -> Tensor:
+        """The FP8 query and the schedule are not timed: a layer gets those from elsewhere."""
+        from vllm.v1.attention.ops import flashmla
+
+        (query, w_uv), (cache, table, lengths) = given.absorbed, given.contexts
+        if "flash_mla" not in given.made:
+            schedule = flashmla.get_mla_metadata_dense_fp8(lengths, query.shape[1], 1)
+            given.made["flash_mla"] = query.to(cache.dtype)[:, None], *schedule
+        narrow, schedule, splits = given.made["flash_mla"]
+        attended, _ = flashmla.flash_mla_with_kvcache_fp8(
+            q=narrow,
+            k_cache=cache[:, :, None],
+            block_table=table,
+            cache_seqlens=lengths,
+            head_dim_v=w_uv.shape[1],
+            tile_scheduler_metadata=schedule,
+            num_splits=splits,
+            softmax_scale=SOFTMAX_SCALE,
+            causal=True,
+            descale_q=given.one,
+            descale_k=given.one,
+        )
+        return attended[:, 0]
+
+    def _fa3(self, given: Inputs) -> Tensor:
         from vllm.vllm_flash_attn import flash_attn_varlen_func
 
-        if self.work.layout != CacheLayout.PLAIN:
-            raise NotImplementedError
         (query, w_uv), (cache, table, lengths) = given.absorbed, given.contexts
         latent = w_uv.shape[1]
-        attended = flash_attn_varlen_func(
+        return flash_attn_varlen_func(
             q=query[..., latent:],
             k=cache[:, :, None, latent:],
             v=cache[:, :, None, :latent],
@@ -85,7 +113,6 @@ class Separate(Steps):
             causal=True,
             fa_version=3,
         )
-        return attended.transpose(0, 1) @ w_uv
 
     def moe_block(self, given: Inputs) -> Tensor:
         """The shared expert runs as a routed one does, and on the same stream."""

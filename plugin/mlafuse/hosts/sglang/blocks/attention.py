@@ -106,7 +106,13 @@ class FusedAttention(DeepseekV2AttentionMLA):
                     forward_batch, layer_id=self.layer_id, like=hidden_states
                 )
                 prepared = Prepared(index)
-            prologue = partial(self._decode_prologue, hidden_states, index=index)
+            rows = decode.rows_of(
+                self, forward_batch, tokens=len(positions), selection=prev_topk_indices
+            )
+            overlaps = rows is not None and not selects
+            prologue = partial(
+                self._decode_prologue, hidden_states, index=index, overlap_next=overlaps
+            )
             tensors = self._absorbed(prologue, *state)
             selection = self._selection(hidden_states, prepared, *state[:2], prev_topk_indices)
         else:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.fusions.attention import limits
-from mlafuse.hosts.sglang.blocks.o_proj import weights_to_prefetch
+from mlafuse.hosts.sglang.blocks import o_proj
 from mlafuse.prove.edits import Edits
 
 _Rows = tuple[ops.Context, int] | None  # with the size of a page; None leaves the batch to SGLang
@@ -58,7 +58,12 @@ def rows_of(layer: Any, batch: Any, *, tokens: int, selection: Tensor | None) ->
     if not (
         layer.mlafuse_attends
         and (mode.is_decode() or mode.is_target_verify())
-        and limits.takes(tokens=tokens, requests=tokens if layer.use_dsa else batch.batch_size)
+        and limits.takes(
+            tokens=tokens,
+            requests=batch.batch_size,
+            heads=layer.num_local_heads,
+            sparse=layer.use_dsa,
+        )
     ):
         return None
     backend = get_attn_backend().resolve(mode)
@@ -78,7 +83,8 @@ def attend(layer: Any, query: Tensor, context: ops.Context, page_size: int) -> T
         softmax_scale=layer.attn_mqa.scaling,
         w_uv=layer.w_vc,
         out=out,
-        prefetch=weights_to_prefetch(layer.o_proj, len(query)),
+        settled=True,
+        overlap_next=o_proj.takes(layer.o_proj, len(query)),
     )
     return out.flatten(1)
 

@@ -14,7 +14,7 @@ from sglang.srt.state_capturer.indexer_topk import maybe_capture_indexer_topk
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.formats import Activation
+from mlafuse.formats import Activation, Quant
 from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.hosts.sglang.blocks.linears import Pair, weights_of
 from mlafuse.hosts.sglang.blocks.norms import pair_of, with_pair
@@ -135,15 +135,20 @@ class Prepared:
         """The host reads the token count off the q latent."""
         return self.index.query_out.shape
 
+    @property
+    def scored(self) -> tuple[Tensor, Tensor]:
+        """The query and the heads' weights, as the scoring takes them."""
+        return self.index.query_out, self.index.weights_out[..., None]
+
 
 @named_as_host
 class ProjectedIndexer(SharingIndexer):
     """As SharingIndexer, but `decode_prologue` may have done all that comes before the scoring."""
 
-    mlafuse_form: Activation  # the input of `wq_b`
+    mlafuse_form: Activation  # the input of `wq_b`, and of a `wk` that is quantised
 
     def mlafuse_takes(self, batch: Any) -> bool:
-        """Whether SGLang would prepare this batch by its two fused kernels, and score by page."""
+        """Whether SGLang would prepare this batch in one step, and score it by page."""
         mode = batch.forward_mode
         return (
             (mode.is_decode() or mode.is_target_verify() or mode.is_draft_extend_v2())
@@ -152,29 +157,57 @@ class ProjectedIndexer(SharingIndexer):
         )
 
     def mlafuse_index(self, batch: Any, *, layer_id: int, like: Tensor) -> ops.Index:
-        """Those kernels' work, for as many tokens as `like` has. They round no scale."""
+        """That step's work, for as many tokens as `like` has."""
         size = len(like), self.n_heads, self.head_dim
         return ops.Index(
-            key_proj=self.wk_weights_proj.weight,
             query_proj=weights_of(self.wq_b, self.mlafuse_form),
             query_out=like.new_empty(size, dtype=torch.float8_e4m3fn),
             weights_out=like.new_empty(size[:2], dtype=torch.float32),
-            hadamard=self.fused_indexer_hadamard,
-            ue8m0=False,
             key_ue8m0=False,
             slots=batch.out_cache_loc,
+            **self._own_options(),
             **_options(self, layer_id),
         )
+
+    def _own_options(self) -> dict[str, Any]:
+        """SGLang's two fused kernels round no scale."""
+        key, weights = self.wk_weights_proj.weight.split_with_sizes((self.head_dim, self.n_heads))
+        return {
+            "key_proj": (key, None, Quant.NONE),
+            "weights_proj": weights,
+            "hadamard": self.fused_indexer_hadamard,
+            "ue8m0": False,
+        }
 
     def _fused_q_prepare_and_store(
         self, x: Tensor, q_lora: Any, *step: Any, **options: Any
     ) -> tuple[Tensor, Tensor]:
         if isinstance(q_lora, Prepared):
-            return q_lora.index.query_out, q_lora.index.weights_out[..., None]
+            return q_lora.scored
         return super()._fused_q_prepare_and_store(x, q_lora, *step, **options)
 
 
-CLASSES = (SharingIndexer, FusedIndexer, ProjectedIndexer)
+@named_as_host
+class ProjectedFusedIndexer(ProjectedIndexer, FusedIndexer):
+    """The same for an indexer that SGLang does not fuse. Its other batches take `indexer`."""
+
+    def _own_options(self) -> dict[str, Any]:
+        form = self.mlafuse_form if self.wk.weight.itemsize == 1 else Activation(Quant.NONE)
+        return {
+            "key_proj": weights_of(self.wk, form),
+            "weights_proj": self.weights_proj.weight,
+            "hadamard": True,
+        }
+
+    def _aiter_fused_fp8_prepare_and_store(
+        self, x: Tensor, q_lora: Any, *step: Any, **options: Any
+    ) -> tuple[Tensor, Tensor]:
+        if isinstance(q_lora, Prepared):
+            return q_lora.scored
+        return super()._aiter_fused_fp8_prepare_and_store(x, q_lora, *step, **options)
+
+
+CLASSES = (SharingIndexer, FusedIndexer, ProjectedIndexer, ProjectedFusedIndexer)
 
 
 def fuse_indexer(indexer: Any, fused: bool, edits: Edits) -> None:
@@ -183,6 +216,7 @@ def fuse_indexer(indexer: Any, fused: bool, edits: Edits) -> None:
 
 
 def fuse_index_projections(indexer: Any, form: Activation, edits: Edits) -> None:
-    """After `fuse_indexer`, for an indexer that SGLang fuses itself. `form` is `wq_b`'s input."""
+    """After `fuse_indexer`. `form` is `wq_b`'s input."""
     edits.set(indexer, mlafuse_form=form)
-    edits.set_class(indexer, ProjectedIndexer)
+    joined = indexer.use_dsa_indexer_fusion
+    edits.set_class(indexer, ProjectedIndexer if joined else ProjectedFusedIndexer)

@@ -13,18 +13,16 @@ from mlafuse.hosts.sglang.blocks.linears import weights_of
 from mlafuse.prove.edits import Edits
 
 
-def weights_to_prefetch(linear: Any, tokens: int) -> Tensor | None:
-    """The layer's weights, if our kernel will read them."""
-    form = getattr(linear, "mlafuse_form", None)
-    return weights_of(linear, form)[0] if form and tokens <= MAX_TOKENS else None
+def takes(linear: Any, tokens: int) -> bool:
+    """Whether our kernel serves this layer."""
+    return hasattr(linear, "mlafuse_form") and 0 < tokens <= MAX_TOKENS
 
 
 def _apply(method: Any, layer: Any, x: Any, bias: Tensor | None = None) -> Tensor:
     """A quant method may serve other layers too, and a traced graph batches of every size."""
-    form = getattr(layer, "mlafuse_form", None)
     plain = isinstance(x, Tensor) and x.dim() == 2 and not torch.compiler.is_compiling()
-    if form and plain and 0 < len(x) <= MAX_TOKENS:
-        return ops.linear(x, weights_of(layer, form))
+    if plain and takes(layer, len(x)):
+        return ops.linear(x, weights_of(layer, layer.mlafuse_form), settled=True)
     return type(method).apply(method, layer, x, bias)
 
 

@@ -121,7 +121,6 @@ def cache_of(dtype: str, row: int, shape: MlaShape, model_dtype: str, gpu: Gpu) 
 QUANTISED_W_UK = only(Fusion.DECODE_QUERY, "SGLang keeps this layer's W_UK quantised")
 GATHERED_INPUT = only(Fusion.INPUT_NORM_QUANT, "ranks exchange the input norm's output in 16 bits")
 HOSTS_INDEXER = only(Fusion.INDEXER, "SGLang fuses an indexer with interleaved RoPE itself")
-KEY_APART = only(Fusion.INDEX_PROJECTIONS, "SGLang keeps this indexer's wk and weights_proj apart")
 SSMAX = only(Fusion.INDEX_PROJECTIONS, "SSMax scales the indexer's heads by position")
 
 
@@ -133,6 +132,8 @@ def completed(layer: Layer, backend: str, gpu: Gpu, aiter: bool) -> Layer:
         needs.append(Need(base=Fusion.ROPE_STORE, fusions=frozenset({Fusion.Q_NORM_QUANT})))
     if layer.mla and layer.mla.indexer:  # SGLang runs q_b_proj beside its own indexer, at no cost.
         needs.append(Need(base=Fusion.INDEX_PROJECTIONS, fusions=frozenset({Fusion.PROJECTIONS})))
+        if HOSTS_INDEXER not in obstacles:  # Then the hook goes in through that of `indexer`.
+            needs.append(Need(base=Fusion.INDEXER, fusions=frozenset({Fusion.INDEX_PROJECTIONS})))
     return replace(layer, obstacles=obstacles, needs=tuple(needs))
 
 

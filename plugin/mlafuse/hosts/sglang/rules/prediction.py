@@ -184,7 +184,6 @@ class Sglang(Prediction):
             rules.QUANTISED_W_UK: self._quantises_w_uk(layer),
             rules.GATHERED_INPUT: self._gathers_input(layer),
             rules.HOSTS_INDEXER: selects and joins,
-            rules.KEY_APART: selects and not joins,
             rules.SSMAX: selects and config["indexer_ssmax_scaling"].value,
         }
         layer = replace(layer, obstacles=(*layer.obstacles, *filter(found.get, found)))

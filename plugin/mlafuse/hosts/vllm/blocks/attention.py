@@ -101,6 +101,7 @@ def _project(
         )
         dtype = _query_dtype(layer, metadata)
         options = _store_options(layer, positions, cache, slots, dtype)
+        options["overlap_next"] = decode.takes(layer, metadata)
         decode_query = _ready_query(layer, ready, x.shape[0], dtype)
         projections.fused(given, w_uk=layer.W_UK_T, decode_query=decode_query, **options)
         return query, latents, ready

@@ -13,7 +13,7 @@ from torch import Tensor
 from mlafuse import ops
 from mlafuse.formats import CacheLayout
 from mlafuse.fusions.attention import limits
-from mlafuse.hosts.vllm.blocks.o_proj import weights_to_prefetch
+from mlafuse.hosts.vllm.blocks import o_proj
 from mlafuse.prove.edits import Edits
 
 
@@ -25,7 +25,10 @@ def takes(layer: Any, metadata: Any) -> bool:
     return (
         metadata.num_decode_tokens == tokens
         and limits.takes(
-            tokens=tokens, requests=tokens if layer.impl.is_sparse else metadata.num_decodes
+            tokens=tokens,
+            requests=metadata.num_decodes,
+            heads=layer.num_heads,
+            sparse=layer.impl.is_sparse,
         )
         and metadata.causal
         and metadata.shardq is None
@@ -57,7 +60,8 @@ def attend(layer: Any, metadata: Any, *, query: Tensor, cache: Tensor, output: T
         softmax_scale=layer.impl.scale,
         w_uv=layer.W_UV,
         out=output[:tokens].view(tokens, layer.num_heads, layer.v_head_dim),
-        prefetch=weights_to_prefetch(layer, len(output)),
+        settled=True,
+        overlap_next=o_proj.takes(layer, len(output)),
     )
 
 

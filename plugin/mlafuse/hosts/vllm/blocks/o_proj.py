@@ -24,17 +24,16 @@ from mlafuse.prove.edits import Edits
 from mlafuse.runtime.registry import LIBRARY
 
 
-def weights_to_prefetch(attention: Any, tokens: int) -> Tensor | None:
-    """Those of the o_proj that follows `attention`, if our kernel will read them."""
-    hooked = getattr(attention, "mlafuse_o_proj", None)
-    return weights_of(*hooked)[0] if hooked and tokens <= MAX_TOKENS else None
+def takes(attention: Any, tokens: int) -> bool:
+    """Whether our kernel serves the o_proj that follows `attention`."""
+    return hasattr(attention, "mlafuse_o_proj") and tokens <= MAX_TOKENS
 
 
 def _o_proj(x: Tensor, layer_name: LayerNameType, width: int) -> Tensor:
     attention = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
     linear, form = attention.mlafuse_o_proj
     if x.shape[0] <= MAX_TOKENS:
-        return ops.linear(x, weights_of(linear, form))
+        return ops.linear(x, weights_of(linear, form), settled=True)
     return type(linear.quant_method).apply(linear.quant_method, linear, x, None)
 
 

@@ -19,7 +19,7 @@ from vllm.utils.multi_stream_utils import maybe_execute_in_parallel
 from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
-from mlafuse.formats import Activation, CacheLayout
+from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.hosts.vllm.blocks import decode, norms
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small, weights_of
 from mlafuse.prove.edits import Edits
@@ -70,7 +70,7 @@ def _forward_small(
     prologue = partial(projections.fused, given, decode_query=absorbed[:, :heads], **options)
     indexed = None
     if not _selects(layer):
-        prologue()
+        prologue(overlap_next=decode.takes(layer, metadata))
     elif projections.index_form:
         index = _projected_index(layer, projections.index_form, like=x)
         prologue(index=index)
@@ -211,8 +211,12 @@ def _index_options(layer: Any, tokens: int) -> dict[str, Any]:
 def _projected_index(layer: Any, form: Activation, *, like: Tensor) -> ops.Index:
     indexer, tokens = layer.indexer, len(like)
     size = tokens, indexer.n_head, indexer.head_dim
+    key, weights = indexer.wk_weights_proj.weight.split_with_sizes(
+        (indexer.head_dim, indexer.n_head)
+    )
     return ops.Index(
-        key_proj=indexer.wk_weights_proj.weight,
+        key_proj=(key, None, Quant.NONE),
+        weights_proj=weights,
         query_proj=weights_of(indexer.wq_b, form),
         query_out=like.new_empty(size, dtype=torch.float8_e4m3fn),
         weights_out=like.new_empty(size[:2], dtype=torch.float32),
