@@ -61,7 +61,7 @@ def _on_some_sms(wanted: int) -> Iterator[None]:
 
 
 def _row(op: str, batch: str, layout: CacheLayout, copy_gb_per_s: float) -> str:
-    from mlafuse.hosts.vllm.peer import Fused
+    from mlafuse.hosts.vllm.peer import Separate
 
     tokens, _, context = batch.partition("x")
     work = Workload(
@@ -79,7 +79,7 @@ def _row(op: str, batch: str, layout: CacheLayout, copy_gb_per_s: float) -> str:
     inputs = [Inputs(work, int(tokens)) for _ in range(_CALLS)]
     ours, theirs = (
         timing.time_calls([partial(getattr(steps, op), given) for given in inputs]).median
-        for steps in (Ours(work), Fused(work))
+        for steps in (Ours(work), Separate(work))
     )
     row = f"{op} {batch}: {ours:.1f} µs, vLLM {theirs:.1f} µs, {theirs / ours:.2f}x"
     if op != "decode_attention":

@@ -97,13 +97,13 @@ struct ValuesBlock {
 
   // All that came before the op is complete or settled, so only the partial results need the wait.
   MLAFUSE_DEVICE void run() const {
-    if (threadIdx.x == 0) {
-      fixed.delivered.init(1);
-      fixed.delivered.arrive_expect_tx(products * kClusterBlocks * kWarpSize * sizeof(Quad));
-    }
+    if (threadIdx.x == 0) fixed.delivered.init(1);
     copy_w_uv();
     if (p.overlap_next) pdl_launch_dependents();
     const int share = fixed.schedule.build(p);
+    if (threadIdx.x == 0) {
+      fixed.delivered.arrive_expect_tx(products * kClusterBlocks * kWarpSize * sizeof(Quad));
+    }
     const Run own = team < ways * tokens ? run_of(first_token + team / ways, share) : Run{};
     sync_cluster();
 

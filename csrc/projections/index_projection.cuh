@@ -57,12 +57,12 @@ struct IndexBlock {
   MLAFUSE_DEVICE void project(bool finishes, int token) const {
     Rows rows{p.matrix, memory.product, int(blockIdx.x * Rows::kRows), indexer.tokens};
     rows.init();
-    if (threadIdx.x == kWarpSize) {
-      memory.delivered.init(1);
-      memory.delivered.arrive_expect_tx(indexer.tokens * kIndexWidth * sizeof(uint16_t));
-    }
+    if (threadIdx.x == kWarpSize) memory.delivered.init(1);
     __syncthreads();
     rows.stage();
+    if (threadIdx.x == kWarpSize) {
+      memory.delivered.arrive_expect_tx(indexer.tokens * kIndexWidth * sizeof(uint16_t));
+    }
     rows.prefetch(Rows::kSlabBytes);
     if (finishes) {
       const Rotary& rotary = indexer.rotary;

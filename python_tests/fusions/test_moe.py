@@ -1,7 +1,6 @@
 """`moe_block` and `mlp` against their reference."""
 
 import functools
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -10,9 +9,8 @@ import moe_blocks
 from devices import native, on_gpu
 from mlafuse import ops
 from mlafuse.errors import InputError
-from mlafuse.fusions.moe import batches, trial
+from mlafuse.fusions.moe import trial
 from mlafuse.ops import Mlp, Routing
-from mlafuse.runtime import library
 from mlafuse.runtime.readback import relative_error
 from mlafuse.runtime.scratch import Scratch
 
@@ -254,13 +252,6 @@ def test_bad_input_is_refused(device, change, message):
     given = inputs(device, 2)
     with pytest.raises(InputError, match=message):
         ops.moe_block(**given | change(given))
-
-
-@pytest.mark.parametrize(("sms", "expected"), [(132, [32, 8]), (114, [32, 8]), (78, [4, 4])])
-def test_a_gpu_with_few_sms_leaves_more_batches_to_the_host(sms, expected):
-    device, uncached = torch.device("cuda", 0), batches.most_tokens.__wrapped__
-    with patch.object(library, "multiprocessors", return_value=sms):
-        assert [uncached(device, dense=dense) for dense in (False, True)] == expected
 
 
 @native

@@ -38,8 +38,9 @@ INSTALLED, NO_ERROR = library.installed.__wrapped__, contextlib.nullcontext()
 
 
 def layer(layout=CacheLayout.FP8, rope=64):
+    """Its widths leave it only the fusions whose ops have a Triton twin."""
     projection = Projection("a_proj", Quant.FP8_GROUP128, "a GEMM", FORM)
-    shape, indexer = MlaShape(2, 128, 512, 128, rope, 128), Indexer(3, 128, projection)
+    shape, indexer = MlaShape(2, 128, 512, 128, rope, 64), Indexer(3, 128, projection)
     mla = Mla(shape, Cache(layout, "asked for"), projection, indexer)
     return Layer(0, 256, "bfloat16", (projection,), mla)
 
@@ -161,7 +162,7 @@ def test_after_a_wrong_native_kernel_only_its_op_runs_on_triton(prove, caplog):
     assert "the rope_store op runs its triton kernels" in summary(plan)
     (warning,) = caplog.records
     assert warning.levelname == "WARNING"
-    assert "rope_store(2x128x512x128x64x128, fp8) in the native back end is off" in warning.message
+    assert "rope_store(2x128x512x128x64x64, fp8) in the native back end is off" in warning.message
     # Nor does a later model, whose own kernels might pass, go back.
     assert prove().fallbacks == {"rope_store": Backend.TRITON}
 
@@ -181,7 +182,7 @@ def test_a_wrong_kernel_without_a_triton_twin_stands_its_fusion_down(emulated):
         distorted(Library, "decode_prologue", lambda call: None),
     ):
         plan = prove(wide)
-    assert plan.enabled == {"rope_store", "decode_query", "concat_k"}
+    assert plan.enabled == {"rope_store", "decode_query", "concat_k", "decode_attention"}
     assert plan.layers[0].fusions["projections"].reason.endswith("has no Triton kernel")
 
 

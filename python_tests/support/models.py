@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 4096
 # One of eight tensor-parallel shards of each model. Every layer is dense.
@@ -166,6 +166,25 @@ def write_checkpoint(
             if name == "mlp.gate":
                 made["e_score_correction_bias"] = 0.01 * random(size[0])
             tensors |= {f"{prefix}.{name}.{key}": tensor for key, tensor in made.items()}
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def write_widened(model: Path, folder: Path) -> Path:
+    """Make `folder` the same model in bfloat16, so that an engine quantises no activation."""
+    config, tensors = json.loads((model / "config.json").read_text()), {}
+    given = load_file(model / "model.safetensors")
+    for name, tensor in given.items():
+        if f"{name}_scale_inv" in given:
+            scales = given[f"{name}_scale_inv"].repeat_interleave(128, 0).repeat_interleave(128, 1)
+            tensor = (tensor.float() * scales[: len(tensor)]).bfloat16()
+        elif f"{name}_scale" in given:
+            tensor = (tensor.float() * given[f"{name}_scale"]).bfloat16()
+        if not name.endswith(("_scale", "_scale_inv")):
+            tensors[name] = tensor
+    del config["quantization_config"]
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
     save_file(tensors, folder / "model.safetensors")
     return folder
 

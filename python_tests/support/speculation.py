@@ -31,29 +31,52 @@ def eagle3(model):
     return {"speculative_config": _FORCED | {"method": "eagle3"} | draft}
 
 
-def speculated(llm, longest=700, requests=192):
-    """Prompts' log-probabilities; how far those of verify steps lie from a prefill of the same
-    tokens; and each request's first tokens, which are the target's and two of the draft's."""
+def _generated(llm, lengths, generator):
+    """For random prompts of these lengths: the prompt, the new tokens and their scores."""
     from vllm import SamplingParams
 
-    generator, vocabulary = random.Random(0), llm.model_config.get_vocab_size()
-    lengths = [longest, longest // 2, *(5 + i % 23 for i in range(requests))]
-    prompts = [generator.choices(range(vocabulary), k=length) for length in lengths]
+    vocabulary = range(llm.model_config.get_vocab_size())
+    prompts = [generator.choices(vocabulary, k=length) for length in lengths]
     options = {"temperature": 0, "logprobs": 0, "ignore_eos": True, "detokenize": False}
     outputs = llm.generate(
         [{"prompt_token_ids": prompt} for prompt in prompts],
         [SamplingParams(max_tokens=13 - i % 8, **options) for i in range(len(prompts))],
         use_tqdm=False,
     )
-    outputs = [request.outputs[0] for request in outputs]
-    whole = [[*prompt, *output.token_ids] for prompt, output in zip(prompts, outputs, strict=True)]
+    return [
+        (
+            prompt,
+            list(new.token_ids),
+            [it[token].logprob for token, it in zip(new.token_ids, new.logprobs, strict=True)],
+        )
+        for prompt, new in zip(prompts, (request.outputs[0] for request in outputs), strict=True)
+    ]
+
+
+def in_small_batches(llm, longest):
+    """What `_generated` gives for a long request and a short one at a time."""
+    generator = random.Random(2)
+    batches = ([longest - 7 * turn, 5 + turn] for turn in range(16))
+    return [request for lengths in batches for request in _generated(llm, lengths, generator)]
+
+
+def rescored(llm, generated):
+    """The prompts' log-probabilities in a prefill, and how far those of the verify steps lie from
+    it. The first new token comes from a prefill itself."""
     prefill, verify = [], []
-    for prompt, output, scores in zip(prompts, outputs, prompt_scores(llm, whole), strict=True):
-        prefill += scores[: len(prompt) - 1]
-        steps = zip(output.token_ids, output.logprobs, scores[len(prompt) - 1 :], strict=True)
-        verify += [abs(step[token].logprob - score) for token, step, score in steps][1:]
-    first = [list(output.token_ids[:3]) for output in outputs]
-    return {"prefill": prefill, "verify": sum(verify) / len(verify), "first": first}
+    wholes = prompt_scores(llm, [prompt + tokens for prompt, tokens, _ in generated])
+    for (prompt, _, scores), whole in zip(generated, wholes, strict=True):
+        prefill += whole[: len(prompt) - 1]
+        verify += [abs(a - b) for a, b in zip(scores[1:], whole[len(prompt) :], strict=True)]
+    return {"prefill": prefill, "verify": sum(verify) / len(verify)}
+
+
+def speculated(llm, longest=700, requests=192):
+    """`rescored` by the same engine, and each request's first tokens, which are the target's and
+    two of the draft's."""
+    lengths = [longest, longest // 2, *(5 + i % 23 for i in range(requests))]
+    generated = _generated(llm, lengths, random.Random(0))
+    return rescored(llm, generated) | {"first": [tokens[:3] for _, tokens, _ in generated]}
 
 
 def other_drafts(one, other):

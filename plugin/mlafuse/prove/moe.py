@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mlafuse.formats.moe import Routing
 from mlafuse.fusions import AFTER_ATTENTION
-from mlafuse.fusions.moe import batches, reference
+from mlafuse.fusions.moe import reference, spec
 from mlafuse.plan import Plan
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Results, activations
@@ -61,7 +61,8 @@ def _run(
         margins = reference.margins(candidates, *host.router(block), routing)
         x = candidates[torch.topk(margins, tokens).indices]
     # A gain shows only over many tokens, which may take several fused batches.
-    most = batches.most_tokens(x.device, dense=routing is None) if tokens <= _TOKENS else tokens
+    fused = spec.MOE_TOKENS if routing else spec.DENSE_TOKENS
+    most = fused if tokens <= _TOKENS else tokens
     outputs, chosen = zip(*(host.run(block, batch) for batch in x.split(most)), strict=True)
     results = {"output": torch.cat(outputs)}
     if routing and chosen[0] is not None:

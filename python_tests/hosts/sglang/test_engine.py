@@ -32,8 +32,8 @@ ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv"
 ALL |= {"decode_attention", "o_proj"}
 UNABSORBED = {"decode_query", "projections", "decode_attention"}
 STREAMING = {"projections", "decode_attention", "o_proj"}
-SPARSE = ALL - {"gather_kv", "projections"} | {"indexer"}
 INTERLEAVED = ALL - {"gather_kv"} | {"index_projections"}
+SPARSE = INTERLEAVED | {"indexer"}
 EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
 
 
@@ -215,7 +215,9 @@ def assert_planned(name, folder, log):
     layers = LAYERS + ("speculative_algorithm" in launch.arguments)
     assert {fusion for fusion in fused if fused[fusion] == layers} - AFTER_ATTENTION == launch.fused
     assert fused["moe_block"] + fused["dense_mlp"] == layers * launch.mlps
-    assert bool(fused["index_projections"]) == (launch.checkpoint in ("sharing", "interleaved"))
+    assert bool(fused["index_projections"]) == (
+        launch.checkpoint in ("sparse", "sharing", "interleaved")
+    )
     assert fused == forcing.predicted_layers(folder, GPUS["sm90"], launch.arguments)
 
 

@@ -12,7 +12,7 @@ import pytest
 
 import speculation
 from sparse_forcing import PYTORCH_NORMS
-from speculation import other_drafts, speculated
+from speculation import in_small_batches, other_drafts, rescored, speculated
 from startup_log import fused_layers
 from teacher_forcing import ARGUMENTS, distance, log_probabilities, sleep_and_wake
 
@@ -102,7 +102,7 @@ def run_engine(run, checkpoints):
     log = folder / f"{run.launch}-{run.variant}.log"
     with contextlib.closing(Engine(first, log, **engine_arguments(run, folder))) as engine:
         if run.launch in ("mtp", "eagle3"):
-            small = engine.call(speculated, longest, 2)["verify"]  # in batches of up to 16 tokens
+            small = engine.call(in_small_batches, longest)
             return engine.call(speculated, longest) | {"small": small, "log": log.read_text()}
         found = engine.call(log_probabilities, longest)
         if (run.launch, run.variant) == ("default", "mlafuse"):
@@ -181,6 +181,29 @@ def test_sleep_and_other_weights_give_a_fresh_engines_answers(runs, model, launc
     assert_close(runs, model, "reloaded against fresh", got["reloaded"], fresh)
 
 
+def unquantised_engine(folder, model):
+    """Stock, with the same weights in 16 bits and a 16-bit cache."""
+    from engines import LAZY, VARIANTS, Engine
+    from models import write_widened
+
+    widened = write_widened(checkpoint(folder, model, 0), folder / "widened")
+    sizes = {"max_model_len": MODELS[model][3] + 192, "kv_cache_memory_bytes": 1 << 28}
+    arguments = LAZY | VARIANTS["stock-eager"] | sizes | {"moe_backend": "triton"}
+    return Engine(widened, widened / "log", max_num_batched_tokens=1024, **arguments)
+
+
+@pytest.mark.parametrize(("model", "launch"), [("moe", "mtp"), ("glm", "mtp"), ("moe", "eagle3")])
+def test_small_batches_are_no_further_from_16_bits_than_stock(runs, tmp_path, model, launch):
+    """Our kernels for them skip some of stock's FP8 roundings, so stock is no yardstick there."""
+    with contextlib.closing(unquantised_engine(tmp_path, model)) as engine:
+        ours, stock = (
+            engine.call(rescored, runs[model, launch, variant].result()["small"])["verify"]
+            for variant in ("mlafuse", "stock")
+        )
+    print(f"\n{model}, {launch}: small batches {ours / stock:.2f} x {stock:.4f}")
+    assert ours <= 1.25 * stock
+
+
 @pytest.mark.parametrize(("model", "launch"), [("moe", "mtp"), ("glm", "mtp"), ("moe", "eagle3")])
 def test_speculation(runs, model, launch):
     got, (stock, other) = runs[model, launch, "mlafuse"].result(), peers(runs, model, launch)
@@ -193,7 +216,6 @@ def test_speculation(runs, model, launch):
     pairs = {
         "prefill": (distance(got, stock, "prefill"), distance(other, stock, "prefill")),
         "verify": (got["verify"], stock["verify"]),
-        "small": (got["small"], stock["small"]),
         "draft": (other_drafts(got, stock), other_drafts(other, stock)),
     }
     print(

@@ -10,10 +10,6 @@ from mlafuse.settings import Backend
 # At 64 tokens the hosts' experts are as fast. Each 8 tokens of a dense MLP pass over its weights
 # again, and the hosts' GEMMs do so once.
 MOE_TOKENS, DENSE_TOKENS = 32, 8
-# The down kernel has up to 112 blocks. On fewer SMs, such as an H20's 78, only the smallest batches
-# are known not to lose: they take no longer than the hosts' kernels do on 132.
-ENOUGH_SMS, TOKENS_ON_FEW_SMS = 112, 4
-_ON_FEW_SMS = f"or {TOKENS_ON_FEW_SMS} with fewer than {ENOUGH_SMS} SMs"
 _UNKNOWN = Decision(False, "mlafuse does not hook this model's MLP or experts")
 
 
@@ -47,7 +43,7 @@ def _guard_block(layer: Layer, context: Context) -> Decision:
         or mlp.routing.fault(mlp.experts)
         or moe.routing_refusal(mlp.routing, experts=mlp.experts, width=mlp.width)
     )
-    return unless(against, f"batches of up to {MOE_TOKENS} tokens, {_ON_FEW_SMS}")
+    return unless(against, f"batches of up to {MOE_TOKENS} tokens")
 
 
 def _guard_dense(layer: Layer, context: Context) -> Decision:
@@ -56,7 +52,7 @@ def _guard_dense(layer: Layer, context: Context) -> Decision:
     if mlp.experts:
         return Decision(False, "the layer has experts")
     against = _refusal(layer, mlp, context)
-    return unless(against, f"batches of up to {DENSE_TOKENS} tokens, {_ON_FEW_SMS}")
+    return unless(against, f"batches of up to {DENSE_TOKENS} tokens")
 
 
 _TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS})

@@ -14,7 +14,7 @@ from torch import Tensor
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
 from mlafuse.formats.moe import Routing
-from mlafuse.fusions.moe.batches import most_tokens
+from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.prove.edits import Edits
 
@@ -27,7 +27,7 @@ def _is_small(x: Any, *, dense: bool) -> bool:
     """A traced graph serves batches of every size."""
     if torch.compiler.is_compiling() or not isinstance(x, Tensor):
         return False
-    return 0 < x.shape[0] <= most_tokens(x.device, dense=dense)
+    return 0 < x.shape[0] <= (DENSE_TOKENS if dense else MOE_TOKENS)
 
 
 def _weights_of(mlp: Any) -> ops.Mlp:

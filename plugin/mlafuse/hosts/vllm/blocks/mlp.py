@@ -22,7 +22,7 @@ from vllm.utils.torch_utils import (
 
 from mlafuse import ops
 from mlafuse.formats.moe import Routing
-from mlafuse.fusions.moe.batches import most_tokens
+from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.vllm.blocks.linears import kernel_of
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.registry import LIBRARY
@@ -43,7 +43,7 @@ def _weights_of(mlp: Any) -> ops.Mlp:
 def _moe(x: Tensor, layer_name: LayerNameType) -> Tensor:
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
     tokens, router, experts = x.shape[0], runner.router, runner.routed_experts
-    if tokens > most_tokens(x.device, dense=False):
+    if tokens > MOE_TOKENS:
         shared, routed = runner._forward_impl(x, x, x)
         return torch.add(shared, routed, alpha=runner.routed_scaling_factor, out=routed)
     output, ids = ops.moe_block(
@@ -71,7 +71,7 @@ def _moe(x: Tensor, layer_name: LayerNameType) -> Tensor:
 def _mlp(x: Tensor, layer_name: LayerNameType) -> Tensor:
     attention = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
     mlp = attention.mlafuse_mlp
-    if x.shape[0] <= most_tokens(x.device, dense=True):
+    if x.shape[0] <= DENSE_TOKENS:
         return ops.mlp(x, _weights_of(mlp))
     gate_up, _ = mlp.gate_up_proj(x)
     return mlp.down_proj.quant_method.apply(mlp.down_proj, mlp.act_fn(gate_up), bias=None)
