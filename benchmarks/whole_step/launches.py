@@ -38,7 +38,6 @@ class Host:
 
 _DEFAULT = Launch(title="Default")
 _MLAFUSE = Launch(title="mlafuse", plugin=True)
-_PREVIEW = Launch(title="mlafuse, previews", plugin=True, environment={"MLAFUSE_PREVIEW": "all"})
 _DEEP_GEMM = Launch(title="DeepGEMM", arguments={"linear_backend": "deep_gemm"})
 # These fusions are compiler passes, and vLLM does not compile sparse models. They need DeepGEMM
 # because Hopper's default block GEMM hides its quantiser from them.
@@ -87,13 +86,12 @@ HOSTS = {
                 _OPT_IN,
                 title="mlafuse's prologue alone, opt-in fusions, DeepGEMM",
                 plugin=True,
-                environment={"MLAFUSE_DISABLE": "moe_block,dense_mlp"},
+                environment={"MLAFUSE_DISABLE": "moe_block,dense_mlp,decode_attention,o_proj"},
             ),
             "deep-gemm": _DEEP_GEMM,
             "mlafuse-deep-gemm": replace(
                 _DEEP_GEMM, title="mlafuse, DeepGEMM", plugin=True, sparse=True
             ),
-            "preview": _PREVIEW,
         },
     ),
     "sglang": Host(
@@ -113,7 +111,6 @@ HOSTS = {
             "triton-gemm": Launch(
                 title="Triton's GEMM", arguments={"fp8_gemm_runner_backend": "triton"}
             ),
-            "preview": _PREVIEW,
         },
     ),
 }
