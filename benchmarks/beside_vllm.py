@@ -4,7 +4,8 @@
     python benchmarks/beside_vllm.py moe_block prologue --sms 78 --batches 1 4 16
 
 A batch is its tokens, and for attention also each one's context. The layer is one of eight ranks of
-DeepSeek-V3. With 78 SMs, which CUDA rounds up, an H100 or an H200 stands in for an H20.
+DeepSeek-V3, but for `--heads`. With 78 SMs, which CUDA rounds up, an H100 or an H200 stands
+in for an H20.
 """
 
 import argparse
@@ -26,6 +27,7 @@ from mlafuse.runtime import library, registry
 from mlafuse.runtime.workload import Inputs, Workload
 
 _CALLS = 9
+_OPS = ("prologue", "decode_attention", "o_proj", "moe_block")
 
 
 def _result(returned: tuple[Any, ...]) -> Any:
@@ -60,13 +62,13 @@ def _on_some_sms(wanted: int) -> Iterator[None]:
     registry.forget()
 
 
-def _row(op: str, batch: str, layout: CacheLayout, copy_gb_per_s: float) -> str:
+def _row(op: str, batch: str, *, heads: int, layout: CacheLayout, copy_gb_per_s: float) -> str:
     from mlafuse.hosts.vllm.peer import Separate
 
     tokens, _, context = batch.partition("x")
     work = Workload(
         hidden_size=7168,
-        shape=MlaShape(16, 1536, 512, 128, 64, 128),
+        shape=MlaShape(heads, 1536, 512, 128, 64, 128),
         quant=Quant.FP8_GROUP128,
         layout=layout,
         index_heads=None,
@@ -81,7 +83,7 @@ def _row(op: str, batch: str, layout: CacheLayout, copy_gb_per_s: float) -> str:
         timing.time_calls([partial(getattr(steps, op), given) for given in inputs]).median
         for steps in (Ours(work), Separate(work))
     )
-    row = f"{op} {batch}: {ours:.1f} µs, vLLM {theirs:.1f} µs, {theirs / ours:.2f}x"
+    row = f"{op} {batch}, {heads} heads: {ours:.1f} µs, vLLM {theirs:.1f} µs, {theirs / ours:.2f}x"
     if op != "decode_attention":
         return row
     kilobytes = int(tokens) * work.context * layout.row_bytes(512, 64) / 1e3
@@ -91,15 +93,16 @@ def _row(op: str, batch: str, layout: CacheLayout, copy_gb_per_s: float) -> str:
 def main(arguments: Sequence[str] | None = None) -> None:
     """Print a row for each op and batch."""
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("ops", nargs="+", choices=("prologue", "decode_attention", "moe_block"))
+    parser.add_argument("ops", nargs="+", choices=_OPS)
     parser.add_argument("--batches", nargs="+", default=["1", "4", "16"], metavar="TOKENS[xROWS]")
+    parser.add_argument("--heads", nargs="+", type=int, default=[16], help="on the rank")
     parser.add_argument("--layout", choices=("16-bit", "fp8"), default="16-bit")
     parser.add_argument("--sms", type=int, help="by default all")
     given = parser.parse_args(arguments)
-    bandwidth = timing.copy_bandwidth()
+    bandwidth, layout = timing.copy_bandwidth(), CacheLayout(given.layout)
     with _on_some_sms(given.sms) if given.sms else nullcontext():
-        for op, batch in product(given.ops, given.batches):
-            print(_row(op, batch, CacheLayout(given.layout), bandwidth), flush=True)
+        for op, heads, batch in product(given.ops, given.heads, given.batches):
+            print(_row(op, batch, heads=heads, layout=layout, copy_gb_per_s=bandwidth), flush=True)
 
 
 if __name__ == "__main__":

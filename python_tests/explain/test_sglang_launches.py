@@ -35,7 +35,10 @@ def fused(config, gpu, **options):
 @pytest.mark.parametrize(
     ("config", "gpu", "options", "backend", "heads", "fusions"),
     [
-        (V32, "H200", EAGLE | {"attn_dp_size": 8}, "dsa", 128, f"{PROLOGUE} indexer o_proj"),
+        (
+            *(V32, "H200", EAGLE | {"attn_dp_size": 8}),
+            *("dsa", 128, f"{PROLOGUE} indexer projections index_projections"),
+        ),
         (GLM, "H200", EAGLE, "dsa", 8, f"{PROLOGUE} {SMALL_BATCHES}"),
         (V32, "B200", EAGLE | {"attn_dp_size": 8}, "dsa", 128, f"{PROLOGUE} indexer store_kv"),
         (R1, "B200", FP8 | EAGLE, "trtllm_mla", 16, f"{PROLOGUE} store_kv"),
@@ -56,3 +59,12 @@ def test_the_plan_of_a_launch(config, gpu, options, backend, heads, fusions):
 def test_an_all_to_all_costs_the_input_norm_only_where_ranks_share_heads(groups, layers):
     *_, on = fused(R1, "H200", attn_dp_size=groups, moe_a2a_backend="deepep")
     assert (on["input_norm_quant"], on["q_norm_quant"], on["rope_store"]) == (layers, 62, 62)
+
+
+@pytest.mark.parametrize(
+    ("quantised", "ranks", "layers"), [(True, 4, 62), (True, 2, 0), (False, 8, 62), (False, 4, 0)]
+)
+def test_a_wide_o_proj_stays_with_the_host(quantised, ranks, layers):
+    config = R1 if quantised else {k: v for k, v in R1.items() if k != "quantization_config"}
+    plan = explained(config, "H200", host="sglang", tensor_parallel_size=ranks).plan
+    assert sum(each.fusions["o_proj"].enabled for each in plan.layers) == layers

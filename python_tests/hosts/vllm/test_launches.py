@@ -45,8 +45,8 @@ NORMS = "input_norm_quant q_norm_quant"
 REST = "rope_store decode_query concat_k"
 ALL, PLAIN = f"{NORMS} {REST}", f"input_norm {REST}"
 ATTENDS = "decode_attention o_proj"
-# With all of R1's heads on a rank, attention stays the host's.
-HOPPER, SELECTS = f"{ALL} projections o_proj", f"indexer projections index_projections {ATTENDS}"
+# With all of R1's heads on a rank, attention and o_proj stay the host's.
+HOPPER, SELECTS = f"{ALL} projections", f"indexer projections index_projections {ATTENDS}"
 MLP = f"{HOPPER} dense_mlp"
 SPARSE = [f"q_norm_quant {REST} {SELECTS} dense_mlp", *[f"{ALL} {SELECTS} moe_block"] * 2]
 # Name: GPU, config, options, and what is ours in each layer, a draft's last.

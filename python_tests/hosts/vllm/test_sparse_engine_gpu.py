@@ -20,7 +20,7 @@ GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
     "deepseek": ("sparse", "block", {}, "fp8", 11),
-    "glm": ("glm", "token", GLM | SHARED, "fp8", 10),
+    "glm": ("glm", "token", GLM | SHARED, "fp8", 9),
     "bf16": ("sparse", "bf16", SHARED, "auto", 8),
 }
 CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
@@ -97,7 +97,8 @@ def test_same_answers(runs, name, ours):
         got["log"],
         index_projections=LAYERS - changes.get("indexer_types", []).count("shared"),
         dense_mlp=LAYERS * (weights == "block"),
-        **dict.fromkeys(("rope_store", "projections", "decode_attention", "o_proj"), LAYERS),
+        o_proj=LAYERS * (name != "glm"),  # With 32 of GLM's heads, it is too wide.
+        **dict.fromkeys(("rope_store", "projections", "decode_attention"), LAYERS),
     )
     assert all(ratio <= 2 for ratio in ratios(runs, name, ours, got).values())
 

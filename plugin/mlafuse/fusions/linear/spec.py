@@ -13,13 +13,15 @@ def _guard(layer: Layer, context: Context) -> Decision:
     shape, o_proj = layer.mla.shape, layer.mla.o_proj
     if not o_proj:
         return Decision(False, "mlafuse does not hook this model's o_proj")
+    columns = shape.num_heads * shape.v_head_dim
     against = limits.refusal(
         architecture=context.gpu.architecture,
         dtype=layer.dtype,
         quant=o_proj.quant,
         rows=layer.hidden_size,
-        columns=shape.num_heads * shape.v_head_dim,
+        columns=columns,
     ) or context.reading_refusal(o_proj)
+    against = against or limits.loss(quant=o_proj.quant, columns=columns)
     if context.backend == Backend.TRITON:
         against = against or "only the native kernels include o_proj"
     return unless(against, f"batches of up to {limits.MAX_TOKENS} tokens")
