@@ -174,7 +174,7 @@ def every_argument(name):
         return {"x": block["x"], "weights": block["shared"]} if name == "mlp" else block | padding
     if name == "decode_attention":
         given = test_attention.inputs(torch.device("cpu"), lengths=[9, 3], layout=CacheLayout.FP8)
-        return given | {"scale": scales["scale"], "out": ones(2, 2, 128), "prefetch": ones(8, 256)}
+        return given | {"scale": scales["scale"], "out": ones(2, 2, 128)}
     if name == "linear":
         x, projection = test_linear.inputs(torch.device("cpu"), Quant.FP8_GROUP128, tokens=2)
         return {"x": x, "projection": projection}

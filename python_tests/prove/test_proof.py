@@ -68,7 +68,7 @@ def fuse(hooks, changed=(), groups=(), settings=None, **options):
     [
         ([Fusion.CONCAT_K], {"concat_k"}),
         ([Fusion.Q_NORM_QUANT], {"q_norm_quant"}),
-        ([Fusion.DECODE_QUERY], {"decode_query", "decode_attention"}),
+        ([Fusion.DECODE_QUERY], {"decode_query"}),
         ([Fusion.INPUT_NORM_QUANT, Fusion.CONCAT_K], {"concat_k"}),
     ],
 )
@@ -132,10 +132,6 @@ def _one_rank(rank, store):
 def test_every_rank_stands_down_for_one(tmp_path):
     with ThreadPoolExecutor() as pool:
         ranks = [pool.submit(run_in_subprocess, _one_rank, it, tmp_path / "s") for it in range(2)]
-    expected = {
-        "miss": ["concat_k"],
-        "seam": ["decode_attention", "decode_query"],
-        "described": None,
-    }
+    expected = {"miss": ["concat_k"], "seam": ["decode_query"], "described": None}
     expected["failure"] = "on rank 1, division by zero"
     assert [future.result() for future in ranks] == [expected] * 2
