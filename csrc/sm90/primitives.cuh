@@ -53,7 +53,6 @@ MLAFUSE_DEVICE void sync_warp() { __syncwarp(); }
 
 MLAFUSE_DEVICE uint32_t ballot(bool vote) { return __ballot_sync(0xffffffffu, vote); }
 MLAFUSE_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xffffffffu, value); }
-MLAFUSE_DEVICE uint32_t warp_min(uint32_t value) { return __reduce_min_sync(0xffffffffu, value); }
 MLAFUSE_DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(0xffffffffu, value); }
 
 // Results under 2^-126 become zero.

@@ -99,7 +99,8 @@ def test_without_a_compiler_it_installs_and_says_so(venv, source, dist, way):
     output = run(venv[0] / "pip", "install", "--verbose", "--no-cache-dir", what, **NO_COMPILER)
     assert "found no nvcc or hipcc" in output
     report = checked(venv, "vllm")
-    assert "without nvcc" in report and re.search("slower and has no .*decode_prologue", report)
+    assert "without nvcc" in report
+    assert "slower and has no decode_attention, decode_prologue" in report
     # The cure builds again over what is installed, and does not succeed in silence.
     [cure] = re.findall(r"source folder: (.*)", report)
     path = os.pathsep.join([str(venv[0]), os.environ["PATH"]])

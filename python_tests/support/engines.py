@@ -53,6 +53,17 @@ def variant_arguments(weights: str, variant: str) -> dict[str, Any]:
     return VARIANTS[variant] | ({"linear_backend": "deep_gemm"} if exposed else {})
 
 
+def needed_by(request: Any) -> list[tuple[str, str]]:
+    """For a module's selected tests: each model `name` in two stock variants, and in `ours`."""
+    wanted = (
+        (item.callspec.params["name"], variant)
+        for item in request.session.items
+        if item.module is request.module
+        for variant in ("stock", "stock-eager", item.callspec.params["ours"])
+    )
+    return list(dict.fromkeys(wanted))
+
+
 def preloading(module: str) -> Any:
     """A context that forks from a server. The first call starts it, and it imports our `module`."""
     forkserver.set_forkserver_preload([module])

@@ -83,12 +83,9 @@ def run_engine(model, name, variant):
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     """Every engine that a selected test needs, started side by side."""
-    wanted = {}
-    for item in request.session.items:
-        if item.module is request.module:
-            given = item.callspec.params
-            variants = ("stock", "stock-eager", given["ours"])
-            wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
+    from engines import needed_by
+
+    wanted = needed_by(request)
     folder = tmp_path_factory.mktemp("models")
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         names = dict.fromkeys(name for name, _ in wanted)

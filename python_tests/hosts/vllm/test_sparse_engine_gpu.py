@@ -66,12 +66,9 @@ def run_engine(model, name, variant):
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     """Every engine that a selected test needs, started side by side."""
-    wanted = {}
-    for item in request.session.items:
-        if item.module is request.module:
-            given = item.callspec.params
-            variants = ("stock", "stock-eager", given["ours"])
-            wanted |= dict.fromkeys((given["name"], variant) for variant in variants)
+    from engines import needed_by
+
+    wanted = needed_by(request)
     folder, names = tmp_path_factory.mktemp("models"), dict.fromkeys(name for name, _ in wanted)
     with ThreadPoolExecutor(len(names) + len(wanted)) as pool:
         models = {name: pool.submit(checkpoint, folder, name) for name in names}

@@ -63,7 +63,6 @@ inline uint32_t warp_sum(uint32_t value) {
   return std::accumulate(lanes, lanes + kWarpSize, 0u);
 }
 
-inline uint32_t warp_min(uint32_t value) { return ~warp_max(~value); }
 inline uint32_t ballot(bool vote) { return warp_sum(uint32_t(vote) << threadIdx.x % kWarpSize); }
 
 template <int kLow, int kHigh>

@@ -115,8 +115,7 @@ def _build_block(
     ids = x.new_empty(x.shape[0], max(top_k, 0), dtype=torch.int32)
     chooser = Router(router, bias, routing, is_padding=is_padding, real_tokens=real_tokens, ids=ids)
     check_router(chooser, x=x)
-    out = x.new_empty(x.shape)
-    call = Block(x, chooser, routed=routed, shared=shared, width=width, out=out)
+    call = Block(x, chooser, routed=routed, shared=shared, width=width, out=x.new_empty(x.shape))
     return Built(call, size=x.shape[0], result=(call.out, ids))
 
 

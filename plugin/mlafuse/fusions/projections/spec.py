@@ -1,6 +1,6 @@
 """`projections`: the whole prologue of a small decode batch, both projections included.
 
-With `index_projections`, the same launches do a sparse layer's indexer, up to its scoring.
+With `index_projections`, the same op does a sparse layer's indexer, up to its scoring.
 """
 
 from collections.abc import Sequence

@@ -32,7 +32,7 @@ def takes(attention: Any, tokens: int) -> bool:
 def _o_proj(x: Tensor, layer_name: LayerNameType, width: int) -> Tensor:
     attention = get_forward_context().no_compile_layers[_resolve_layer_name(layer_name)]
     linear, form = attention.mlafuse_o_proj
-    if x.shape[0] <= MAX_TOKENS:
+    if takes(attention, x.shape[0]):
         return ops.linear(x, weights_of(linear, form), settled=True)
     return type(linear.quant_method).apply(linear.quant_method, linear, x, None)
 
