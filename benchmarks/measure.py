@@ -12,6 +12,9 @@ from whole_step.driver import Job
 from whole_step.launches import HOSTS
 from whole_step.ranks import RANKS
 from whole_step.schedule import Limits, Schedule
+from whole_step.tasks import Stage
+
+_DISPENSABLE = {"long-decode": Stage.LONG_DECODE, "kernels": Stage.KERNELS}
 
 
 def choose_jobs(host: str, *, models: Sequence[str], launches: Sequence[str]) -> list[Job]:
@@ -47,6 +50,13 @@ def _parser() -> argparse.ArgumentParser:
         default=[],
         metavar="[MODEL/]LAUNCH",
         help=f"in the order in which they start; by default all ({launches})",
+    )
+    parser.add_argument(
+        "--without",
+        nargs="+",
+        choices=_DISPENSABLE,
+        default=[],
+        help="leave out decode at long contexts, or the traces that give a layer's parts",
     )
     parser.add_argument(
         "--at-once", type=int, default=Limits.at_once, help="how many engines share the GPU"
@@ -99,6 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         start_s=given.start_within,
         answer_s=given.hang_after,
         wait_for=given.wait_for,
+        without=frozenset(_DISPENSABLE[name] for name in given.without),
     )
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as temporary:
         scratch = (given.keep or Path(temporary)).resolve()

@@ -2,17 +2,18 @@
 
 import random
 import statistics
+import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from importlib.metadata import version
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from whole_step.cases import Case
+from whole_step.cases import Case, Prefill
 from whole_step.launches import Launch
-from whole_step.ranks import Rank
-from whole_step.traces import Kernel, busy_ms, last_step
+from whole_step.ranks import TIMED_PREFILLS, TRACED_PREFILLS, Rank
+from whole_step.traces import Kernel, before_marks, busy_ms, last_step
 
 Prompt = list[int]
 
@@ -20,7 +21,7 @@ _SAMPLES = 5
 _SETTLING_STEPS = 4
 # Samples that lie further apart than this share of their median are taken once more.
 _STEADY = 0.05
-_TRACED_PREFILLS = 2
+_LONG = "long"  # the seed of the one long prompt
 
 
 @dataclass(frozen=True)
@@ -67,27 +68,25 @@ class Driver(ABC):
     def __init__(self, job: Job, folder: Path) -> None:
         self.job, self.rank, self.folder = job, job.rank, folder
         self._prefills = 0
-        self._cached_contexts: set[int | None] = set()
+        self._cached_tokens: dict[str, int] = {}  # by the seed of a prompt
 
-    def start(self) -> dict[str, Any]:
-        """Run the usual cases once, so that their kernels are compiled, and describe the engine."""
+    def describe(self) -> dict[str, str]:
+        """What the engine runs on."""
         import torch
 
-        self.prefill([self._new_prompt()])
-        for size in self.rank.batch_sizes:
-            self.rehearse(Case(size))
         return {
             "host_version": version(self.job.host),
             "torch_version": str(torch.__version__),
             "gpu": torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU",
-            "memory_gib": self.memory_at_rest(),
         }
 
-    def rehearse(self, case: Case) -> None:
-        """Run a case, untimed."""
-        self._step_ends(case, steps=_SETTLING_STEPS)
-        if case.long_context:
-            self.memory_at_rest()  # gives back what the long prefill took
+    def rehearse(self, case: Case | Prefill) -> None:
+        """Run a case untimed, so that its prompts are cached and its kernels compiled."""
+        if isinstance(case, Prefill):
+            self._wall_ms(case)
+        else:
+            self._step_ends(case, steps=_SETTLING_STEPS)
+        self.release_memory()
 
     def time_decode(self, case: Case) -> list[float]:
         """Samples of a step's wall clock in milliseconds."""
@@ -104,34 +103,61 @@ class Driver(ABC):
         """The kernels of one decode step."""
         return last_step(self.trace_decode(self._prompts(case)), layers=self.rank.layers)
 
-    def time_prefill(self) -> float:
-        """The milliseconds for which one prefill keeps the GPU busy."""
-        prompts = [self._new_prompt() for _ in range(_TRACED_PREFILLS)]
-        return busy_ms(self.trace_prefills(prompts)) / _TRACED_PREFILLS
+    def time_prefill(self, case: Prefill) -> list[float]:
+        """Samples of the milliseconds from a request to its first token."""
+        samples = [self._wall_ms(case) for _ in range(TIMED_PREFILLS)]
+        self.release_memory()
+        return samples
+
+    def busy_times(self, cases: list[Prefill]) -> dict[str, list[float]]:
+        """By each case's key, samples of the milliseconds for which it keeps the GPU busy.
+
+        They share a trace, as starting and ending one takes longer than a prefill.
+        """
+        traced = [case for case in cases for _ in range(TRACED_PREFILLS)]
+        prefills = before_marks(self.trace_prefills([self._new_prompt(case) for case in traced]))
+        self.release_memory()
+        if len(prefills) != len(traced):
+            raise RuntimeError(f"the trace has {len(prefills)} of {len(traced)} prefills")
+        samples: dict[str, list[float]] = {case.key: [] for case in cases}
+        for case, kernels in zip(traced, prefills, strict=True):
+            samples[case.key].append(busy_ms(kernels))
+        return samples
 
     def _draw(self, *, seed: str, tokens: int) -> Prompt:
         """No special tokens. Every engine draws the same, and a seed's prompts begin alike."""
         return random.Random(seed).choices(range(2, self.rank.vocabulary), k=tokens)
 
-    def _new_prompt(self) -> Prompt:
+    def _cache(self, *, seeds: list[str], tokens: int) -> None:
+        """Have the first tokens of these seeds' prompts in the prefix cache."""
+        if missing := [seed for seed in seeds if self._cached_tokens.get(seed, 0) < tokens]:
+            # These fill whole batches, so the host compiles no GEMM for an odd one.
+            self.prefill([self._draw(seed=seed, tokens=tokens) for seed in missing])
+            self._cached_tokens |= dict.fromkeys(missing, tokens)
+
+    def _new_prompt(self, case: Prefill) -> Prompt:
+        """Its cached tokens are the beginning of the long contexts."""
+        self._cache(seeds=[_LONG], tokens=case.cached)
         self._prefills += 1
-        return self._draw(seed=f"prefill {self._prefills}", tokens=self.rank.prefill_tokens)
+        new = self._draw(seed=f"prefill {self._prefills}", tokens=case.tokens)
+        return self._draw(seed=_LONG, tokens=case.cached) + new
+
+    def _wall_ms(self, case: Prefill) -> float:
+        prompt = self._new_prompt(case)
+        began = time.perf_counter()
+        cached = self.prefill([prompt])
+        elapsed_s = time.perf_counter() - began
+        if cached < case.cached:
+            raise RuntimeError(f"the prefix cache had {cached} of {case.cached} tokens")
+        return 1e3 * elapsed_s
 
     def _prompts(self, case: Case) -> list[Prompt]:
-        """A case's prompts. The first case of each context length caches them for all."""
-        kind = "long" if case.long_context else "usual"
-        most = case.requests if case.long_context else max(self.rank.batch_sizes)
+        """A case's prompts. The first case with the usual context caches them for all."""
+        usual = [f"usual {request}" for request in range(max(self.rank.batch_sizes))]
+        seeds = [_LONG] if case.long_context else usual
         context = case.long_context or self.rank.context_tokens
-        cached = case.long_context in self._cached_contexts
-        prompts = [
-            self._draw(seed=f"{kind} {request}", tokens=context + 1)
-            for request in range(case.requests if cached else most)
-        ]
-        if not cached:
-            # These fill whole batches, so the host compiles no GEMM for an odd one.
-            self.prefill([prompt[:context] for prompt in prompts])
-            self._cached_contexts.add(case.long_context)
-        return prompts[: case.requests]
+        self._cache(seeds=seeds, tokens=context)
+        return [self._draw(seed=seed, tokens=context + 1) for seed in seeds[: case.requests]]
 
     def _step_ends(self, case: Case, *, steps: int) -> list[float]:
         step_ends, tokens = self.decode(self._prompts(case), steps=steps)
@@ -152,8 +178,8 @@ class Driver(ABC):
         return samples
 
     @abstractmethod
-    def prefill(self, prompts: list[Prompt]) -> None:
-        """Generate one token for each prompt."""
+    def prefill(self, prompts: list[Prompt]) -> int:
+        """Generate one token for each prompt. Returns how many tokens the prefix cache had."""
 
     @abstractmethod
     def decode(self, prompts: list[Prompt], *, steps: int) -> Decoded:
@@ -165,8 +191,12 @@ class Driver(ABC):
 
     @abstractmethod
     def trace_prefills(self, prompts: list[Prompt]) -> list[Kernel]:
-        """Profile the prompts' prefills, one after another, and nothing else."""
+        """Profile the prompts' prefills, one after another, with `gpu.mark` after each."""
 
     @abstractmethod
     def memory_at_rest(self) -> dict[str, float]:
         """`gpu.memory_at_rest` in the process that holds the model."""
+
+    @abstractmethod
+    def release_memory(self) -> None:
+        """`gpu.release_memory` in that process."""

@@ -23,6 +23,30 @@ def memory_at_rest() -> dict[str, float]:
     }
 
 
+def release_memory() -> None:
+    """Leave to the other engines the scratch memory that a prefill took."""
+    import torch
+
+    torch.cuda.empty_cache()
+
+
+def mark() -> None:
+    """Launch a kernel that no model has, once all earlier work has ended, to divide a trace."""
+    import torch
+
+    if not torch.cuda.is_available():
+        torch.empty(1).cosh_()
+        return
+    torch.cuda.synchronize()
+    torch.empty(1, device="cuda").cosh_()
+    torch.cuda.synchronize()
+
+
+def is_mark(kernel_name: str) -> bool:
+    """Whether `mark` launched it."""
+    return "::cosh_" in kernel_name
+
+
 def wait_until_idle(*, timeout: float) -> bool:
     """Whether the work that other processes have queued ended in time."""
     import torch

@@ -10,6 +10,8 @@ from whole_step.ranks import Rank
 HEADLINE = "mlafuse"
 # The same with an FP8 KV cache.
 HEADLINE_FP8 = "mlafuse-fp8"
+# For each of the two, the stock launch with the same flags.
+STOCK_TWINS = {HEADLINE: "default", HEADLINE_FP8: "fp8"}
 
 
 @dataclass(frozen=True)

@@ -33,6 +33,7 @@ def render(root: Path) -> dict[Path, str]:
         root / "README.md": {"whole-step headline": tables.headline(runs, chart=f"docs/{_CHART}")},
         root / "docs/benchmarks.md": {
             "whole-step headline": tables.headline(runs, chart=_CHART),
+            "whole-step prefill": tables.prefill_headline(runs),
             "whole-step details": tables.details(runs),
         },
     }

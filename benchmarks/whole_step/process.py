@@ -36,7 +36,7 @@ class EngineError(Exception):
 
 
 class EngineProcess:
-    """Starts at once. Its first answer is that of `Driver.start`.
+    """Starts at once. Its first answer is that of `Driver.describe`.
 
     `folder` may be that of an earlier start, whose compiled graphs the engine then finds.
     """
@@ -148,7 +148,7 @@ def _serve(
     with log_file.open("a") as log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
-    driver, method, arguments = None, "start", ()
+    driver, method, arguments = None, "describe", ()
     answer: tuple[str | None, Any]
     try:
         while True:

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from whole_step import cases
+
 _SHARDED = (
     "num_attention_heads",
     "num_key_value_heads",
@@ -13,8 +15,10 @@ _SHARDED = (
 _VOCABULARY_MULTIPLE = 64
 # Leaves room for the tokens that a request generates after the longest prompt.
 SPARE_TOKENS = 1024
-# What a request adds to the cache over all of its cases, and the prompts that are only prefilled.
-_GENERATED_TOKENS, _PREFILLS = 256, 4
+# What a request adds to the cache over all of its cases.
+_GENERATED_TOKENS = 256
+# How often a prefill is timed by the clock, and traced. It is also rehearsed once.
+TIMED_PREFILLS, TRACED_PREFILLS = 3, 2
 
 
 @dataclass(frozen=True)
@@ -28,6 +32,8 @@ class Rank:
     long_contexts: tuple[int, ...] = ()  # each is timed with one request
     draft_tokens: int = 0  # of the model's MTP layer, in each step
     prefill_tokens: int = 4096
+    short_prefill_tokens: int = 256
+    prefix_tokens: int = 0  # If set, a prefill is also timed after this many cached tokens.
     world_size: int = 8
 
     @property
@@ -47,15 +53,27 @@ class Rank:
         return share - share % _VOCABULARY_MULTIPLE
 
     @property
+    def prefills(self) -> list[cases.Prefill]:
+        """None is timed with a draft model."""
+        every = cases.prefills(
+            tokens=self.prefill_tokens,
+            short_tokens=self.short_prefill_tokens,
+            prefix_tokens=self.prefix_tokens,
+        )
+        return [] if self.draft_tokens else every
+
+    @property
     def longest_request(self) -> int:
         """The tokens that the engine allows a request."""
-        return max(self.context_tokens, self.prefill_tokens, *self.long_contexts) + SPARE_TOKENS
+        prefilled = self.prefix_tokens + self.prefill_tokens
+        return max(self.context_tokens, prefilled, *self.long_contexts) + SPARE_TOKENS
 
     @property
     def cache_tokens(self) -> int:
         """Enough that no prompt is evicted. The long ones are prefixes of the longest."""
         usual = max(self.batch_sizes) * (self.context_tokens + _GENERATED_TOKENS)
-        return usual + self.longest_request + _PREFILLS * self.prefill_tokens
+        runs = 1 + TIMED_PREFILLS + TRACED_PREFILLS
+        return usual + self.longest_request + runs * sum(case.tokens for case in self.prefills)
 
     def config(self) -> dict[str, Any]:
         """The config.json with which one GPU does this rank's work, less the all-reduces."""
@@ -171,6 +189,7 @@ _GLM_5_1 = _COMMON | {
 }
 
 _LONG_CONTEXTS = (8192, 32768)
+_PREFIX_TOKENS = 28672
 RANKS = {
     "r1": Rank(
         title="DeepSeek-R1",
@@ -186,9 +205,14 @@ RANKS = {
         context_tokens=4096,
         batch_sizes=(1, 4, 16),
         long_contexts=_LONG_CONTEXTS,
+        prefix_tokens=_PREFIX_TOKENS,
     ),
     "v3.2": Rank(
-        title="DeepSeek-V3.2", published=_DEEPSEEK_V3_2, context_tokens=4096, batch_sizes=(1, 4, 16)
+        title="DeepSeek-V3.2",
+        published=_DEEPSEEK_V3_2,
+        context_tokens=4096,
+        batch_sizes=(1, 4, 16),
+        prefix_tokens=_PREFIX_TOKENS,
     ),
     "r1-mtp": Rank(
         title="DeepSeek-R1, MTP",

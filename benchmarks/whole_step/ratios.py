@@ -1,10 +1,11 @@
 """Each launch against the best stock launch of the same run, case by case."""
 
 import statistics
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from whole_step.cases import Case
-from whole_step.launches import HEADLINE, HEADLINE_FP8
+from whole_step.cases import Case, Prefill
+from whole_step.launches import HEADLINE, HEADLINE_FP8, STOCK_TWINS
 from whole_step.results import Row, Run, Workload
 
 
@@ -30,40 +31,60 @@ def _decode_cases(*workloads: Workload, long: bool) -> list[Case]:
     return [*map(Case, sizes), *long_cases]
 
 
-def _prefill_case(tokens: int) -> str:
-    return f"Prefill, {tokens:,}"
-
-
 def cases(*workloads: Workload, long: bool = False) -> list[str]:
     """The names of the cases that any of these models has, in the order of a table's columns.
 
-    A headline leaves out the `long` contexts.
+    A headline leaves out the `long` contexts. Of the prefills, only the usual one is among these.
     """
     decodes = [case.title for case in _decode_cases(*workloads, long=long)]
     prefills = {workload.prefill_tokens for workload in workloads if not workload.draft_tokens}
-    return [*decodes, *map(_prefill_case, sorted(prefills))]
+    return [*decodes, *(Prefill(tokens).title for tokens in sorted(prefills))]
+
+
+def _medians(samples: dict[str, list[float]], of: Sequence[Case | Prefill]) -> dict[str, float]:
+    return {case.title: statistics.median(samples[case.key]) for case in of if case.key in samples}
 
 
 def _times_ms(row: Row, workload: Workload) -> dict[str, float]:
-    times = {
-        case.title: statistics.median(row.decode_ms[case.key])
-        for case in _decode_cases(workload, long=True)
-        if case.key in row.decode_ms
-    }
-    if row.prefill_busy_ms:
-        times[_prefill_case(workload.prefill_tokens)] = row.prefill_busy_ms
-    return times
+    decodes = _medians(row.decode_ms, _decode_cases(workload, long=True))
+    return decodes | _medians(row.prefill_busy_ms, workload.prefills)
+
+
+def _wall_clocks_ms(row: Row, workload: Workload) -> dict[str, float]:
+    return _medians(row.prefill_wall_ms, workload.prefills)
+
+
+def _against(
+    run: Run, row: Row, *, stock: list[Row], times_of: Callable[[Row, Workload], dict[str, float]]
+) -> dict[str, Figure]:
+    workload = run.models[row.model]
+    stock_times = [times_of(other, workload) for other in stock]
+    found = {}
+    for case, time_ms in times_of(row, workload).items():
+        best = min((times[case] for times in stock_times if case in times), default=None)
+        found[case] = Figure(time_ms=time_ms, ratio=best and best / time_ms)
+    return found
+
+
+def _stock(run: Run, model: str) -> list[Row]:
+    """With either cache."""
+    return [row for row in run.rows_of(model) if not row.plugin]
 
 
 def figures(run: Run, row: Row) -> dict[str, Figure]:
-    """A row's measured cases."""
-    workload = run.models[row.model]
-    stock = [_times_ms(other, workload) for other in run.rows_of(row.model) if not other.plugin]
-    found = {}
-    for case, time_ms in _times_ms(row, workload).items():
-        best = min((times[case] for times in stock if case in times), default=None)
-        found[case] = Figure(time_ms=time_ms, ratio=best and best / time_ms)
-    return found
+    """A row's measured cases: decode by the clock, and prefill by the GPU's busy time."""
+    return _against(run, row, stock=_stock(run, row.model), times_of=_times_ms)
+
+
+def wall_clocks(run: Run, row: Row) -> dict[str, Figure]:
+    """A row's prefills by the clock."""
+    return _against(run, row, stock=_stock(run, row.model), times_of=_wall_clocks_ms)
+
+
+def wall_clocks_with_the_same_flags(run: Run, row: Row) -> dict[str, Figure]:
+    """The prefills of a row with the plugin, against the launch that differs only by lacking it."""
+    twin = [other for other in _stock(run, row.model) if other.launch == STOCK_TWINS[row.launch]]
+    return _against(run, row, stock=twin, times_of=_wall_clocks_ms)
 
 
 def headlines(runs: list[Run]) -> list[Headline]:
@@ -92,5 +113,5 @@ def fp8_cache_gains(run: Run, model: str) -> dict[str, float]:
 
 def incomplete_stock(line: Headline) -> list[Row]:
     """The stock launches that lack a case which has a ratio. The best one may be among them."""
-    stock = [row for row in line.run.rows_of(line.model) if not row.plugin]
+    stock = _stock(line.run, line.model)
     return [row for row in stock if line.ratios.keys() - figures(line.run, row).keys()]

@@ -34,12 +34,16 @@ class Recorder:
         if task.stage == Stage.START and row.ready_s is None:
             self._started(engine, result)
         elif task.case and task.stage in (Stage.DECODE, Stage.LONG_DECODE):
-            row.decode_ms[task.case.key] = [round(sample, 4) for sample in result]
+            row.decode_ms[task.case.key] = _rounded(result)
+        elif task.case and task.stage in (Stage.PREFILL, Stage.CACHED_PREFILL):
+            row.prefill_wall_ms[task.case.key] = _rounded(result)
         elif task.case and task.stage == Stage.KERNELS:
             self.run.kernels.setdefault(row.name, {})[task.case.key] = result
             results.save_kernels(self.run, self._out, quickly=True)
-        elif task.stage == Stage.PREFILL:
-            row.prefill_busy_ms = round(result, 3)
+        elif task.stage == Stage.BUSY_TIME:
+            row.prefill_busy_ms = {key: _rounded(samples) for key, samples in result.items()}
+        elif task.stage == Stage.MEMORY:
+            row.memory_gib = result
         self._note(engine.job, f"{task.title} done")
 
     def failed(self, job: Job, *, what: str, reason: str) -> None:
@@ -59,7 +63,6 @@ class Recorder:
     def _started(self, engine: EngineProcess, facts: dict[str, Any]) -> None:
         job, row = engine.job, self._rows[engine.job.name]
         row.ready_s = round(time.monotonic() - engine.asked_at, 1)
-        row.memory_gib = facts["memory_gib"]
         self.run.host_version = facts["host_version"]
         self.run.torch_version = facts["torch_version"]
         self.run.gpu = facts["gpu"]
@@ -74,6 +77,10 @@ class Recorder:
     def _note(self, job: Job, event: str) -> None:
         results.save_timings(self.run, self._out)
         print(f"{time.monotonic() - self._began:4.0f} s  {job.name}: {event}", flush=True)
+
+
+def _rounded(samples_ms: list[float]) -> list[float]:
+    return [round(sample, 4) for sample in samples_ms]
 
 
 def _empty_row(job: Job) -> Row:
@@ -95,4 +102,6 @@ def _workload(job: Job) -> Workload:
         prefill_tokens=rank.prefill_tokens,
         long_contexts=list(rank.long_contexts),
         draft_tokens=rank.draft_tokens,
+        short_prefill_tokens=rank.short_prefill_tokens,
+        prefix_tokens=rank.prefix_tokens,
     )

@@ -13,6 +13,7 @@ from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any
 
+from whole_step.cases import Prefill, prefills
 from whole_step.traces import Kernel
 
 _TICKS_A_US = 100
@@ -28,8 +29,10 @@ class Row:
     plugin: bool
     ready_s: float | None = None
     checks_s: float | None = None  # the plugin's start-up checks, as it logs them
-    decode_ms: dict[str, list[float]] = field(default_factory=dict)  # by a case's key
-    prefill_busy_ms: float | None = None
+    # Each of these has samples by a case's key.
+    decode_ms: dict[str, list[float]] = field(default_factory=dict)
+    prefill_busy_ms: dict[str, list[float]] = field(default_factory=dict)
+    prefill_wall_ms: dict[str, list[float]] = field(default_factory=dict)
     memory_gib: dict[str, float] = field(default_factory=dict)  # see `gpu.memory_at_rest`
     fused_layers: dict[str, int] = field(default_factory=dict)
     plugin_log: list[str] = field(default_factory=list)
@@ -53,6 +56,18 @@ class Workload:
     prefill_tokens: int
     long_contexts: list[int] = field(default_factory=list)
     draft_tokens: int = 0
+    short_prefill_tokens: int = 0
+    prefix_tokens: int = 0
+
+    @property
+    def prefills(self) -> list[Prefill]:
+        """None is timed with a draft model."""
+        every = prefills(
+            tokens=self.prefill_tokens,
+            short_tokens=self.short_prefill_tokens,
+            prefix_tokens=self.prefix_tokens,
+        )
+        return [] if self.draft_tokens else every
 
 
 @dataclass

@@ -3,6 +3,7 @@
 import json
 import signal
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,7 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         "speculative_eagle_topk": 1,
         "speculative_num_draft_tokens": rank.draft_tokens + 1,
     }
+    graphed = sorted({rank.prefill_tokens, *(case.tokens for case in rank.prefills)})
     return {
         "load_format": "dummy",
         "skip_tokenizer_init": True,
@@ -37,7 +39,7 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         "context_length": rank.longest_request,
         "chunked_prefill_size": rank.prefill_tokens,
         "cuda_graph_bs_decode": list(rank.batch_sizes),
-        "cuda_graph_bs_prefill": [rank.prefill_tokens],
+        "cuda_graph_bs_prefill": graphed,
         "disable_flashinfer_autotune": True,
         "stream_interval": 1000,
         "sleep_on_idle": True,  # or a waiting engine would keep a core busy
@@ -66,8 +68,9 @@ class SglangDriver(Driver):
         Engine.run_detokenizer_process_func = staticmethod(_run_no_detokenizer)
         self._engine = Engine(model_path=str(folder), **engine_arguments(job))
 
-    def prefill(self, prompts: list[Prompt]) -> None:
-        self._generate(prompts, new_tokens=1)
+    def prefill(self, prompts: list[Prompt]) -> int:
+        replies = self._generate(prompts, new_tokens=1)
+        return sum(reply["meta_info"]["cached_tokens"] for reply in replies)
 
     def decode(self, prompts: list[Prompt], *, steps: int) -> Decoded:
         replies = self._generate(prompts, new_tokens=steps + _UNTIMED_TOKENS)
@@ -78,13 +81,21 @@ class SglangDriver(Driver):
         )
 
     def trace_decode(self, prompts: list[Prompt]) -> list[Kernel]:
-        return self._trace([prompts], new_tokens=_TRACED_TOKENS)
+        return self._trace(lambda: self._generate(prompts, new_tokens=_TRACED_TOKENS))
 
     def trace_prefills(self, prompts: list[Prompt]) -> list[Kernel]:
-        return self._trace([[prompt] for prompt in prompts], new_tokens=1)
+        def prefill_each() -> None:
+            for prompt in prompts:
+                self.prefill([prompt])
+                self._ask_scheduler(sglang_scheduler.MARK)
+
+        return self._trace(prefill_each)
 
     def memory_at_rest(self) -> dict[str, float]:
         return self._ask_scheduler(sglang_scheduler.MEMORY)
+
+    def release_memory(self) -> None:
+        self._ask_scheduler(sglang_scheduler.RELEASE)
 
     def _ask_scheduler(self, method: str) -> Any:
         file = self.folder / "answer.json"
@@ -95,15 +106,13 @@ class SglangDriver(Driver):
         sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
         return self._engine.generate(input_ids=prompts, sampling_params=sampling)
 
-    def _trace(self, batches: list[list[Prompt]], *, new_tokens: int) -> list[Kernel]:
-        """Profile the batches one after another."""
+    def _trace(self, work: Callable[[], object]) -> list[Kernel]:
         with tempfile.TemporaryDirectory(dir=self.folder) as folder:
             self._engine.start_profile(
                 output_dir=folder, activities=[self.activity], with_stack=False
             )
             try:
-                for prompts in batches:
-                    self._generate(prompts, new_tokens=new_tokens)
+                work()
             finally:
                 self._engine.stop_profile()
             [file] = Path(folder).glob("*.trace.json.gz")

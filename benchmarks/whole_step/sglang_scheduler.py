@@ -12,19 +12,25 @@ from whole_step import caches, gpu, weights
 
 # The methods that `Engine.collective_rpc` gains. Each writes JSON to the given `file`.
 STEPS, MEMORY = "whole_step_steps", "whole_step_memory"
+RELEASE, MARK = "whole_step_release", "whole_step_mark"
+_AMPLE_BYTES = 64 << 30
 
 
 def run(*args: Any, **kwargs: Any) -> None:
     """Stands in for `run_scheduler_process`."""
     from sglang.srt.managers.scheduler import Scheduler, run_scheduler_process
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
     from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
     from sglang.srt.model_loader import loader
 
     loader.initialize_dummy_weights = weights.randomise
     weights.share_experts()
     MLATokenToKVPool._create_buffers = _create_overlapping_buffers
+    # On a crowded GPU, SGLang would shrink the cache to what fits if its layers did not overlap.
+    KVCacheConfigurator._profile_available_bytes = lambda self, free_before_loading: _AMPLE_BYTES
     steps = _record_steps(Scheduler)
-    _answer_calls(Scheduler, {STEPS: steps.copy, MEMORY: gpu.memory_at_rest})
+    methods = {MEMORY: gpu.memory_at_rest, RELEASE: gpu.release_memory, MARK: gpu.mark}
+    _answer_calls(Scheduler, {STEPS: steps.copy, **methods})
     run_scheduler_process(*args, **kwargs)
 
 

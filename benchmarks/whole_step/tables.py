@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 from whole_step import ratios
 from whole_step.cases import Case
-from whole_step.launches import HEADLINE_FP8
+from whole_step.launches import HEADLINE, HEADLINE_FP8
 from whole_step.parts import Part
 from whole_step.ratios import Figure
 from whole_step.results import Row, Run
@@ -68,6 +68,36 @@ def headline(runs: list[Run], *, chart: str) -> str:
             _bullets(gaps),
         ]
     )
+
+
+def _ratio(figure: Figure | None) -> str:
+    return f"{figure.ratio:.2f}x" if figure and figure.ratio else "-"
+
+
+def prefill_headline(runs: list[Run]) -> str:
+    """Every prefill of the plugin with default flags, with each cache."""
+    caches = {HEADLINE: "16-bit", HEADLINE_FP8: "FP8"}
+    workloads = [workload for run in runs for workload in run.models.values()]
+    cases = list(dict.fromkeys(case.title for model in workloads for case in model.prefills))
+    rows = []
+    for run in runs:
+        for row in (row for model in run.models for row in run.rows_of(model)):
+            if row.launch not in caches or "plan" in row.errors:
+                continue
+            kinds = ratios.figures, ratios.wall_clocks, ratios.wall_clocks_with_the_same_flags
+            found = [kind(run, row) for kind in kinds]
+            triples = [[_ratio(kind.get(case)) for kind in found] for case in cases]
+            cells = ["" if set(triple) == {"-"} else " / ".join(triple) for triple in triples]
+            if any(cells):
+                place = f"{run.host} {run.host_version}", run.models[row.model].title, run.gpu
+                rows.append([*place, caches[row.launch], *cells])
+    caption = (
+        "A cell has three ratios. The first is in the GPU's busy time and the second by the wall "
+        "clock, each to the fastest stock launch with either cache. The third is by the wall "
+        "clock, to stock with the same flags. A dash was not measured."
+    )
+    table = _table(["Host", "Model", "GPU", "Cache", *cases], rows)
+    return _join([table, _paragraph(caption)]) if rows else NO_RESULTS
 
 
 def _figure(figure: Figure | None) -> str:
@@ -134,6 +164,19 @@ def steps(run: Run, model: str) -> str:
     return _join([_table(header, table), _bullets([*_plans(rows, workload.layers), *_gaps(rows)])])
 
 
+def prefills(run: Run, model: str) -> str:
+    """Every launch's prefills by both measures, if any was timed by the clock."""
+    cases, table = [case.title for case in run.models[model].prefills], []
+    for row in run.rows_of(model):
+        if row.prefill_wall_ms:
+            kinds = ratios.figures(run, row), ratios.wall_clocks(run, row)
+            table.append(
+                [row.title, *(_figure(kind.get(case)) for case in cases for kind in kinds)]
+            )
+    header = [title for case in cases for title in (f"{case}: GPU", "Wall clock")]
+    return _table(["Launch", *header], table) if table else ""
+
+
 def _cost(cost: Cost | None) -> str:
     return f"{cost.time_us:.1f} ({cost.launches})" if cost else ""
 
@@ -194,6 +237,7 @@ def details(runs: list[Run]) -> str:
                 f"### {workload.title} in {run.host} {run.host_version}",
                 _paragraph(setting),
                 steps(run, model),
+                prefills(run, model),
                 layer(run, model),
             ]
     return _join(blocks) or NO_RESULTS

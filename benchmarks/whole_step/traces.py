@@ -5,8 +5,11 @@ import json
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
+
+from whole_step import gpu
 
 _NAME_LENGTH = 200
 # More kernels than a step has.
@@ -51,6 +54,12 @@ def busy_ms(kernels: Sequence[Kernel]) -> float:
         busy += max(0.0, kernel.end_us - max(clock, kernel.start_us))
         clock = max(clock, kernel.end_us)
     return busy / 1e3
+
+
+def before_marks(kernels: Sequence[Kernel]) -> list[Sequence[Kernel]]:
+    """For each `gpu.mark`, the kernels since the one before it."""
+    marks = [position for position, kernel in enumerate(kernels) if gpu.is_mark(kernel.name)]
+    return [kernels[before + 1 : mark] for before, mark in pairwise([-1, *marks])]
 
 
 def added_us(kernels: Sequence[Kernel]) -> list[float]:

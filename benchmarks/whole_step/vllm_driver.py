@@ -21,6 +21,8 @@ from whole_step.traces import Kernel, read_trace
 _TRACED_STEPS = 4
 # Enough for the largest batch to gather even if none of its prompts is cached.
 _GATHERING_STEPS = 150
+# By default vLLM has CUDA graphs for the prefills of up to this many tokens.
+_MOST_GRAPHED_TOKENS = 512
 
 
 def _cache_bytes(rank: Rank) -> int:
@@ -35,9 +37,10 @@ def _cache_bytes(rank: Rank) -> int:
 def engine_arguments(job: Job) -> dict[str, Any]:
     """The arguments of vllm.LLM."""
     rank, launch = job.rank, job.launch
+    graphed = [case.tokens for case in rank.prefills if case.tokens <= _MOST_GRAPHED_TOKENS]
     compilation: dict[str, Any] = {
         "decode_cudagraph_capture_request_sizes": list(rank.batch_sizes),
-        "prefill_cudagraph_capture_token_sizes": [64],
+        "prefill_cudagraph_capture_token_sizes": [64, *graphed],
     }
     arguments: dict[str, Any] = {
         "load_format": "dummy",
@@ -93,7 +96,7 @@ class VllmDriver(Driver):
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"
         # Engines that compile at the same time must not write to one cache.
         os.environ["VLLM_CACHE_ROOT"] = str(folder / "cache")
-        from vllm import LLM
+        from vllm import LLM, SamplingParams
         from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
         # By the time that it loads weights, vLLM has imported what is changed here.
@@ -109,15 +112,17 @@ class VllmDriver(Driver):
 
         DummyModelLoader.load_weights = load_weights
         weights.share_experts()
+        # The cases are greedy, and Triton takes a minute to compile the top-k and top-p filter.
+        SamplingParams.for_sampler_warmup = staticmethod(lambda: SamplingParams(temperature=0))
         self._llm = LLM(model=str(folder), **engine_arguments(job))
         self._engine = self._llm.llm_engine
         self._request_ids = map(str, itertools.count())
         torch.cuda.empty_cache()
 
-    def prefill(self, prompts: list[Prompt]) -> None:
+    def prefill(self, prompts: list[Prompt]) -> int:
         for prompt in prompts:
             self._add(prompt, new_tokens=1)
-        self._finish()
+        return sum(reply.num_cached_tokens for reply in self._finish())
 
     def decode(self, prompts: list[Prompt], *, steps: int) -> Decoded:
         """A step returns once its tokens have left the GPU, so nothing is synchronised here.
@@ -144,11 +149,15 @@ class VllmDriver(Driver):
         def prefill_each() -> None:
             for prompt in prompts:
                 self.prefill([prompt])
+                gpu.mark()
 
         return self._trace(prefill_each)
 
     def memory_at_rest(self) -> dict[str, float]:
         return gpu.memory_at_rest()
+
+    def release_memory(self) -> None:
+        gpu.release_memory()
 
     def _add(self, prompt: Prompt, *, new_tokens: int) -> str:
         from vllm import SamplingParams
@@ -163,10 +172,13 @@ class VllmDriver(Driver):
         )
         return request_id
 
-    def _finish(self) -> None:
+    def _finish(self) -> list[Any]:
+        """The last output of each request."""
+        replies = []
         while self._engine.has_unfinished_requests():
-            self._engine.step()
+            replies += [reply for reply in self._engine.step() if reply.finished]
         _synchronise()
+        return replies
 
     @contextmanager
     def _decoding(self, prompts: list[Prompt]) -> Iterator[list[Any]]:

@@ -11,6 +11,19 @@ class Vllm(vllm_driver.VllmDriver):
     trace_categories = ("cpu_op",)
     steps_a_sample = 1
 
+    def __init__(self, job, folder):
+        """vLLM's CPU platform turns the prefix cache off for MLA."""
+        from vllm.platforms.cpu import CpuPlatform
+
+        original = CpuPlatform.check_and_update_config
+
+        def check_and_update_config(config):
+            original(config)
+            config.cache_config.enable_prefix_caching = True
+
+        CpuPlatform.check_and_update_config = staticmethod(check_and_update_config)
+        super().__init__(job, folder)
+
 
 def _run_scheduler(*args, **kwargs):
     import sglang_on_cpu

@@ -10,7 +10,7 @@ from whole_step.traces import Kernel
 
 
 class Scripted(Driver):
-    """A step takes a millisecond for each request, and a prefill takes one."""
+    """A step takes a millisecond for each request, and a prefill a microsecond a token."""
 
     def __init__(self, job, folder):
         super().__init__(job, folder)
@@ -34,9 +34,8 @@ class Scripted(Driver):
             case "peek":
                 print(f"saved so far: {json.dumps(json.loads(self._script['out'].read_text()))}")
 
-    def start(self):
-        facts = {"host_version": "1", "torch_version": "2", "gpu": "None"}
-        return facts | {"memory_gib": self.memory_at_rest()}
+    def describe(self):
+        return {"host_version": "1", "torch_version": "2", "gpu": "None"}
 
     def time_decode(self, case):
         self._play(f"decode {case.key}")
@@ -44,6 +43,8 @@ class Scripted(Driver):
 
     def prefill(self, prompts):
         self._play(f"prompt {len(prompts[0])}")
+        print(f"prefilling {len(prompts)} of {len(prompts[0])} tokens")
+        return self._script.get("cached", len(prompts[0]))
 
     def decode(self, prompts, *, steps):
         self._play("step")
@@ -54,8 +55,16 @@ class Scripted(Driver):
         return [Kernel("gemm", 0.0, 1.0, 0)]
 
     def trace_prefills(self, prompts):
-        self._play("prefill")
-        return [Kernel("gemm", 0.0, 1000.0 * len(prompts), 0)]
+        self._play("busy time")
+        names = "gemm", "void at::native::vectorized_elementwise_kernel<4, at::native::cosh_kernel"
+        return [
+            Kernel(name, 1e5 * (2 * turn + place), len(prompt), 0)
+            for turn, prompt in enumerate(prompts)
+            for place, name in enumerate(names)
+        ]
+
+    def release_memory(self):
+        pass
 
     def memory_at_rest(self):
         return {"allocated": 1.0, "reserved": 2.0}

@@ -11,6 +11,7 @@ from whole_step.launches import HOSTS
 from whole_step.ranks import RANKS, Rank
 
 LAYERS = 2
+PREFIX = 128  # a whole number of either host's pages
 SMALL = {
     "num_hidden_layers": LAYERS,
     "hidden_size": 256,
@@ -34,10 +35,14 @@ def rehearse(host, *, driver, config, arguments, environment, draft_tokens, fold
         published=config,
         context_tokens=16,
         batch_sizes=(1, 2),
-        long_contexts=(48,),
+        long_contexts=(48, 160),
         prefill_tokens=32,
+        short_prefill_tokens=8,
+        prefix_tokens=PREFIX,
     )
-    other = replace(rank, batch_sizes=(2,), long_contexts=(), draft_tokens=draft_tokens)
+    other = replace(
+        rank, batch_sizes=(2,), long_contexts=(), prefix_tokens=0, draft_tokens=draft_tokens
+    )
     launches = {
         name: replace(launch, arguments=arguments, environment=environment)
         for name, launch in HOSTS[host].launches.items()
@@ -56,9 +61,10 @@ def rehearse(host, *, driver, config, arguments, environment, draft_tokens, fold
     assert run.host_version
     stock, fused = run.rows
     assert list(stock.decode_ms) == ["2"]
-    assert list(fused.decode_ms) == ["1", "2", "1@48"]
+    assert list(fused.decode_ms) == ["1", "2", "1@48", "1@160"]
     assert list(run.kernels[fused.name]) == ["1", "2"]
-    assert fused.prefill_busy_ms
+    assert list(fused.prefill_wall_ms) == list(fused.prefill_busy_ms) == ["32", "8", "32@128"]
+    assert all(min(samples) > 0 for samples in fused.prefill_busy_ms.values())
     assert list(fused.memory_gib) == ["allocated", "reserved"]
     assert fused.fused_layers["rope_store"] == LAYERS
     assert stock.checks_s is None
@@ -104,7 +110,7 @@ def test_sglang(tmp_path, monkeypatch):
             "device": "cpu",
             "attention_backend": "fa3",
             "page_size": 4,
-            "max_total_tokens": 512,
+            "max_total_tokens": 1024,
             "cuda_graph_bs_decode": None,
             "cuda_graph_bs_prefill": None,
             "disable_overlap_schedule": True,

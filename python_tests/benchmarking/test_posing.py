@@ -21,14 +21,13 @@ SHALLOW = {
     "n_routed_experts": 16,
     "vocab_size": 8 * 256,
 }
-BUILT = ["r1", "glm-5.1", "v3.2"]
+CACHES = "default", "fp8"
+BUILT = [f"{model}/{launch}" for launch in CACHES for model in ("r1", "glm-5.1", "v3.2")]
 
 
 def jobs(host, folder):
-    """Every launch of two models and some of the others, with a shallow config.json in `folder`."""
-    chosen = measure.choose_jobs(host, models=["r1", "glm-5.1"], launches=[])
-    chosen += measure.choose_jobs(host, models=["v3.2", "r1-mtp"], launches=["default", "mlafuse"])
-    for job in chosen:
+    """Every launch of every model, with a shallow config.json in `folder`."""
+    for job in measure.choose_jobs(host, models=list(RANKS), launches=[]):
         rank = replace(job.rank, published={**job.rank.published, **SHALLOW})
         model = Path(folder, job.model_name)
         model.mkdir(exist_ok=True)
@@ -88,9 +87,11 @@ def build_in_vllm(folder):
         arguments = vllm_driver.engine_arguments(job)
         del arguments["skip_tokenizer_init"]
         config = posing.engine_config(model, **arguments)
+        if not job.rank.draft_tokens:
+            assert 256 in config.compilation_config.prefill_cudagraph_capture_token_sizes
         if job.name == "r1/mlafuse":
             check_compiled_norms(config, job.rank)
-        if job.launch_name == "default" and not job.rank.draft_tokens:
+        if job.launch_name in CACHES and not job.rank.draft_tokens:
             with (
                 posing.building(config, "cpu"),
                 patch("torch.cuda.current_device", return_value="cpu"),
@@ -98,9 +99,11 @@ def build_in_vllm(folder):
                 weights.share_experts(),
             ):
                 check_weights(initialize_model(config))
-                if job.model_name == "glm-5.1":
+                is_fp8 = config.cache_config.cache_dtype.startswith("fp8")
+                assert is_fp8 == (job.launch_name == "fp8")
+                if job.name == "glm-5.1/default":
                     check_sparse_norms()
-            built.append(job.model_name)
+            built.append(job.name)
     return built
 
 
@@ -126,10 +129,10 @@ def build_in_sglang(folder):
     built = []
     for job, model in jobs("sglang", folder):
         sglang_posing.start(**sglang_driver.engine_arguments(job))
-        if job.launch_name == "default" and not job.rank.draft_tokens:
+        if job.launch_name in CACHES and not job.rank.draft_tokens:
             with weights.share_experts():
                 check_weights(sglang_posing.build(model)[1])
-            built.append(job.model_name)
+            built.append(job.name)
     return built
 
 

@@ -20,7 +20,7 @@ def row(launch, one, four, prefill):
         title=launch,
         plugin=launch.startswith("mlafuse"),
         decode_ms={"1": [one, one, 99.0], "4": [four]},
-        prefill_busy_ms=prefill,
+        prefill_busy_ms={"32": [prefill]},
     )
 
 
@@ -88,6 +88,23 @@ def test_long_contexts_caches_and_memory_are_in_the_details_alone(run):
     assert list(ratios.headlines([run])[0].ratios) == ["Decode, 1", "Decode, 4", "Prefill, 32"]
 
 
+def test_prefills_are_compared_with_the_best_stock_of_either_cache_and_with_the_same_flags(run):
+    run.models["model"].short_prefill_tokens, run.models["model"].prefix_tokens = 8, 64
+    run.rows += [row("fp8", 1.0, 1.0, 160.0), row("mlafuse-fp8", 1.0, 1.0, 80.0)]
+    walls = {"default": 120.0, "opt-in": 110.0, "mlafuse": 100.0, "fp8": 165.0, "mlafuse-fp8": 55.0}
+    for engine in run.rows:
+        if wall := walls.get(engine.launch):
+            engine.prefill_wall_ms = {"32": [wall, 999.0, wall]}
+    run.rows[4].prefill_busy_ms["32@64"], run.rows[2].prefill_busy_ms["32@64"] = [300.0], [200.0]
+    assert tables.prefill_headline([run]).splitlines()[:4] == [
+        "| Host | Model | GPU | Cache | Prefill, 32 | Prefill, 8 | Prefill, 32 after 64 |",
+        "|---|---|---|---|---|---|---|",
+        "| Host  | Model | GPU | 16-bit | 2.00x / 1.10x / 1.20x |  | 1.50x / - / - |",
+        "| Host  | Model | GPU | FP8 | 1.25x / 2.00x / 3.00x |  |  |",
+    ]
+    assert "| mlafuse | 2.00x, 50.00 ms | 1.10x, 100.00 ms |  |  | 1.50x," in tables.details([run])
+
+
 def test_the_moe_block_is_compared_with_the_best_stock_one(run):
     def step(*, attention_us, experts_us):
         names = "rms_norm", "flash_fwd", "gemm", "add_rms_norm", "fused_moe"
@@ -113,7 +130,9 @@ def test_only_the_marked_regions_are_rewritten(run, tmp_path):
     for folder in ("docs", "benchmarks/results"):
         (tmp_path / folder).mkdir(parents=True)
     results.save_timings(run, tmp_path / "benchmarks/results/run.json")
-    (tmp_path / "docs/benchmarks.md").write_text(region("headline") + region("details"))
+    (tmp_path / "docs/benchmarks.md").write_text(
+        "".join(map(region, ("headline", "prefill", "details")))
+    )
     readme = tmp_path / "README.md"
     readme.write_text(f"before\n{region('headline')}after\n")
     text = pages.render(tmp_path)[readme]
