@@ -6,6 +6,8 @@ alignment and plain arguments, which all layers of a step share. The first call 
 like any later one, so the two cannot differ.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +15,11 @@ from torch import Tensor
 
 from mlafuse.runtime.layout import layout_of, split
 from mlafuse.runtime.op import Ready
+
+
+def _allocator(like: Tensor) -> Callable[[], Tensor]:
+    size, strides = tuple(like.shape), like.stride()
+    return partial(torch.empty_strided, size, strides, dtype=like.dtype, device=like.device)
 
 
 class Prepared:
@@ -25,9 +32,8 @@ class Prepared:
         self._results = len(results)
         made = *results, *scratch
         # An empty tensor holds nothing, so all calls can share it.
-        self._allocations = [
-            (new.shape, new.stride(), new.dtype, new.device) if new.numel() else new for new in made
-        ]
+        self._shared: list[Any] = [None if new.numel() else new for new in made]
+        self._allocators = [(at, _allocator(new)) for at, new in enumerate(made) if new.numel()]
         places = {id(tensor): place for place, tensor in enumerate((*arguments, *made))}
 
         def place_of(name: str, tensor: Tensor) -> int:
@@ -43,12 +49,9 @@ class Prepared:
 
     def run(self, arguments: list[Tensor], addresses: list[int]) -> Any:
         """Allocate, launch and return the results. `addresses` are those of `arguments`."""
-        made: list[Any] = [
-            torch.empty_strided(how[0], how[1], dtype=how[2], device=how[3])
-            if type(how) is tuple
-            else how
-            for how in self._allocations
-        ]
+        made = self._shared.copy()
+        for at, allocate in self._allocators:
+            made[at] = allocate()
         if self._before:
             tensors = arguments + made
             self._before(**{name: tensors[place] for name, place in self._keywords.items()})
