@@ -9,10 +9,12 @@ from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
+from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
 from mlafuse.fusions.projections.call import Index
 from mlafuse.fusions.projections.op import decode_prologue
 from mlafuse.fusions.rope_store.op import rope_store
+from mlafuse.fusions.silu_quant.op import silu_quant
 from mlafuse.fusions.store_kv.op import store_kv
 
 __all__ = [
@@ -28,7 +30,9 @@ __all__ = [
     "linear",
     "mlp",
     "moe_block",
+    "moe_sum",
     "norm_quant",
     "rope_store",
+    "silu_quant",
     "store_kv",
 ]

@@ -163,6 +163,33 @@ def test_concat_k():
     )
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x": ones(2, 384)}, "x: expected a width that is a positive multiple of 256, got 384"),
+        ({"x": ones(2, 256, dtype=torch.float32)}, "x: expected dtype"),
+        ({"format": "fp8-token"}, "format: expected fp8-group128"),
+        ({"format": "fp8-group128:packed:ue8m0"}, "scales that are not packed"),
+        ({"fp8_dtype": torch.float16}, "fp8_dtype: expected"),
+    ],
+)
+def test_silu_quant(change, message):
+    refused(ops.silu_quant, every_argument("silu_quant") | change, message)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"routed": ones(2, 64)}, r"routed: expected shape \[tokens, top_k, width\]"),
+        ({"routed": ones(2, 0, 64)}, "routed: expected at least one expert"),
+        ({"shared": ones(3, 64)}, r"shared: expected shape \[2, 64\]"),
+        ({"shared": ones(2, 64, dtype=torch.float16)}, "shared: expected dtype"),
+    ],
+)
+def test_moe_sum(change, message):
+    refused(ops.moe_sum, every_argument("moe_sum") | change, message)
+
+
 def every_argument(name):
     """A valid call of a public op, with every tensor that it takes."""
     floats, outputs = torch.float32, {"latent_out": ones(2, 512), "rope_out": ones(2, 64)}
@@ -200,6 +227,8 @@ def every_argument(name):
             "selection": ones(2, 8, dtype=torch.int32),
         },
         "concat_k": {"nope": ones(2, 4, 128), "rope": ones(2, 64)},
+        "silu_quant": {"x": ones(2, 256), "format": "fp8-group128"},
+        "moe_sum": {"routed": ones(2, 4, 64), "shared": ones(2, 64), "scale": 2.5},
         "gather_kv": {
             "cache": rope["cache"],
             "table": ones(1, 1, dtype=torch.int32),

@@ -1,6 +1,7 @@
 """What both hosts' tests of the MoE block share: a model, a stand-in, a yardstick and faults."""
 
 import contextlib
+import functools
 from unittest.mock import patch
 
 import torch
@@ -123,6 +124,37 @@ FAULTS = {
 def planted(name):
     real, (wrong, _) = ops.moe_block, FAULTS[name]
     return patch.object(ops, "moe_block", lambda x, **given: real(x, **given | wrong(given)))
+
+
+def _without_shared(real, routed, shared, **options):
+    return real(routed, **options)
+
+
+def _scaled_more(real, routed, shared, scale):
+    return real(routed, shared, scale=1.2 * scale)
+
+
+def _halves_swapped(real, x, form):
+    return real(x.roll(x.shape[1] // 2, 1), form)
+
+
+def _scales_misplaced(real, *arguments, **options):
+    values, scales, *rest = real(*arguments, **options)
+    return values, scales.copy_(scales.flip(1)), *rest
+
+
+# Name: the op, a wrong way to call it, and the one fusion that the proof must blame.
+AROUND_FAULTS = {
+    "no shared expert": ("moe_sum", _without_shared, "moe_sum"),
+    "routed scale": ("moe_sum", _scaled_more, "moe_sum"),
+    "gate and up": ("silu_quant", _halves_swapped, "moe_silu_quant"),
+    "input scales": ("norm_quant", _scales_misplaced, "moe_norm_quant"),
+}
+
+
+def planted_around(name):
+    op, wrong, _ = AROUND_FAULTS[name]
+    return patch.object(ops, op, functools.partial(wrong, getattr(ops, op)))
 
 
 def errors_against_transformers(run, fuse, hidden, tokens=24, device="cpu"):

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from mlafuse.formats import Quant
 from mlafuse.formats.moe import BLOCK, Routing
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import OF_EXPERTS
 from mlafuse.hosts.prediction import Prediction
 from mlafuse.model import families
 from mlafuse.model.checkpoint import LayerModules, Module, Scheme
 from mlafuse.model.checkpoint.modules import mlp_modules
 from mlafuse.model.fields import Field
 from mlafuse.model.layer import Layer, Mlp, Projection
-from mlafuse.model.obstacles import only
+from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import MoeChoice
 
 # Both hosts build these with DeepSeek's MLP and MoE classes.
@@ -34,13 +34,13 @@ def with_mlp(layer: Layer, host: Prediction, modules: LayerModules, moe: MoeChoi
     routed = Projection("experts", Quant.OTHER)
     native = host.method and host.method.name == "fp8" and moe and moe.selected
     if native and _is_block_fp8(host.scheme(modules.experts, layer.draft)):
-        routed = Projection("experts", Quant.FP8_GROUP128, host.experts_gemm(native))
+        routed = host.block_fp8_experts(native)
     separate = linears if shared and not host.fuses_shared_expert() else ()
     projections = routed, *(_linear(host, module) for module in separate)
     layer = replace(layer, mlp=Mlp(width, projections, experts=experts, routing=_routing(config)))
     if routed.quant == Quant.OTHER or shared in host.SHARED_EXPERTS:
         return layer
-    odd = only(Fusion.MOE_BLOCK, f"the layer has {shared} shared experts, not one")
+    odd = Obstacle(f"the layer has {shared} shared experts, not one", OF_EXPERTS)
     return replace(layer, obstacles=(*layer.obstacles, odd))
 
 

@@ -11,9 +11,11 @@ from mlafuse.fusions.gather_kv import spec as gather_kv_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
 from mlafuse.fusions.linear import spec as linear_spec
 from mlafuse.fusions.moe import spec as moe_spec
+from mlafuse.fusions.moe_sum import spec as moe_sum_spec
 from mlafuse.fusions.norm_quant import spec as norm_quant_spec
 from mlafuse.fusions.projections import spec as projections_spec
 from mlafuse.fusions.rope_store import spec as rope_store_spec
+from mlafuse.fusions.silu_quant import spec as silu_quant_spec
 from mlafuse.fusions.store_kv import spec as store_kv_spec
 from mlafuse.plan.spec import Spec
 
@@ -43,10 +45,15 @@ class Fusion(StrEnum):
     O_PROJ = linear_spec.O_PROJ
     MOE_BLOCK = moe_spec.MOE_BLOCK
     DENSE_MLP = moe_spec.DENSE_MLP
+    MOE_NORM_QUANT = norm_quant_spec.MOE_NORM_QUANT
+    MOE_SILU_QUANT = silu_quant_spec.MOE_SILU_QUANT
+    MOE_SUM = moe_sum_spec.MOE_SUM
 
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
-AFTER_ATTENTION = frozenset({Fusion.MOE_BLOCK, Fusion.DENSE_MLP})
+AROUND_EXPERTS = frozenset({Fusion.MOE_NORM_QUANT, Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM})
+OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK}
+AFTER_ATTENTION = OF_EXPERTS | {Fusion.DENSE_MLP}
 PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - {Fusion.DECODE_ATTENTION, Fusion.O_PROJ}
 
 

@@ -102,8 +102,8 @@ class Prediction(ABC):
     def _automatic_dtype(self) -> str: ...
 
     @abstractmethod
-    def experts_gemm(self, backend: str) -> str:
-        """What the adapter calls the kernels of this MoE back end."""
+    def block_fp8_experts(self, backend: str) -> Projection:
+        """Routed experts in block FP8 on this MoE back end, as the adapter describes them."""
 
     def fuses_shared_expert(self) -> bool:
         """Whether the shared expert becomes one more of the routed ones."""

@@ -70,6 +70,11 @@ class Mlp:
     experts: int = 0
     routing: Routing | None = None  # None if the experts are chosen in some other way
 
+    @property
+    def shared(self) -> tuple[Projection, ...]:
+        """The two projections of a shared expert that is apart from the routed ones."""
+        return self.projections[1:] if self.experts else ()
+
 
 @dataclass(frozen=True)
 class Layer:

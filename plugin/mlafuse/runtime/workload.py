@@ -229,6 +229,20 @@ class Inputs:
         return _block_fp8_mlp(self.work)
 
     @cached_property
+    def gate_up(self) -> Tensor:
+        """What the routed experts' first GEMM makes: a row for each token and chosen expert."""
+        mlp = self.work.mlp
+        assert mlp and mlp.routing
+        return self.random(self.tokens * mlp.routing.top_k, 2 * mlp.width)
+
+    @cached_property
+    def expert_outputs(self) -> tuple[Tensor, Tensor]:
+        """The routed experts' [tokens, top_k, hidden], and the shared expert's."""
+        mlp, width = self.work.mlp, self.work.hidden_size
+        assert mlp and mlp.routing
+        return self.random(self.tokens, mlp.routing.top_k, width), self.random(self.tokens, width)
+
+    @cached_property
     def only_expert(self) -> tuple[Tensor, Tensor]:
         """The gains and ids with which every token chooses expert 0."""
         gains = torch.ones(self.tokens, 1, device=self.work.device)

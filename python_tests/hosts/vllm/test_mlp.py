@@ -61,7 +61,7 @@ def load(folder, shape="deepseek", changes=None, **arguments):
     config, model = vllm_on_cpu.load(folder, shape, "block", 2, changes, **arguments)
     model.model.layers[1].mlp.gate.allow_ll_bf16_gemm = False
     experts = model.model.layers[1].mlp.experts.routed_experts
-    experts.w13_weight_scale_inv.data *= HIDDEN**-0.5
+    experts.w13_weight_scale_inv.data *= experts.w13_weight.shape[-1] ** -0.5
     experts.w2_weight_scale_inv.data *= 128**-0.5
     with posing.building(config, "cpu"):
         experts.quant_method.process_weights_after_loading(experts)

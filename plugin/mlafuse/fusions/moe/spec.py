@@ -1,7 +1,8 @@
 """`moe_block` and `dense_mlp`: what follows the post-attention norm, for a small batch."""
 
 from mlafuse.formats import Quant, moe
-from mlafuse.model.layer import Layer, Mlp
+from mlafuse.formats.shape import norm_refusal
+from mlafuse.model.layer import Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
@@ -11,12 +12,18 @@ from mlafuse.settings import Backend
 # again, and the hosts' GEMMs do so once.
 MOE_TOKENS, DENSE_TOKENS = 32, 8
 _UNKNOWN = Decision(False, "mlafuse does not hook this model's MLP or experts")
+_DENSE = "the layer has no experts"
+_OTHER_ROUTING = "the fused experts are chosen by sigmoid scores with a bias"
+
+
+def _not_block_fp8(projection: Projection) -> str:
+    return f"the weights of {projection.name} are not in DeepSeek's block FP8"
 
 
 def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
     for projection in mlp.projections:
         if projection.quant != Quant.FP8_GROUP128:
-            return f"the weights of {projection.name} are not in DeepSeek's block FP8"
+            return _not_block_fp8(projection)
     against = moe.kernel_refusal(
         architecture=context.gpu.architecture,
         dtype=layer.dtype,
@@ -31,13 +38,31 @@ def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
     return against
 
 
+def around_refusal(layer: Layer, context: Context) -> str | None:
+    """Why no step around the host's own expert GEMMs can be fused."""
+    if not (mlp := layer.mlp):
+        return _UNKNOWN.reason
+    if not (mlp.experts and mlp.routing):
+        return _OTHER_ROUTING if mlp.experts else _DENSE
+    routed = mlp.projections[0]
+    if routed.quant != Quant.FP8_GROUP128:
+        return _not_block_fp8(routed)
+    if routed.accepts is None:
+        return f"mlafuse does not hook the steps of {routed.gemm}"
+    if layer.dtype != "bfloat16":
+        return f"the experts' steps are hooked in bfloat16, not {layer.dtype}"
+    if mlp.width % moe.BLOCK:
+        return f"an expert is {mlp.width} wide, which is no multiple of {moe.BLOCK}"
+    return context.quant_refusal(routed.quant) or norm_refusal(
+        "hidden_size", layer.hidden_size, moe.BLOCK
+    )
+
+
 def _guard_block(layer: Layer, context: Context) -> Decision:
     if not (mlp := layer.mlp):
         return _UNKNOWN
-    if not mlp.experts:
-        return Decision(False, "the layer has no experts")
-    if not mlp.routing:
-        return Decision(False, "the fused experts are chosen by sigmoid scores with a bias")
+    if not (mlp.experts and mlp.routing):
+        return Decision(False, _OTHER_ROUTING if mlp.experts else _DENSE)
     against = (
         _refusal(layer, mlp, context)
         or mlp.routing.fault(mlp.experts)
@@ -56,6 +81,8 @@ def _guard_dense(layer: Layer, context: Context) -> Decision:
 
 
 _TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS})
+# A hook around the host's expert GEMMs calls them itself, with every expert on this rank.
+AROUND_TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.ROUTES_TOKENS})
 
 MOE_BLOCK = Spec(
     name="moe_block",

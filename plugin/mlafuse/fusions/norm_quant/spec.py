@@ -1,10 +1,12 @@
-"""The norms that feed a projection: `input_norm_quant`, `input_norm` and `q_norm_quant`."""
+"""The norms that feed GEMMs: `input_norm_quant`, `input_norm`, `q_norm_quant`, `moe_norm_quant`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from mlafuse.formats import Quant
+from mlafuse.formats import Activation, Quant, ScaleLayout
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.model.layer import PLAIN_GEMM, Layer, Projection
+from mlafuse.fusions.moe.spec import AROUND_TRAITS, around_refusal
+from mlafuse.model.layer import PLAIN_GEMM, Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.patterns import needs_hook
@@ -76,6 +78,31 @@ def _q_norm_quant(layer: Layer, context: Context) -> Decision:
     return _for_readers(readers, mla.shape.q_lora_rank, context)
 
 
+def common_form(mlp: Mlp) -> Activation | None:
+    """The shared expert's input, if the routed experts' differs only in where its scales lie.
+
+    That is for large batches. The shared expert's GEMM may have a rule of its own for small ones.
+    """
+    form = mlp.shared[0].accepts if mlp.shared else None
+    if form is None or form.layout == ScaleLayout.PACKED:
+        return None
+    form = replace(form, swap_ab=False)
+    return form if replace(form, layout=ScaleLayout.ROW) == mlp.projections[0].accepts else None
+
+
+def _moe_norm_quant(layer: Layer, context: Context) -> Decision:
+    if against := around_refusal(layer, context):
+        return Decision(False, against)
+    assert layer.mlp
+    routed = layer.mlp.projections[0]
+    if form := common_form(layer.mlp):
+        return Decision(True, f"the routed and the shared experts take {form}", emits=form)
+    reason = f"{routed.gemm} takes {routed.accepts}"
+    if layer.mlp.shared:
+        reason += "; the shared expert gets a 16-bit copy"
+    return Decision(True, reason, emits=routed.accepts)
+
+
 INPUT_NORM_QUANT = Spec(
     name="input_norm_quant",
     folder="norm_quant",
@@ -104,5 +131,15 @@ Q_NORM_QUANT = Spec(
     by_pattern=True,
     has_run=True,
     guard=_q_norm_quant,
+    needs=nothing,
+)
+MOE_NORM_QUANT = Spec(
+    name="moe_norm_quant",
+    folder="norm_quant",
+    traits=AROUND_TRAITS | {Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS},
+    in_mla=True,
+    by_pattern=False,
+    has_run=False,
+    guard=_moe_norm_quant,
     needs=nothing,
 )

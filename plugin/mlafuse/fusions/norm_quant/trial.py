@@ -115,6 +115,9 @@ def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:
         forms.append((spec.INPUT_NORM_QUANT.name, emitted))
     if planned.has(spec.INPUT_NORM.name):
         forms.append((spec.INPUT_NORM.name, Activation(Quant.NONE)))
+    name = spec.MOE_NORM_QUANT.name
+    if planned.has(name) and (emitted := planned.fusions[name].emits):
+        forms.append((name, emitted))
     for fusion, form in forms:
         if not norm_refusal("x", layer.hidden_size, form.quant.span):
             yield fusion, _trial(layer.dtype, layer.hidden_size, form)

@@ -263,6 +263,8 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
     if mla and not by_pass:
         obstacles += _wrapped_readers(decoder, readers)
     mlp, after_attention = describe_mlp.describe(decoder, hidden_size)
+    if mlp and mlp.experts and mlp.projections[0].accepts:
+        after_attention += _moe_norm_obstacles(decoder)
     return Layer(
         index=index,
         hidden_size=hidden_size,
@@ -273,6 +275,14 @@ def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) 
         needs=sparse_rules.needs(mla) if sparse and mla else (),
         mlp=mlp,
     )
+
+
+def _moe_norm_obstacles(decoder: Any) -> Iterator[Obstacle]:
+    """Code that we do not know might change the norm's output in place, before the experts."""
+    fusions = frozenset({Fusion.MOE_NORM_QUANT})
+    yield from _norm_obstacles(decoder.post_attention_layernorm, Fusion.MOE_NORM_QUANT, False)
+    yield from foreign.overridden(fusions, decoder, "forward")
+    yield from foreign.taken(fusions, decoder.mlp)
 
 
 def _passed_by_projections(owner: Any, shape: MlaShape, hidden_size: int) -> Iterator[Obstacle]:

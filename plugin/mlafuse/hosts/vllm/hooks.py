@@ -7,10 +7,19 @@ from typing import Any
 import torch
 
 from mlafuse.formats import Activation, CacheLayout
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import AROUND_EXPERTS, Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hosts.vllm import describe
-from mlafuse.hosts.vllm.blocks import attention, decode, describe_sparse, mlp, norms, o_proj, sparse
+from mlafuse.hosts.vllm.blocks import (
+    attention,
+    decode,
+    describe_sparse,
+    experts,
+    mlp,
+    norms,
+    o_proj,
+    sparse,
+)
 from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
 from mlafuse.hosts.vllm.cases import layers as layer_cases
 from mlafuse.hosts.vllm.cases import searched
@@ -111,8 +120,11 @@ def _hook_decode(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
 
 
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
-    if plan.layer.mlp and plan.layer.mlp.routing and plan.has(Fusion.MOE_BLOCK):
-        mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
+    routing = plan.layer.mlp.routing if plan.layer.mlp and plan.has(Fusion.MOE_BLOCK) else None
+    is_around = any(map(plan.has, AROUND_EXPERTS))
+    around = experts.fuse_around(decoder, plan, edits) if is_around else None
+    if routing or around:
+        mlp.fuse_moe(decoder.mlp, routing, around, edits)
     if plan.has(Fusion.DENSE_MLP):
         mlp.fuse_dense(decoder.mlp, attention=describe.attention_of(decoder), edits=edits)
 

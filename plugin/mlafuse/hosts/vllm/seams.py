@@ -8,14 +8,14 @@ there would be passed by. After a change, record each release again: see docs/ar
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, AROUND_EXPERTS, OF_EXPERTS, Fusion
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.vllm.rules.launch import NORMS
 from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
-_PROJECTIONS = frozenset({Fusion.PROJECTIONS})
+_PROJECTIONS, _MOE_NORM = frozenset({Fusion.PROJECTIONS}), frozenset({Fusion.MOE_NORM_QUANT})
 _ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
 _READING = _PROJECTIONS | _O_PROJ | AFTER_ATTENTION  # These multiply by a linear layer's weights.
 _FEEDING = _QUANTISING | _READING  # These quantise in a linear layer's place.
@@ -43,14 +43,14 @@ _AROUND_THE_OP = {
 
 _NORM_SEAMS = [
     Seam(
-        NORMS | AROUND_ATTENTION | _PROJECTIONS,
+        NORMS | AROUND_ATTENTION | _PROJECTIONS | _MOE_NORM,
         {
             f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS),
             "vllm.ir.ops.layernorm": ["rms_norm", "fused_add_rms_norm"],
         },
     ),
     Seam(
-        _QUANTISING,
+        _QUANTISING | AROUND_EXPERTS,
         {
             f"{_LAYERS}.fusion.quant_activation": [
                 "QuantizedActivation",
@@ -79,7 +79,7 @@ _NORM_SEAMS = [
         "AiterMxfp4LinearKernel",
     ),
     Seam(
-        NORMS,
+        NORMS | _MOE_NORM,
         {"vllm.compilation.passes.pass_manager": ["PostGradPassManager.__call__"]},
         "compiled",
     ),
@@ -261,7 +261,7 @@ _DECODE_SEAMS = [
     Seam(_O_PROJ, {f"{_LAYERS}.linear": ["RowParallelLinear.forward"]}, "MLAAttention"),
 ]
 
-_MOE, _MOE_BLOCK = f"{_LAYERS}.fused_moe", frozenset({Fusion.MOE_BLOCK})
+_MOE = f"{_LAYERS}.fused_moe"
 _MLP_SEAMS = [
     Seam(
         AFTER_ATTENTION,
@@ -273,7 +273,7 @@ _MLP_SEAMS = [
         "DeepseekV2MLP",
     ),
     Seam(
-        _MOE_BLOCK,
+        OF_EXPERTS,
         {
             f"{_MODELS}.deepseek_v2": ["DeepseekV2MoE.forward"],
             f"{_MOE}.runner.moe_runner": [
@@ -293,7 +293,7 @@ _MLP_SEAMS = [
         "DeepseekV2MoE",
     ),
     Seam(
-        _MOE_BLOCK,
+        OF_EXPERTS,
         {
             f"{_MOE}.router.grouped_topk_router": [
                 *("GroupedTopKRouter._compute_routing", "grouped_topk", "fused_grouped_topk")
@@ -302,13 +302,54 @@ _MLP_SEAMS = [
         "GroupedTopKRouter",
     ),
     Seam(
-        _MOE_BLOCK,
+        OF_EXPERTS,
         {
             f"{_MOE}.router.fused_topk_bias_router": [
                 *("FusedTopKBiasRouter._compute_routing", "fused_topk_bias")
             ]
         },
         "FusedTopKBiasRouter",
+    ),
+]
+
+_AROUND_EXPERTS_SEAMS = [
+    Seam(
+        AROUND_EXPERTS,
+        {
+            f"{_MOE}.runner.shared_experts": ["SharedExperts"],
+            f"{_MOE}.modular_kernel": _of(
+                "FusedMoEKernelModularImpl",
+                *("apply", "_prepare", "_allocate_buffers", "_fused_experts", "_finalize"),
+            ),
+            f"{_MOE}.prepare_finalize.no_dp_ep": [
+                *("_quantize_input", "MoEPrepareAndFinalizeNoDPEPModular")
+            ],
+            f"{_MOE}.utils": ["moe_kernel_quantize_input", "_fp8_quantize"],
+            f"{_MOE}.experts.triton_moe": _of(
+                "TritonExperts",
+                *("workspace_shapes", "activation", "moe_sum", "_finalize_expert_output"),
+                *("_apply_router_weight_in_gemm2", "finalize_weight_and_reduce_impl"),
+            ),
+            f"{_MOE}.fused_moe": [
+                *("invoke_fused_moe_triton_kernel", "_prepare_expert_assignment"),
+                "try_get_optimal_moe_config",
+            ],
+        },
+        "DeepseekV2MoE",
+    ),
+    Seam(
+        _MOE_NORM,
+        {f"{_MODELS}.deepseek_v2": ["DeepseekV2DecoderLayer.forward"]},
+        "DeepseekV2DecoderLayer",
+    ),
+    Seam(
+        _MOE_NORM,
+        {
+            f"{_V32}.nvidia.model": ["DeepseekV32DecoderLayer.forward"],
+            f"{_V32}.amd.model": ["DeepseekV32DecoderLayer.forward"],
+            "vllm.models.common.ops.fused_allreduce_rms_norm": ["fused_allreduce_rms_norm"],
+        },
+        "DeepseekV32DecoderLayer",
     ),
 ]
 
@@ -388,7 +429,7 @@ HOST = Host(
     "vllm",
     [
         *(*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS),
-        *(*_DECODE_SEAMS, *_MLP_SEAMS, *_linear_seams()),
+        *(*_DECODE_SEAMS, *_MLP_SEAMS, *_AROUND_EXPERTS_SEAMS, *_linear_seams()),
     ],
     Path(__file__).with_name("fingerprints.json"),
 )

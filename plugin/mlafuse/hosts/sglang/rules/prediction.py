@@ -168,8 +168,8 @@ class Sglang(Prediction):
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
         return built.obstacles(self.model.architecture)
 
-    def experts_gemm(self, backend: str) -> str:
-        return rules.experts_gemm(backend)
+    def block_fp8_experts(self, backend: str) -> Projection:
+        return Projection("experts", Quant.FP8_GROUP128, rules.experts_gemm(backend))
 
     def fuses_shared_expert(self) -> bool:
         experts = self.model.config["n_routed_experts"].value

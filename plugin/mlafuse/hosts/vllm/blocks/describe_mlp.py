@@ -1,20 +1,22 @@
 """A built layer's dense MLP or MoE block, as facts for the guards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
+from vllm.utils import deep_gemm
 
 from mlafuse.formats import Quant
 from mlafuse.formats.moe import BLOCK, Routing
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import AROUND_EXPERTS, OF_EXPERTS, Fusion
 from mlafuse.hosts.vllm import foreign
 from mlafuse.hosts.vllm.blocks import linears
 from mlafuse.hosts.vllm.blocks.mlp import FusedMlp, FusedRunner, MoERunner, shared_expert_of
+from mlafuse.hosts.vllm.rules.launch import block_fp8_experts
 from mlafuse.model.layer import Mlp, Projection
-from mlafuse.model.obstacles import Obstacle, only
+from mlafuse.model.obstacles import Obstacle
 
 _ROUTERS = ("GroupedTopKRouter", "FusedTopKBiasRouter")
 _ROUTING = ("select_experts", "_select_experts", "_compute_routing")
@@ -26,7 +28,7 @@ def describe(decoder: Any, hidden_size: int) -> tuple[Mlp | None, list[Obstacle]
     if type(block) in (DeepseekV2MLP, FusedMlp):
         width = block.down_proj.input_size_per_partition
         faults = _dense_faults(block, hidden_size=hidden_size, width=width)
-        return Mlp(width, _projections(block)), _first(Fusion.DENSE_MLP, faults)
+        return Mlp(width, _projections(block)), _first({Fusion.DENSE_MLP}, faults)
     if type(block) is not DeepseekV2MoE or type(block.experts) not in (MoERunner, FusedRunner):
         return None, []
     runner, shared = block.experts, block.shared_experts
@@ -38,7 +40,10 @@ def describe(decoder: Any, hidden_size: int) -> tuple[Mlp | None, list[Obstacle]
     )
     if mlp.projections[0].quant != Quant.FP8_GROUP128:
         return mlp, []
-    return mlp, _first(Fusion.MOE_BLOCK, _moe_faults(runner, hidden_size, mlp))
+    return mlp, [
+        *_first(OF_EXPERTS, _moe_faults(runner, hidden_size, mlp)),
+        *_first(AROUND_EXPERTS, _around_faults(runner)),
+    ]
 
 
 def parts_of(module: Any) -> list[Any]:
@@ -48,9 +53,9 @@ def parts_of(module: Any) -> list[Any]:
     return [module.router, module._quant_method, _kernel_of(module._quant_method)]
 
 
-def _first(fusion: Fusion, faults: Iterator[str | None]) -> list[Obstacle]:
+def _first(fusions: Set[str], faults: Iterator[str | None]) -> list[Obstacle]:
     reason = next(filter(None, faults), None)
-    return [only(fusion, reason)] if reason else []
+    return [Obstacle(reason, frozenset(fusions))] if reason else []
 
 
 def _projections(mlp: Any) -> tuple[Projection, ...]:
@@ -67,7 +72,7 @@ def _routed(experts: Any) -> Projection:
     plain = type(method).__name__ == "Fp8MoEMethod" and method.moe_block_shape == [BLOCK, BLOCK]
     if not plain:
         return Projection("experts", Quant.OTHER, type(method).__name__)
-    return Projection("experts", Quant.FP8_GROUP128, method.experts_cls.__name__)
+    return block_fp8_experts(method.experts_cls.__name__, deep_gemm.is_deep_gemm_e8m0_used())
 
 
 def _routing(runner: Any) -> Routing | None:
@@ -130,3 +135,16 @@ def _moe_faults(runner: Any, hidden_size: int, mlp: Mlp) -> Iterator[str | None]
     yield foreign.hooked(runner, "_forward_impl", "_apply_quant_method")
     yield foreign.hooked(gate) or foreign.hooked(router, *_ROUTING)
     yield foreign.hooked(experts, "forward_modular") or foreign.hooked(method, "apply")
+
+
+def _around_faults(runner: Any) -> Iterator[str | None]:
+    """About the host's steps between the runner and its GEMMs, which our path passes by."""
+    if (modular := runner.routed_experts.quant_method.moe_kernel) is None:  # before loading ends
+        return
+    kernel, dispatcher = modular.fused_experts, modular.prepare_finalize
+    if type(dispatcher).__name__ != "MoEPrepareAndFinalizeNoDPEPModular":
+        yield f"{type(dispatcher).__name__} is not a class that mlafuse hooks"
+    if kernel.expects_unquantized_inputs or getattr(kernel, "defer_finalize", False):
+        yield "the experts quantise their own input, or leave their sum to a later kernel"
+    yield foreign.hooked(kernel, "apply", "activation", "moe_sum", "_finalize_expert_output")
+    yield foreign.hooked(modular, "apply") or foreign.hooked(dispatcher, "prepare", "finalize")

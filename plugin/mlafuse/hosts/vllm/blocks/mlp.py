@@ -1,4 +1,4 @@
-"""The hooks after the post-attention norm: `moe_block` and `dense_mlp`.
+"""The hooks after the post-attention norm: `moe_block`, `dense_mlp`, and the way into experts.py.
 
 A compiled graph serves every batch size, so the choice is made inside one op. That op gives the
 unreduced sum, and the all-reduce stays outside it, where vLLM can fuse it with the next norm.
@@ -23,6 +23,8 @@ from vllm.utils.torch_utils import (
 from mlafuse import ops
 from mlafuse.formats.moe import Routing
 from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
+from mlafuse.hosts.vllm.blocks.expert_gemms import Pair
+from mlafuse.hosts.vllm.blocks.experts import Around
 from mlafuse.hosts.vllm.blocks.linears import kernel_of
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.registry import LIBRARY
@@ -40,12 +42,21 @@ def _weights_of(mlp: Any) -> ops.Mlp:
     return ops.Mlp(up.weight, up.block_scale, down.weight, down.block_scale)
 
 
-def _moe(x: Tensor, layer_name: LayerNameType) -> Tensor:
+def _moe(
+    x: Tensor, values: Tensor | None, scales: Tensor | None, layer_name: LayerNameType, form: str
+) -> Tensor:
+    """`values` and `scales` are `x` quantised. `form` tells the FX pass how, or is empty."""
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
+    if runner.mlafuse_routing and x.shape[0] <= MOE_TOKENS:
+        return _small_batch(runner, x)
+    if runner.mlafuse_around and x.shape[0]:
+        return runner.mlafuse_around.run(runner, x, None if values is None else (values, scales))
+    shared, routed = runner._forward_impl(x, x, x)
+    return torch.add(shared, routed, alpha=runner.routed_scaling_factor, out=routed)
+
+
+def _small_batch(runner: Any, x: Tensor) -> Tensor:
     tokens, router, experts = x.shape[0], runner.router, runner.routed_experts
-    if tokens > MOE_TOKENS:
-        shared, routed = runner._forward_impl(x, x, x)
-        return torch.add(shared, routed, alpha=runner.routed_scaling_factor, out=routed)
     output, ids = ops.moe_block(
         x,
         router=runner.gate.weight,
@@ -83,7 +94,7 @@ for _name, _function in ("vllm_moe", _moe), ("vllm_mlp", _mlp):
         _function,
         target_lib=LIBRARY,
         dispatch_key="CompositeExplicitAutograd",
-        fake_impl=lambda x, layer_name: x.new_empty(x.shape),
+        fake_impl=lambda x, *_: x.new_empty(x.shape),
         tags=(torch.Tag.needs_exact_strides,),
     )
 
@@ -91,8 +102,15 @@ for _name, _function in ("vllm_moe", _moe), ("vllm_mlp", _mlp):
 class FusedRunner(MoERunner):
     """The host's runner, with the router and all experts in one op."""
 
-    def forward(self, hidden_states: Tensor, router_logits: Tensor) -> Tensor:
-        output = torch.ops.mlafuse.vllm_moe.default(hidden_states, self._encode_layer_name())
+    mlafuse_form = ""
+
+    def forward(
+        self, hidden_states: Tensor, router_logits: Tensor, quantised: Pair | None = None
+    ) -> Tensor:
+        values, scales = quantised or (None, None)
+        output = torch.ops.mlafuse.vllm_moe.default(
+            hidden_states, values, scales, self._encode_layer_name(), self.mlafuse_form
+        )
         return self._maybe_reduce_final_output(output, trunc_size=None)
 
 
@@ -105,9 +123,9 @@ class FusedMlp(DeepseekV2MLP):
         return tensor_model_parallel_all_reduce(output) if reduces else output
 
 
-def fuse_moe(block: Any, routing: Routing, edits: Edits) -> None:
-    """Send a MoE block's small batches through `moe_block`."""
-    edits.set(block.experts, mlafuse_routing=routing)
+def fuse_moe(block: Any, routing: Routing | None, around: Around | None, edits: Edits) -> None:
+    """With `routing`, small batches go through `moe_block`. The others go through `around`."""
+    edits.set(block.experts, mlafuse_routing=routing, mlafuse_around=around)
     edits.set_class(block.experts, FusedRunner)
 
 

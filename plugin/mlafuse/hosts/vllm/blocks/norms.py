@@ -23,7 +23,7 @@ _GIVEN_SCALES = {Quant.FP8_STATIC: "input_scale", Quant.NVFP4: "input_global_sca
 
 @dataclass
 class Normed(QuantizedActivation):
-    """What a hooked norm returns."""
+    """What a hooked norm or activation returns."""
 
     copy: Tensor | None = None  # 16 bits, for readers that cannot take `data`
 
@@ -62,8 +62,7 @@ def emitter(
 ) -> Emitter:
     """A norm that makes `form` for the linear layers `takers`, and 16 bits for `others`."""
     name, lead, given = str(form), takers[0], _GIVEN_SCALES.get(form.quant)
-    kernel, flat = kernel_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again
-    key = kernel.input_quant_key() or kernel.config.activation_quant_key
+    key, flat = _key_of(lead), form.quant == Quant.MXFP8  # or FlashInfer would swizzle again
 
     def emit(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Normed:
         scale = getattr(lead, given) if given else None
@@ -77,6 +76,18 @@ def emitter(
     for linear in others:
         edits.before_forward(linear, _take_the_copy)
     return emit
+
+
+def invite(linear: Any, form: Activation, edits: Edits) -> Any:
+    """Have a linear layer take a Normed in `form`. Returns the key that this must carry."""
+    key = _key_of(linear)
+    _open(kernel_of(linear), key, form, edits)
+    return key
+
+
+def _key_of(linear: Any) -> Any:
+    kernel = kernel_of(linear)
+    return kernel.input_quant_key() or kernel.config.activation_quant_key
 
 
 def fuse_norm(norm: Any, emit: Emitter, edits: Edits) -> None:

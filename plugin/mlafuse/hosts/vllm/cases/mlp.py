@@ -19,6 +19,11 @@ class Blocks:
         """The weight and the bias."""
         return block.gate.weight, block.experts.router.e_score_correction_bias
 
+    def norm(self, norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """Uncompiled, its hook launches what the FX pass would put in a graph."""
+        with Batch(len(x), self.config, x.device).running([norm]):
+            return norm(x, residual)
+
     def run(self, block: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The unreduced output, and the experts that a capture is given."""
         chosen: list[Tensor] = []

@@ -18,7 +18,7 @@ from mlafuse.formats import Activation, Quant
 from mlafuse.fusions import Fusion
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm.blocks import projections
-from mlafuse.hosts.vllm.passes import add_norm, norm_quant, quantisers
+from mlafuse.hosts.vllm.passes import add_norm, experts, norm_quant, quantisers
 from mlafuse.hosts.vllm.passes.graphs import before_reshapes, output, value
 from mlafuse.plan import Plan
 from mlafuse.prove.edits import Edits
@@ -89,7 +89,7 @@ class NormQuantPass(InductorPass):
             if (norm := norms.get(before_reshapes(quantiser.x)))
             and self._allows(self._fusion(norm), norm, quantiser.form)
         ]
-        count += norm_quant.fuse(graph, norms.values(), found)
+        count += norm_quant.fuse(graph, norms.values(), [*found, *experts.find(graph)])
         plain = [
             norm for norm in _norms(graph) if self._allows(Fusion.INPUT_NORM, norm, _SIXTEEN_BITS)
         ]

@@ -12,8 +12,8 @@ LINEAR_BACKENDS = (
     *("flashinfer_b12x", "flashinfer_cudnn", "flashinfer_cutedsl", "flashinfer_cutlass"),
     *("flashinfer_trtllm", "humming", "machete", "marlin", "torch", "triton"),
 )
-_DEEP_GEMM = ("sm90", "sm100", "sm103", "sm120", "sm121")
-_CUTLASS_BLOCK = (*_DEEP_GEMM, "sm110")
+DEEP_GEMM = ("sm90", "sm100", "sm103", "sm120", "sm121")
+_CUTLASS_BLOCK = (*DEEP_GEMM, "sm110")
 # The back ends whose GEMM for a format wants 16-bit input, or scales in a layout of its own.
 _OWN_WAY = ("b12x", "emulation", "flashinfer_trtllm", "humming", "marlin")
 _QUANTISE_INSIDE = {
@@ -95,7 +95,7 @@ def _block(site: Site, scheme: Scheme, shape: tuple[int, int]) -> list[Gemm]:
         aiter = site.aiter and wide and architecture in AITER_GPUS
         return [Gemm("AiterFp8BlockLinearKernel", "aiter", aiter), triton]
     aligned = outputs % 64 == 0 and inputs % 128 == 0
-    deep = wide and aligned and architecture in _DEEP_GEMM and site.dtype == "bfloat16"
+    deep = wide and aligned and architecture in DEEP_GEMM and site.dtype == "bfloat16"
     column = form(ScaleLayout.COLUMN)
     whole_blocks = outputs % 128 == 0 and inputs % 128 == 0
     cutlass = (

@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from enum import StrEnum
 
-from mlafuse.formats import CacheLayout
+from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.fusions import AROUND_ATTENTION, Fusion, specs
-from mlafuse.model.layer import Cache
+from mlafuse.model.layer import Cache, Projection
 from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 
 # The fusions that the adapter has hooks for.
@@ -23,6 +23,9 @@ FUSIONS = specs(
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
     Fusion.DENSE_MLP,
+    Fusion.MOE_NORM_QUANT,
+    Fusion.MOE_SILU_QUANT,
+    Fusion.MOE_SUM,
 )
 # Layers that share a selection leave its conversion to the first of them, which ours does not make.
 ALL_OR_NONE = (Fusion.DECODE_ATTENTION,)
@@ -111,6 +114,12 @@ _LAYOUTS = {
     "fp8_e4m3": CacheLayout.FP8,
     "fp8_ds_mla": CacheLayout.DS_MLA,
 }
+
+
+def block_fp8_experts(gemm: str, ue8m0: bool) -> Projection:
+    """Routed experts that run on `gemm`. Scales are powers of two wherever DeepGEMM is usable."""
+    form = Activation(Quant.FP8_GROUP128, ue8m0=ue8m0) if gemm == TRITON_EXPERTS else None
+    return Projection("experts", Quant.FP8_GROUP128, gemm, form)
 
 
 def cache_obstacles(kv_cache_dtype: str, dtype: str) -> tuple[Obstacle, ...]:

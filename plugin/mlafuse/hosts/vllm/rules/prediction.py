@@ -141,8 +141,9 @@ class Vllm(Prediction):
             found.append(Obstacle("vLLM has no attention back end for this GPU and cache"))
         return tuple(found)
 
-    def experts_gemm(self, backend: str) -> str:
-        return rules.TRITON_EXPERTS if backend == "triton" else f"the {backend} MoE back end"
+    def block_fp8_experts(self, backend: str) -> Projection:
+        gemm = rules.TRITON_EXPERTS if backend == "triton" else f"the {backend} MoE back end"
+        return rules.block_fp8_experts(gemm, ue8m0=self.gpu.architecture in gemms.DEEP_GEMM)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
