@@ -12,6 +12,7 @@ from configs import llama, model, write
 from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
 from mlafuse.hardware import GPUS
@@ -129,6 +130,16 @@ def test_each_batch_of_the_moe_block_chooses_its_own_experts():
         Ours(work).moe_block(Inputs(work, 33))
 
 
+def test_the_peers_steps_around_the_experts_are_ours():
+    sizes = 256, SHAPE, Quant.NONE, CacheLayout.FP8, None, torch.float8_e4m3fn, torch.device("cpu")
+    work = Workload(*sizes, around=Mlp(128, (), experts=16, routing=Routing(top_k=2)))
+    for op in "silu_quant", "moe_sum":
+        given = Inputs(work, 40)
+        with torch.compiler.set_stance("force_eager"):
+            ours, theirs = (getattr(steps(work), op)(given).float() for steps in (Ours, Compiled))
+        assert op in ops_of(work) and ours.any() and relative_error(ours, theirs) < 0.01
+
+
 def test_attention_and_o_proj_are_timed_where_they_have_kernels():
     layer = command._layer(None, 8, "fp8")
     for gpu, count in ("sm90", 2), ("sm100", 0):
@@ -146,6 +157,6 @@ def test_the_peers_o_proj_is_ours():
 def test_every_op_is_timed():
     command = [sys.executable, "-m", "mlafuse_entrypoints.cli", "bench", "--json", "--tokens", "2"]
     found = json.loads(subprocess.check_output(command))
-    assert len(found["results"]) == 8
+    assert len(found["results"]) == 8 + 2 * Fusion.MOE_SUM.spec.has_run
     peers = [row["times"]["torch.compile"] for row in found["results"] if row["op"] != "moe_block"]
     assert all(times.keys() == {"median", "spread"} for times in peers)

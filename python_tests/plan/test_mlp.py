@@ -3,11 +3,14 @@
 import pytest
 
 from configs import explained, fp8, model
+from mlafuse.fusions import AROUND_EXPERTS
+from mlafuse.settings import Settings
 from moe_blocks import GROUPED
 
 R1 = GROUPED | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
 R1 |= {"moe_intermediate_size": 2048, "intermediate_size": 18432, "num_nextn_predict_layers": 1}
 R1 |= {"hidden_size": 7168, "num_hidden_layers": 2}
+EIGHT_RANKS = {"tensor_parallel_size": 8}
 HOSTS = pytest.mark.parametrize("host", ["vllm", "sglang"])
 
 
@@ -56,3 +59,48 @@ def test_it_stands_down_with_a_reason(host, arguments, dense_too, reason):
     dense, experts, _ = verdicts(host=host, **arguments)
     assert reason in experts
     assert reason in dense if dense_too else dense is True
+
+
+def around(changes=None, gpu="sm90", **options):
+    """The decisions on the fusions around the experts, in the layer that has experts."""
+    given = {"settings": Settings(preview=AROUND_EXPERTS)}
+    config = model(fp8(), **R1 | (changes or {}))
+    dense, experts, _ = explained(config, gpu, given=given, **EIGHT_RANKS | options).plan.layers
+    assert not any(map(dense.has, AROUND_EXPERTS))
+    return {name: experts.fusions[name] for name in AROUND_EXPERTS & experts.fusions.keys()}
+
+
+@pytest.mark.parametrize(
+    ("options", "form", "for_both"),
+    [
+        ({}, "fp8-group128:tma:ue8m0", True),
+        ({"tensor_parallel_size": 1}, "fp8-group128:tma:ue8m0", True),
+        ({"linear_backend": "cutlass"}, "fp8-group128:ue8m0", False),
+        ({"gpu": "gfx942"}, "fp8-group128", True),
+        ({"host": "sglang"}, "fp8-group128:fast_group", False),
+    ],
+)
+def test_the_norm_emits_what_the_experts_take(options, form, for_both):
+    decisions = around(**options)
+    assert all(decision.enabled for decision in decisions.values())
+    norm = decisions["moe_norm_quant"]
+    assert (str(norm.emits), "routed and the shared" in norm.reason) == (form, for_both)
+
+
+@HOSTS
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"enable_expert_parallel": True, "moe_backend": "triton"}, "ranks exchange"),
+        ({"moe_backend": "deep_gemm"}, "does not hook the steps of the deep_gemm"),
+        ({"changes": {"scoring_func": "softmax"}}, "sigmoid scores"),
+        ({"changes": {"n_shared_experts": 2}}, "2 shared experts"),
+        ({"enable_lora": True}, "LoRA"),
+        ({"dtype": "float16"}, "float16"),
+    ],
+)
+def test_nothing_around_the_experts_is_fused(host, arguments, reason):
+    decisions = around(host=host, **arguments).values()
+    assert {(decision.enabled, reason in decision.reason) for decision in decisions} == {
+        (False, True)
+    }

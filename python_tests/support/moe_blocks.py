@@ -8,6 +8,8 @@ import torch
 from torch.nn.functional import silu
 
 from mlafuse import ops
+from mlafuse.prove.edits import Edits
+from mlafuse.runtime.readback import relative_error
 
 # Changes to a config: a dense layer, and then one with experts.
 GROUPED = {
@@ -26,6 +28,7 @@ GROUPED = {
     "hidden_act": "silu",
 }
 FLAT = GROUPED | {"n_group": 1, "topk_group": 1}
+ROUNDING = 2**-7  # A host rounds the routed sum, its scaled form and the total, each to 16 bits.
 
 
 def widened(weight, scales):
@@ -155,6 +158,41 @@ AROUND_FAULTS = {
 def planted_around(name):
     op, wrong, _ = AROUND_FAULTS[name]
     return patch.object(ops, op, functools.partial(wrong, getattr(ops, op)))
+
+
+def around_and_its_faults(host, decoder, fuse, fusions):
+    """For the fusions around the experts: what each fault turns off, and the errors against stock.
+
+    `host` runs blocks for the proof, and `fuse()` gives a plan. No hook is left behind.
+    """
+    norm, outputs = decoder.post_attention_layernorm, []
+
+    def off():
+        decisions = fuse().layers[1].fusions
+        return {name: decisions[name].reason for name in fusions if not decisions[name].enabled}
+
+    def run_while_hooked(_):
+        for tokens in 5, 64, 301:  # on both sides of the hosts' limits for a second stream
+            x, residual = torch.randn(2, tokens, len(norm.weight)).to(norm.weight)
+            normed, _ = host.norm(norm, x, residual)
+            outputs.append((normed.clone(), host.run(decoder.mlp, normed)[0]))
+            outputs.append((outputs[-1][0], host.run(decoder.mlp, outputs[-1][0].clone())[0]))
+
+    faults = {}
+    for name, (_, _, blamed) in AROUND_FAULTS.items():
+        if blamed in fusions:
+            with planted_around(name), patch.object(Edits, "keep"):
+                faults[name] = list(off())
+    with patch.object(Edits, "keep", run_while_hooked):
+        found = {"off": off(), "faults": faults}
+    errors = [relative_error(ours, host.run(decoder.mlp, x.clone())[0]) for x, ours in outputs]
+    return found | {"errors": list(map(float, errors))}
+
+
+def assert_around_is_right(found):
+    assert found["off"] == {}
+    assert len(found["errors"]) == 6 and max(found["errors"]) < ROUNDING
+    assert found["faults"] == {name: [AROUND_FAULTS[name][2]] for name in found["faults"]} != {}
 
 
 def errors_against_transformers(run, fuse, hidden, tokens=24, device="cpu"):

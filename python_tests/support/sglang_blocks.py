@@ -23,6 +23,14 @@ def measured(runner, settings):
         plan = adapter.fuse(runner, describe.describe_runner(runner), settings)
         return plan.layers[1].fusions["moe_block"].reason
 
+    norm = frozenset({Fusion.MOE_NORM_QUANT})
+    only_the_norm = Settings(disable=frozenset(Fusion) - norm, preview=norm)
+    around = moe_blocks.around_and_its_faults(
+        Blocks(runner),
+        runner.model.model.layers[1],
+        fuse=lambda: adapter.fuse(runner, describe.describe_runner(runner), only_the_norm),
+        fusions=norm,
+    )
     reasons = {}
     for name in moe_blocks.FAULTS:
         with moe_blocks.planted(name):
@@ -34,6 +42,7 @@ def measured(runner, settings):
         tokens=32,
         device=describe.device_of(runner),
     )
+    found["around"] = around
     return found | {"faults": reasons, "fused shared experts": block.num_fused_shared_experts}
 
 

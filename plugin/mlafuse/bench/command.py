@@ -14,7 +14,7 @@ from mlafuse.bench import report
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
 from mlafuse.formats import CacheLayout, MlaShape, Quant, moe, projections
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import AROUND_EXPERTS, Fusion
 from mlafuse.fusions.attention import limits as attention_limits
 from mlafuse.fusions.linear import limits as linear_limits
 from mlafuse.hardware import GPUS, Gpu
@@ -120,6 +120,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
     widths = layer.hidden_size, mla.shape
     against = projections.refusal(gpu.architecture, "bfloat16", *widths, (quant, quant))
     offered = _offered(layer, quant, gpu, settings) if backend == Backend.NATIVE else set()
+    is_around = gpu.fp8_gemm and all(name.spec.is_offered(settings) for name in AROUND_EXPERTS)
     work = Workload(
         hidden_size=layer.hidden_size,
         shape=mla.shape,
@@ -132,6 +133,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         mlp=layer.mlp
         if (backend, gpu.architecture) == (Backend.NATIVE, moe.ARCHITECTURE)
         else None,
+        around=layer.mlp if is_around else None,
         context=_CONTEXT if Fusion.DECODE_ATTENTION in offered else 0,
         outputs=Fusion.O_PROJ in offered,
     )

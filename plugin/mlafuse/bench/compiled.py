@@ -8,6 +8,8 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.cache import TILE
 from mlafuse.formats.indexer import ROPE_WIDTH, WIDTH
+from mlafuse.fusions.moe_sum.bench import SCALE
+from mlafuse.fusions.silu_quant.spec import GROUP
 from mlafuse.fusions.steps import Steps
 from mlafuse.runtime import reference
 from mlafuse.runtime.quantiser import FP8_DTYPES
@@ -87,6 +89,15 @@ def _indexer(fp8: torch.dtype, rotary: Rotary, slots: Tensor, *tensors: Tensor) 
     return query, weights * query_scales * (WIDTH * weights.shape[1]) ** -0.5
 
 
+def _silu_quant(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    gate, up = x.chunk(2, 1)
+    return _quantised(torch.nn.functional.silu(gate) * up, GROUP, dtype)
+
+
+def _moe_sum(routed: Tensor, shared: Tensor) -> Tensor:
+    return (routed.float().sum(1) * SCALE + shared).to(shared.dtype)
+
+
 class Compiled(Steps):
     """Dynamo specialises on the first batch size, and goes dynamic at the second."""
 
@@ -97,6 +108,7 @@ class Compiled(Steps):
         self._keys_and_query = _compile(_keys_and_query)
         self._concat_k, self._gather = _compile(_concat_k), _compile(_gather)
         self._indexer = _compile(_indexer)
+        self._silu_quant, self._moe_sum = _compile(_silu_quant), _compile(_moe_sum)
 
     def _normed(self, x: Tensor, weight: Tensor, residual: Tensor | None) -> tuple[Tensor, ...]:
         # A model's widths are constants to its compiler.
@@ -121,6 +133,12 @@ class Compiled(Steps):
 
     def concat_k(self, given: Inputs) -> Tensor:
         return self._concat_k(given.own_keys, given.latents[:, -given.widths[2] :])
+
+    def silu_quant(self, given: Inputs) -> Tensor:
+        return self._silu_quant(given.gate_up, self.work.fp8)[0]
+
+    def moe_sum(self, given: Inputs) -> Tensor:
+        return self._moe_sum(*given.expert_outputs)
 
     def gather_kv(self, given: Inputs) -> object:
         return self._gather(given.cache.flatten(0, 1), given.slots, given.live[2].flatten(0, 1))

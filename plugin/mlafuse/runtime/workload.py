@@ -32,6 +32,7 @@ class Workload:
     device: torch.device
     projects: bool = False  # whether `decode_prologue` takes small batches
     mlp: Mlp | None = None  # the layer's experts, if `moe_block` takes them
+    around: Mlp | None = None  # the same, if the fusions around the host's experts take them
     context: int = 0  # each request's rows, if `decode_attention` takes the layer
     outputs: bool = False  # whether `linear` takes its o_proj
 
@@ -231,14 +232,14 @@ class Inputs:
     @cached_property
     def gate_up(self) -> Tensor:
         """What the routed experts' first GEMM makes: a row for each token and chosen expert."""
-        mlp = self.work.mlp
+        mlp = self.work.around
         assert mlp and mlp.routing
         return self.random(self.tokens * mlp.routing.top_k, 2 * mlp.width)
 
     @cached_property
     def expert_outputs(self) -> tuple[Tensor, Tensor]:
         """The routed experts' [tokens, top_k, hidden], and the shared expert's."""
-        mlp, width = self.work.mlp, self.work.hidden_size
+        mlp, width = self.work.around, self.work.hidden_size
         assert mlp and mlp.routing
         return self.random(self.tokens, mlp.routing.top_k, width), self.random(self.tokens, width)
 

@@ -36,18 +36,33 @@ STANDING_DOWN = {
     "a float32 router": ({"router_fp32": True}, {}, "not a plain product"),
     "deterministic": ({}, {"enable_deterministic_inference": True}, "own order of summation"),
 }
+QUANTISED_BY_THE_HOST = []  # the width of each input for which a GEMM got no pair
 
 
-def _experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale, **_):
+def _dequantised(x):
+    """What a GEMM multiplies, given 16 bits or a pair."""
+    if isinstance(x, tuple):
+        return x[0].float() * x[1].repeat_interleave(128, 1)
+    QUANTISED_BY_THE_HOST.append(x.shape[1])
+    # SGLang's kernel multiplies by reciprocals, which decides how it rounds a tie.
+    groups = x.float().unflatten(1, (-1, 128))
+    largest = groups.abs().amax(-1, keepdim=True).clamp(min=1e-10)
+    values = (groups * (448 * largest.reciprocal())).clamp(-448, 448).to(torch.float8_e4m3fn)
+    return (values.float() * (largest * (1 / 448))).flatten(1)
+
+
+def _experts(hidden_states, w1, w2, topk_output, moe_runner_config, w1_scale, w2_scale, **given):
     gains, ids, _ = topk_output
-    x, weights = moe_blocks.quantised(hidden_states), (w1, w1_scale, w2, w2_scale)
+    ready, weights = (given["a1_q"], given["a1_scale"]), (w1, w1_scale, w2, w2_scale)
+    assert ready[0] is None or ready[1].is_contiguous()
+    x = _dequantised(hidden_states if ready[0] is None else ready)
     total = moe_blocks.routed_experts(x, weights, gains, ids)
     return hidden_states.copy_(total * moe_runner_config.routed_scaling_factor)
 
 
 def _linear(layer, x, bias=None):
     weight = moe_blocks.widened(layer.weight, layer.weight_scale_inv)
-    return (moe_blocks.quantised(x) @ weight.T).bfloat16()
+    return (_dequantised(x) @ weight.T).bfloat16()
 
 
 def _top_k(hidden_states, gating_output, correction_bias, topk, renormalize, **given):
@@ -68,6 +83,8 @@ class Blocks(Rig):
         sglang_posing.start(attention_backend="fa3", **arguments)
         super().__init__(*sglang_posing.build(folder), "fa3", torch.bfloat16)
         self.dense, self.block = (layer.mlp for layer in self.runner.model.model.layers)
+        self.norm = self.runner.model.model.layers[1].post_attention_layernorm
+        self.norm.weight.data.uniform_(0.5, 1.5)
         for block in self.dense, self.block:
             for name, parameter in block.named_parameters():
                 values = torch.randn(parameter.shape)
@@ -92,6 +109,7 @@ class Blocks(Rig):
                 (topk, "biased_grouped_topk", _top_k),
                 (models, "tiny_gemm_bf16", lambda x, weight, **_: x.float() @ weight.float().T),
                 (self.block.topk, "_forward_method", self.block.topk.forward_cuda),
+                (self.norm, "_forward_method", self.norm.forward_native),
             ]
             for module in (*self.dense.modules(), *self.block.modules()):
                 if isinstance(module, SiluAndMul):

@@ -57,3 +57,8 @@ def test_it_is_no_further_from_float32_than_stock(found, launch):
 @pytest.mark.parametrize("launch", LAUNCHES)
 def test_a_planted_fault_is_caught(found, launch, name):
     assert moe_blocks.FAULTS[name][1] in found[launch].result()["faults"][name]
+
+
+@pytest.mark.parametrize("launch", LAUNCHES)
+def test_the_quantising_norm_gives_stocks_results(found, launch):
+    moe_blocks.assert_around_is_right(found[launch].result()["around"])

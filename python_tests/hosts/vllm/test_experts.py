@@ -18,6 +18,7 @@ from mlafuse.fusions import AROUND_EXPERTS, Fusion
 from mlafuse.runtime.readback import relative_error
 from mlafuse.runtime.reference import rms_norm
 from mlafuse.settings import Backend, Settings
+from moe_blocks import ROUNDING
 
 pytestmark = pytest.mark.vllm
 
@@ -40,7 +41,6 @@ BATCHES = {
     "normed by the all-reduce": {"hooked_norm": False},
     "padded": {"is_padding": torch.arange(TOKENS) >= TOKENS - 3},
 }
-ROUNDING = 2**-7  # Stock rounds the routed sum, its scaled form and the total, each to 16 bits.
 
 
 def only(*fusions):
@@ -117,21 +117,11 @@ def tuned(folder):
         return compared(*build(folder), only(*AROUND_EXPERTS), {"in": {}, "out": {"tokens": 45}})
 
 
-def with_faults(folder):
-    """A fusion that is stood down leaves its block as it was, so one model serves for all."""
-    (config, model), found = build(folder), {}
+def beside_another_plugin(folder):
+    config, model = build(folder)
     kernel = model.model.layers[1].mlp.experts.routed_experts.quant_method.moe_kernel.fused_experts
-    for name in moe_blocks.AROUND_FAULTS:
-        with (
-            vllm_on_cpu.serving(config),
-            moe_blocks.planted_around(name),
-            patch("mlafuse.prove.edits.Edits.keep"),
-        ):
-            plan = vllm_on_cpu.fuse(model, config, only(*AROUND_EXPERTS))
-        found[name] = {name: vllm_on_cpu.fused(plan, layer=1)[name] for name in AROUND_EXPERTS}
     with vllm_on_cpu.serving(config), patch.object(kernel, "moe_sum", lambda *_: None):
-        plan = vllm_on_cpu.fuse(model, config, only(*AROUND_EXPERTS))
-    return found | {"hooked": vllm_on_cpu.fused(plan, layer=1)[SUM]}
+        return vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, only(SUM)), layer=1)[SUM]
 
 
 def compiled(folder, fusions):
@@ -140,7 +130,7 @@ def compiled(folder, fusions):
     decoder = model.model.layers[1]
 
     def layer(x, residual):
-        normed, residual = decoder.post_attention_layernorm(x + 0, residual + 0)
+        normed, residual = decoder.post_attention_layernorm(2 * x, 2 * residual)
         return decoder.mlp(normed), residual
 
     with vllm_on_cpu.serving(config):
@@ -170,6 +160,19 @@ def all_reduces(folder, shape):
     return [in_the_proof, reduce.call_count]
 
 
+def proved(folder):
+    from mlafuse.hosts.vllm.cases.mlp import Blocks
+
+    config, model = build(folder)
+    with vllm_on_cpu.serving(config):
+        return moe_blocks.around_and_its_faults(
+            Blocks(config),
+            model.model.layers[1],
+            fuse=lambda: vllm_on_cpu.fuse(model, config, only(*AROUND_EXPERTS)),
+            fusions=AROUND_EXPERTS,
+        )
+
+
 def everything(folder):
     posing.pose_as_cuda(90)
     kernels = vllm_experts.stand_in()
@@ -186,7 +189,8 @@ def everything(folder):
             *build(next(folders), linear_backend="cutlass"), only(*AROUND_EXPERTS), large
         ),
         "tuned": tuned(next(folders)),
-        "faults": with_faults(next(folders)),
+        "proved": proved(next(folders)),
+        "hooked": beside_another_plugin(next(folders)),
         "reduces": {shape: all_reduces(next(folders), shape) for shape in MODELS},
         "compiled": compiled(next(folders), AROUND_EXPERTS),
         "compiled, norm off": compiled(next(folders), [SILU, SUM]),
@@ -257,12 +261,10 @@ def test_the_all_reduce_stays_the_hosts_and_the_proof_makes_none(found):
     assert found["reduces"] == {"deepseek": [0, 1], "glm": [0, 0]}
 
 
-@pytest.mark.parametrize("name", moe_blocks.AROUND_FAULTS)
-def test_a_planted_fault_stands_only_its_own_fusion_down(found, name):
-    off = {fusion: why for fusion, why in found["faults"][name].items() if why is not True}
-    assert list(off) == [moe_blocks.AROUND_FAULTS[name][2]]
-    assert "of the host's" in next(iter(off.values()))
+def test_a_planted_fault_stands_only_its_own_fusion_down(found):
+    moe_blocks.assert_around_is_right(found["proved"])
+    assert list(found["proved"]["faults"]) == list(moe_blocks.AROUND_FAULTS)
 
 
 def test_experts_that_another_plugin_has_changed_are_left_alone(found):
-    assert "has hooked TritonExperts" in found["faults"]["hooked"]
+    assert "has hooked TritonExperts" in found["hooked"]

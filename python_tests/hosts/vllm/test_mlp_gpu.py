@@ -8,7 +8,7 @@ import torch
 
 import moe_blocks
 from hosts.vllm.test_mlp import MODELS, run
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import AROUND_EXPERTS, Fusion
 from mlafuse.settings import Settings
 from posing import run_in_subprocess
 
@@ -20,15 +20,21 @@ SIZES = {"moe_intermediate_size": 256, "n_routed_experts": 64, "num_experts_per_
 
 def _in_the_engine(model, config):
     from mlafuse.hosts.vllm import adapter
+    from mlafuse.hosts.vllm.cases.mlp import Blocks
 
     device, block = torch.device("cuda", 0), model.model.layers[1].mlp
     block.gate.e_score_correction_bias.data.normal_(std=0.1)
 
-    def verdict():
-        settings = Settings(disable=frozenset(Fusion) - AFTER_ATTENTION)
-        plan = adapter.fuse(adapter.prepare(model, None, config), config, device, settings)
-        return plan.layers[1].fusions["moe_block"].reason
+    def fuse(fusions):
+        settings = Settings(disable=frozenset(Fusion) - fusions, preview=fusions)
+        return adapter.fuse(adapter.prepare(model, None, config), config, device, settings)
 
+    def verdict():
+        return fuse({Fusion.MOE_BLOCK, Fusion.DENSE_MLP}).layers[1].fusions["moe_block"].reason
+
+    around = moe_blocks.around_and_its_faults(
+        Blocks(config), model.model.layers[1], lambda: fuse(AROUND_EXPERTS), AROUND_EXPERTS
+    )
     reasons = {}
     for name in moe_blocks.FAULTS:
         with moe_blocks.planted(name):
@@ -40,7 +46,7 @@ def _in_the_engine(model, config):
         tokens=32,
         device=device,
     )
-    return found | {"faults": reasons}
+    return found | {"faults": reasons, "around": around}
 
 
 def measured(folder, shape):
@@ -54,7 +60,7 @@ def measured(folder, shape):
 
     DummyModelLoader.load_weights = lambda _, model, __: randomise(model)
     path = write_config(Path(folder), shape, "block", 2, **MODELS[shape] | SIZES)
-    sizes = {"max_model_len": 256, "max_num_batched_tokens": 256, "max_num_seqs": 4}
+    sizes = {"max_model_len": 256, "max_num_batched_tokens": 320, "max_num_seqs": 4}
     memory = {"gpu_memory_utilization": 0.02, "kv_cache_memory_bytes": 1 << 24}
     plain = {"load_format": "dummy", "skip_tokenizer_init": True, "enforce_eager": True}
     llm = LLM(str(path), **LAZY | sizes | memory | plain)
@@ -89,3 +95,8 @@ def test_it_is_no_further_from_float32_than_stock(found, shape):
 @pytest.mark.parametrize("shape", MODELS)
 def test_a_planted_fault_is_caught(found, shape, name):
     assert moe_blocks.FAULTS[name][1] in found[shape].result()["faults"][name]
+
+
+@pytest.mark.parametrize("shape", MODELS)
+def test_the_fusions_around_the_experts_give_stocks_results(found, shape):
+    moe_blocks.assert_around_is_right(found[shape].result()["around"])

@@ -10,7 +10,7 @@ SCALE = 2.5
 
 def timed(work: Workload) -> list[str]:
     """The methods of Steps that this layer has a use for."""
-    return ["moe_sum"] if work.mlp else []
+    return ["moe_sum"] if work.around else []
 
 
 class Steps(Contender):

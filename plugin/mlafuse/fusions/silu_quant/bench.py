@@ -9,7 +9,7 @@ from mlafuse.runtime.workload import Contender, Inputs, Workload
 
 def timed(work: Workload) -> list[str]:
     """The methods of Steps that this layer has a use for."""
-    return ["silu_quant"] if work.mlp else []
+    return ["silu_quant"] if work.around else []
 
 
 class Steps(Contender):

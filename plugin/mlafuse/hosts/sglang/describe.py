@@ -279,6 +279,7 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
             _norm_fault(attention.q_a_layernorm, "q", dtype)
             or _readers_fault(attention, Fusion.Q_NORM_QUANT)
         ),
+        Fusion.MOE_NORM_QUANT: _moe_norm_fault(decoder, dtype),
         Fusion.ROPE_STORE: _rope_store_fault(attention, dtype),
         Fusion.PROJECTIONS: attention.q_lora_rank and _projections_fault(attention, width, dtype),
         Fusion.CONCAT_K: replaced(attention, *attention_hooks.JOINING),
@@ -292,6 +293,15 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
         yield Obstacle(rival, rules.NORMS | AROUND_ATTENTION)
     if attention.w_kc is not None and attention.w_kc.dtype != dtype:
         yield rules.QUANTISED_W_UK
+
+
+def _moe_norm_fault(decoder: Any, dtype: torch.dtype) -> str | None:
+    """Code that we do not know might change the norm's output in place, before the experts."""
+    if not describe_mlp.has_experts(decoder):
+        return None
+    if type(decoder).__name__ != "DeepseekV2DecoderLayer":
+        return f"the post-attention norm of {type(decoder).__name__} is not hooked"
+    return _norm_fault(decoder.post_attention_layernorm, "post-attention", dtype)
 
 
 def _norm_fault(norm: Any, which: str, dtype: torch.dtype) -> str | None:

@@ -10,11 +10,12 @@ import torch
 from mlafuse.formats import Activation, CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.fusions import Fusion
-from mlafuse.fusions.norm_quant.spec import shares_input
+from mlafuse.fusions.norm_quant.spec import common_form, shares_input
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.hosts.sglang.backends import staging
 from mlafuse.hosts.sglang.blocks import attention, decode, indexer, mlp, norms, o_proj, pool
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
+from mlafuse.hosts.sglang.blocks.moe_norm import fuse_moe_norm
 from mlafuse.hosts.sglang.cases import layers as layer_cases
 from mlafuse.hosts.sglang.cases import pool as pool_cases
 from mlafuse.hosts.sglang.cases.batch import most_tokens
@@ -94,6 +95,8 @@ def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
         mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
     if plan.has(Fusion.DENSE_MLP):
         mlp.fuse_dense(decoder.mlp, edits)
+    if plan.layer.mlp and (form := plan.fusions[Fusion.MOE_NORM_QUANT].emits):
+        fuse_moe_norm(decoder, form, with_shared=bool(common_form(plan.layer.mlp)), edits=edits)
 
 
 def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Edits) -> None:

@@ -8,13 +8,14 @@ be passed by. After a change, record each release again: see docs/architecture.m
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, OF_EXPERTS, Fusion
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.sglang.rules.launch import NORMS
 
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _PROJECTIONS = frozenset({Fusion.PROJECTIONS})
 _CONCAT_K = frozenset({Fusion.CONCAT_K})
+_MOE_NORM = frozenset({Fusion.MOE_NORM_QUANT})
 _INDEXER = frozenset({Fusion.INDEXER})
 _INDEX_PROJECTIONS = frozenset({Fusion.INDEX_PROJECTIONS})
 _GATHER_KV = frozenset({Fusion.GATHER_KV})
@@ -64,7 +65,7 @@ _FORWARDS = ("forward", "forward_native", "forward_cuda", "forward_hip")
 # A fused norm hands on something other than a tensor, so it rests on all that lies on the way.
 _NORM_SEAMS = [
     Seam(
-        NORMS | AROUND_ATTENTION | _INDEXER,
+        NORMS | AROUND_ATTENTION | _INDEXER | _MOE_NORM,
         {"sglang.kernels.fused_op": ["BaseFusedOp.forward"]},
     ),
     Seam(
@@ -360,7 +361,7 @@ _MLP_SEAMS = [
         "DeepseekV2MLP",
     ),
     Seam(
-        frozenset({Fusion.MOE_BLOCK}),
+        OF_EXPERTS,
         {
             _MODEL: [
                 *_of("DeepseekV2MoE", "forward", "forward_normal", "forward_normal_dual_stream"),
@@ -380,6 +381,25 @@ _MLP_SEAMS = [
             f"{_MOE}.moe_runner.triton": ["fused_experts_none_to_triton"],
             f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_triton_quant_info"),
             f"{_QUANT}.mxfp4_flashinfer_trtllm_moe": ["maybe_fuse_routed_scale_and_shared_add"],
+        },
+        "DeepseekV2MoE",
+    ),
+    Seam(
+        _MOE_NORM,
+        {
+            f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS),
+            _MODEL: ["DeepseekV2DecoderLayer.forward"],
+            f"{_BOUNDARY}.residual.add_norm": _of("NormReadout", "read", "update_and_read"),
+            f"{_BOUNDARY}.prepare": [
+                *("_run_entry", "_update_read", "_reduce_update_read", "_dp_gather_sum_read")
+            ],
+            f"{_BOUNDARY}.stage": _of("StageBoundary", "prepare", "_prepare"),
+            f"{_MOE}.fused_moe_triton.layer": ["FusedMoE._dispatch_with_pre_quant"],
+            f"{_MOE}.moe_runner.triton_utils.fused_moe": [
+                *("fused_experts", "fused_experts_impl", "_fused_moe_kernel_sequence")
+            ],
+            f"{_KERNELS}.moe.fused_moe_triton_kernels": ["invoke_fused_moe_kernel"],
+            f"{_KERNELS}.quantization.fp8_kernel": ["sglang_per_token_group_quant_fp8"],
         },
         "DeepseekV2MoE",
     ),

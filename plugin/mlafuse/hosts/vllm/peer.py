@@ -10,6 +10,8 @@ from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_gr
 from mlafuse.formats import CacheLayout, Quant
 from mlafuse.formats.indexer import WIDTH
 from mlafuse.fusions.attention.bench import SOFTMAX_SCALE
+from mlafuse.fusions.moe_sum.bench import SCALE
+from mlafuse.fusions.silu_quant.spec import GROUP
 from mlafuse.fusions.steps import Steps
 from mlafuse.runtime.workload import EPS, Inputs
 
@@ -122,6 +124,18 @@ class Separate(Steps):
         shared = [tensor[None] for tensor in given.shared_expert]
         return _experts(x, self.work.experts, gains, ids) + _experts(x, shared, *given.only_expert)
 
+    def silu_quant(self, given: Inputs) -> Tensor:
+        rows, width = given.gate_up.shape
+        activated = given.gate_up.new_empty(rows, width // 2)
+        torch.ops._C.silu_and_mul(activated, given.gate_up)
+        return per_token_group_quant_fp8(activated, GROUP, use_ue8m0=False)[0]
+
+    def moe_sum(self, given: Inputs) -> Tensor:
+        routed, shared = given.expert_outputs
+        total = torch.empty_like(shared)
+        kernels.moe_sum(routed, total)
+        return torch.add(shared, total, alpha=SCALE, out=total)
+
     def _cache(self, given: Inputs) -> tuple[Tensor, str]:
         if self.work.layout == CacheLayout.PLAIN:
             return given.cache, "auto"
@@ -138,6 +152,10 @@ class Fused(Separate):
         if self.work.quant == Quant.FP8_TOKEN:
             return kernels.rms_norm_dynamic_per_token_quant(*common, residual=residual)[0]
         return self.norm(x, weight, residual)
+
+    def silu_quant(self, given: Inputs) -> Tensor:
+        """The experts use this kernel only where scales are not powers of two."""
+        return kernels.silu_and_mul_per_block_quant(given.gate_up, GROUP, self.work.fp8)[0]
 
     def rotate_and_store(self, given: Inputs, query: Tensor, latent: Tensor, rope: Tensor) -> None:
         if self.work.layout == CacheLayout.DS_MLA:

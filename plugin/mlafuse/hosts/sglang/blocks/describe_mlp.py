@@ -1,21 +1,22 @@
 """A built layer's dense MLP or MoE block, as facts for the guards."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
 from sglang.srt.layers.moe import topk
 from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
+from sglang.srt.runtime_context import get_platform
 
 from mlafuse.formats import Quant
 from mlafuse.formats.moe import BLOCK, Routing
-from mlafuse.fusions import Fusion
+from mlafuse.fusions import OF_EXPERTS, Fusion
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.hosts.sglang.blocks.mlp import FusedMlp, FusedMoe
 from mlafuse.hosts.sglang.foreign import replaced, watched
-from mlafuse.hosts.sglang.rules.launch import experts_gemm
+from mlafuse.hosts.sglang.rules.launch import block_fp8_experts
 from mlafuse.model.layer import Mlp, Projection
-from mlafuse.model.obstacles import Obstacle, only
+from mlafuse.model.obstacles import Obstacle
 
 _MLPS, _MOES = (DeepseekV2MLP, FusedMlp), (DeepseekV2MoE, FusedMoe)
 _LINEARS = ("gate_up_proj", "down_proj")
@@ -30,7 +31,7 @@ def describe(
     if type(block) in _MLPS:
         width = _built(block.down_proj).input_size_per_partition
         faults = _dense_faults(block, hidden_size=hidden_size, width=width, dtype=dtype)
-        return Mlp(width, _projections(block, dtype)), _first(Fusion.DENSE_MLP, faults)
+        return Mlp(width, _projections(block, dtype)), _first({Fusion.DENSE_MLP}, faults)
     if type(block) not in _MOES:
         return None, []
     experts, shared = _built(block.experts), block.shared_experts
@@ -42,7 +43,12 @@ def describe(
     )
     if mlp.projections[0].quant != Quant.FP8_GROUP128 or not mlp.routing:
         return mlp, []
-    return mlp, _first(Fusion.MOE_BLOCK, _moe_faults(block, hidden_size, mlp, dtype))
+    return mlp, _first(OF_EXPERTS, _moe_faults(block, hidden_size, mlp, dtype))
+
+
+def has_experts(decoder: Any) -> bool:
+    """Whether the layer has a MoE block of a class that we hook."""
+    return type(getattr(decoder, "mlp", None)) in _MOES
 
 
 def scopes_of(decoder: Any) -> set[str]:
@@ -61,9 +67,9 @@ def _built(layer: Any) -> Any:
     return getattr(layer, "base_layer", layer)  # LoRA has an obstacle of its own.
 
 
-def _first(fusion: Fusion, faults: Iterator[str | None]) -> list[Obstacle]:
+def _first(fusions: Set[str], faults: Iterator[str | None]) -> list[Obstacle]:
     reason = next(filter(None, faults), None)
-    return [only(fusion, reason)] if reason else []
+    return [Obstacle(reason, frozenset(fusions))] if reason else []
 
 
 def _projections(mlp: Any, dtype: torch.dtype) -> tuple[Projection, ...]:
@@ -82,7 +88,7 @@ def _routed(experts: Any) -> Projection:
     backend = (
         method.runner.runner_backend if method._owns_moe_runner else method._moe_runner_backend
     )
-    return Projection("experts", Quant.FP8_GROUP128, experts_gemm(backend.value))
+    return block_fp8_experts(backend.value, get_platform().is_hip)
 
 
 def _routing(block: Any) -> Routing | None:

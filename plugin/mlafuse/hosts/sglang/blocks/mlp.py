@@ -38,7 +38,8 @@ def _weights_of(mlp: Any) -> ops.Mlp:
     return ops.Mlp(gate_up=up[0], gate_up_scale=up[1], down=down[0], down_scale=down[1])
 
 
-def _memory_for_the_all_reduce() -> contextlib.AbstractContextManager[Any]:
+def memory_for_the_all_reduce() -> contextlib.AbstractContextManager[Any]:
+    """Within this, new tensors lie in symmetric memory if the launch asks for that."""
     return use_symmetric_memory(get_parallel().tp_group, disabled=not is_allocation_symmetric())
 
 
@@ -69,7 +70,7 @@ class FusedMoe(DeepseekV2MoE):
         else:
             shared = self.shared_experts and _weights_of(self.shared_experts)
         real_tokens, _ = self.topk.routing_inputs()
-        with _memory_for_the_all_reduce():
+        with memory_for_the_all_reduce():
             output, ids = ops.moe_block(
                 x,
                 router=self.gate.weight,
@@ -90,7 +91,7 @@ class FusedMlp(DeepseekV2MLP):
     def forward(self, x: Any, *args: Any, **options: Any) -> Tensor:
         if not _is_small(x, dense=True) or options.get("gateup_pre_quant") is not None:
             return super().forward(x, *args, **options)
-        with _memory_for_the_all_reduce():
+        with memory_for_the_all_reduce():
             return ops.mlp(x, _weights_of(self))
 
 

@@ -50,7 +50,8 @@ def fuse_norm(
             return host(x, residual, addition)
         if residual is not None and addition is not None:
             residual = residual + addition
-        scale, keeps = linears.given_scale(takers[0], form), shared or x.shape[0] <= shared_up_to
+        scale = linears.given_scale(takers[0], form) if takers else None
+        keeps = shared or x.shape[0] <= shared_up_to
         values, scales, *copy = ops.norm_quant(
             x, norm.weight, norm.variance_epsilon, name, residual, scale=scale, keep_normed=keeps
         )

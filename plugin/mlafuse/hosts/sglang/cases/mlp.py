@@ -20,6 +20,11 @@ class Blocks:
         """The weight and the bias."""
         return block.gate.weight, block.topk.topk_config.correction_bias
 
+    def norm(self, norm: Any, x: Tensor, residual: Tensor) -> tuple[Tensor, Tensor]:
+        """As the layer's boundary calls it."""
+        with Batch(len(x), self.runner).running([norm]):
+            return norm(x, residual)
+
     def run(self, block: Any, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The unreduced output, and the experts that a capture is given."""
         chosen: list[Tensor] = []

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 
-from mlafuse.formats import CacheLayout, MlaShape, Quant
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, Rule
 from mlafuse.fusions import AROUND_ATTENTION, Fusion, specs
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FN
-from mlafuse.model.layer import Cache, Layer
+from mlafuse.model.layer import Cache, Layer, Projection
 from mlafuse.model.obstacles import Need, Obstacle, Trait, by_trait, only
 from mlafuse.plan.decisions import Plan
 from mlafuse.plan.facts import Launch
@@ -30,6 +30,7 @@ FUSIONS = specs(
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
     Fusion.DENSE_MLP,
+    Fusion.MOE_NORM_QUANT,
 )
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
@@ -43,6 +44,13 @@ TORCH_GEMM = "the torch FP8 GEMM"
 def experts_gemm(backend: str) -> str:
     """The name of the routed experts' kernels, from that of SGLang's MoE runner."""
     return f"the {backend} MoE runner"
+
+
+def block_fp8_experts(backend: str, rocm: bool) -> Projection:
+    """Routed experts on this MoE runner. Only Triton's, on CUDA, takes quantised input."""
+    takes = backend == "triton" and not rocm
+    form = Activation(Quant.FP8_GROUP128, rule=Rule.FAST_GROUP) if takes else None
+    return Projection("experts", Quant.FP8_GROUP128, experts_gemm(backend), form)
 
 
 # On Hopper these leave weights and scales as the checkpoint has them.

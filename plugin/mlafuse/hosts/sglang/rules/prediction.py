@@ -169,7 +169,7 @@ class Sglang(Prediction):
         return built.obstacles(self.model.architecture)
 
     def block_fp8_experts(self, backend: str) -> Projection:
-        return Projection("experts", Quant.FP8_GROUP128, rules.experts_gemm(backend))
+        return rules.block_fp8_experts(backend, self.gpu.is_rocm)
 
     def fuses_shared_expert(self) -> bool:
         experts = self.model.config["n_routed_experts"].value
