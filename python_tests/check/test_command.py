@@ -9,6 +9,7 @@ import torch
 from distorting import distorted
 from mlafuse import ops
 from mlafuse.check import command
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant import trial as norm_trial
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Kernels
@@ -70,7 +71,9 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
     hoppers = {"decode_prologue", "moe_block", "mlp", "Mlp", "Routing"}
     hoppers |= {"decode_attention", "linear", "Context", "Index"}
-    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers
+    previews = {fusion.spec.folder for fusion in Fusion}
+    previews -= {fusion.spec.folder for fusion in Fusion if fusion.spec.has_run}
+    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers - previews
 
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):

@@ -184,6 +184,7 @@ def test_silu_quant(change, message):
         ({"routed": ones(2, 0, 64)}, "routed: expected at least one expert"),
         ({"shared": ones(3, 64)}, r"shared: expected shape \[2, 64\]"),
         ({"shared": ones(2, 64, dtype=torch.float16)}, "shared: expected dtype"),
+        ({"routed_scale": float("nan")}, "routed_scale: expected a positive number"),
     ],
 )
 def test_moe_sum(change, message):
@@ -228,7 +229,7 @@ def every_argument(name):
         },
         "concat_k": {"nope": ones(2, 4, 128), "rope": ones(2, 64)},
         "silu_quant": {"x": ones(2, 256), "format": "fp8-group128"},
-        "moe_sum": {"routed": ones(2, 4, 64), "shared": ones(2, 64), "scale": 2.5},
+        "moe_sum": {"routed": ones(2, 4, 64), "shared": ones(2, 64), "routed_scale": 2.5},
         "gather_kv": {
             "cache": rope["cache"],
             "table": ones(1, 1, dtype=torch.int32),

@@ -81,7 +81,9 @@ def test_kernels_that_have_never_run_are_launched_only_on_request(fusion):
     op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
     checked = {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE, Settings())}
     by_default = verdict(fusion, preview=frozenset())
-    assert by_default.enabled == (op in checked) == fusion.spec.has_run
+    siblings = [other.spec for other in Fusion if other.spec.folder == fusion.spec.folder]
+    assert by_default.enabled == fusion.spec.has_run
+    assert (op in checked) == any(spec.has_run for spec in siblings)
     assert by_default.enabled or "MLAFUSE_PREVIEW" in by_default.reason
     asked = Settings.from_environment(Fusion, {"MLAFUSE_PREVIEW": fusion})
     assert verdict(fusion, preview=asked.preview).enabled

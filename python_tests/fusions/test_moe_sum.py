@@ -16,11 +16,11 @@ def test_it_rounds_the_whole_sum_once(
 ):
     routed = random(device, tokens, top_k + 1, width + 8, dtype=dtype)[:, :top_k, :width]
     shared = random(device, tokens, width + 16, dtype=dtype)[:, 16:] if with_shared else None
-    got = ops.moe_sum(routed, shared, scale=2.5)
+    got = ops.moe_sum(routed, shared, routed_scale=2.5)
     exact = 2.5 * routed.double().sum(1) + (shared.double() if with_shared else 0)
     torch.testing.assert_close(got.double(), exact, rtol=torch.finfo(dtype).eps / 2, atol=1e-5)
     with by_reference():
-        assert_same_bytes(got, ops.moe_sum(routed, shared, scale=2.5))
+        assert_same_bytes(got, ops.moe_sum(routed, shared, routed_scale=2.5))
 
 
 def test_a_padded_tokens_unwritten_rows_reach_no_other_token(device):

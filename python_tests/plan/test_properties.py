@@ -53,7 +53,10 @@ def check(plan):
     assert all(decision.reason for decision in plan.patterns.values())
     for planned in plan.layers:
         layer, verdicts = planned.layer, planned.fusions
-        absent = set() if plan.launch.host == "sglang" else {Fusion.STORE_KV, Fusion.GATHER_KV}
+        absent = {
+            "vllm": {Fusion.STORE_KV, Fusion.GATHER_KV},
+            "sglang": {Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM},
+        }[plan.launch.host]
         assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())
         readers = {Fusion.INPUT_NORM_QUANT: layer.inputs}

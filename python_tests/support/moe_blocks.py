@@ -133,8 +133,8 @@ def _without_shared(real, routed, shared, **options):
     return real(routed, **options)
 
 
-def _scaled_more(real, routed, shared, scale):
-    return real(routed, shared, scale=1.2 * scale)
+def _scaled_more(real, routed, shared, routed_scale):
+    return real(routed, shared, routed_scale=1.2 * routed_scale)
 
 
 def _halves_swapped(real, x, form):

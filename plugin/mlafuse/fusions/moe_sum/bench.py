@@ -25,4 +25,4 @@ class Ours(Steps):
     """mlafuse."""
 
     def moe_sum(self, given: Inputs) -> Tensor:
-        return op.moe_sum(*given.expert_outputs, scale=SCALE)
+        return op.moe_sum(*given.expert_outputs, routed_scale=SCALE)

@@ -25,4 +25,4 @@ def check_moe_sum(routed: Tensor, shared: Tensor | None, scale: float) -> None:
     if shared is not None:
         expect("shared", shared, (tokens, width), (routed.dtype,), routed.device)
     if not FLOAT32.tiny <= scale <= FLOAT32.max:
-        raise mismatch("scale", "a positive number in float32's normal range", scale)
+        raise mismatch("routed_scale", "a positive number in float32's normal range", scale)

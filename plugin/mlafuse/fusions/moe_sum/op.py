@@ -17,17 +17,17 @@ OP = Op(
 )
 
 
-def moe_sum(routed: Tensor, shared: Tensor | None = None, *, scale: float = 1.0) -> Tensor:
-    """`scale` times the sum of `routed` [tokens, top_k, width] over its experts, plus `shared`."""
+def moe_sum(routed: Tensor, shared: Tensor | None = None, *, routed_scale: float = 1.0) -> Tensor:
+    """`routed` [tokens, top_k, width] summed over its experts and scaled, plus `shared`."""
     arguments.tensor("routed", routed)
-    return _MOE_SUM(routed=routed, shared=shared, scale=scale)
+    return _MOE_SUM(routed=routed, shared=shared, routed_scale=routed_scale)
 
 
-def _build(routed: Tensor, shared: Tensor | None, scale: float) -> Built:
-    check_moe_sum(routed, shared, scale)
+def _build(routed: Tensor, shared: Tensor | None, routed_scale: float) -> Built:
+    check_moe_sum(routed, shared, routed_scale)
     tokens, _, width = routed.shape
     out = routed.new_empty(tokens, width)
-    return Built(MoeSum(routed, shared, scale, out), size=tokens, result=out)
+    return Built(MoeSum(routed, shared, routed_scale, out), size=tokens, result=out)
 
 
 _MOE_SUM = TorchOp("moe_sum", op=OP, build=_build, returns=Tensor)

@@ -17,7 +17,7 @@ _TOKENS = 5
 def try_moe_sum(scratch: Scratch, top_k: int, width: int) -> list[Tensor]:
     """With a shared expert and a scale, and with neither."""
     routed, shared = scratch.random(_TOKENS, top_k, width), scratch.random(_TOKENS, width)
-    return [scratch.read(moe_sum(routed, shared, scale=2.5)), scratch.read(moe_sum(routed))]
+    return [scratch.read(moe_sum(routed, shared, routed_scale=2.5)), scratch.read(moe_sum(routed))]
 
 
 def _trial(dtype: str, top_k: int, width: int) -> Trial:

@@ -57,7 +57,7 @@ class Around:
         if overlaps:
             shared.wait()
         if self.sums:
-            return ops.moe_sum(outputs, shared.output, scale=runner.routed_scaling_factor)
+            return ops.moe_sum(outputs, shared.output, routed_scale=runner.routed_scaling_factor)
         routed = x.new_empty(x.shape)
         layer.quant_method.moe_kernel.fused_experts.moe_sum(outputs, routed)
         return torch.add(shared.output, routed, alpha=runner.routed_scaling_factor, out=routed)
