@@ -67,7 +67,9 @@ def cuda_command(nvcc: str) -> tuple[list[str], list[str]]:
         sys.exit(f"mlafuse: TORCH_CUDA_ARCH_LIST names none of {known_architectures('sm')}")
     refusals = {name: "this nvcc predates it" for name in targets if name not in offered}
     targets = buildable(nvcc, targets, refusals)
-    codes = [f"-gencode=arch=compute_{name[2:]},code=sm_{name[2:]}" for name in targets]
+    # Only the target 90a has wgmma. It runs on every GPU that 90 does.
+    numbers = ["90a" if name == "sm90" else name[2:] for name in targets]
+    codes = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in numbers]
     return [nvcc, *NVCC, *codes], targets
 
 

@@ -1,6 +1,7 @@
 """Time single ops beside vLLM's kernels, at a chosen context or on only some of a GPU's SMs.
 
     python benchmarks/beside_vllm.py decode_attention --layout fp8 --batches 1x1024 64x8192
+    python benchmarks/beside_vllm.py sparse_attention --heads 8 --batches 4096x4096 4096x32768
     python benchmarks/beside_vllm.py moe_block prologue --sms 78 --batches 1 4 16
 
 A batch is its tokens, and for attention also each one's context. The layer is one of eight ranks of
@@ -27,7 +28,7 @@ from mlafuse.runtime import library, registry
 from mlafuse.runtime.workload import Inputs, Workload
 
 _CALLS = 9
-_OPS = ("prologue", "decode_attention", "o_proj", "moe_block")
+_OPS = ("prologue", "decode_attention", "sparse_attention", "o_proj", "moe_block")
 
 
 def _result(returned: tuple[Any, ...]) -> Any:
@@ -96,7 +97,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("ops", nargs="+", choices=_OPS)
     parser.add_argument("--batches", nargs="+", default=["1", "4", "16"], metavar="TOKENS[xROWS]")
     parser.add_argument("--heads", nargs="+", type=int, default=[16], help="on the rank")
-    parser.add_argument("--layout", choices=("16-bit", "fp8"), default="16-bit")
+    parser.add_argument("--layout", choices=list(CacheLayout), default="16-bit")
     parser.add_argument("--sms", type=int, help="by default all")
     given = parser.parse_args(arguments)
     bandwidth, layout = timing.copy_bandwidth(), CacheLayout(given.layout)

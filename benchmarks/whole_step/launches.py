@@ -104,6 +104,11 @@ HOSTS = {
             HEADLINE: _MLAFUSE,
             "gemv": _GEMV,
             **_with_an_fp8_cache("fp8_e4m3"),
+            "triton-prefill": Launch(
+                title="Triton's sparse prefill, 4 tokens together",
+                arguments={"dsa_prefill_backend": "triton_sparse_mla", "dsa_triton_union": 4},
+                sparse=True,
+            ),
             "mlafuse-gemv": replace(_GEMV, title="mlafuse, GEMV", plugin=True),
             # Beside its default, DeepGEMM, these are the block-FP8 GEMMs that it has for Hopper.
             "flashinfer-gemm": Launch(

@@ -11,7 +11,7 @@ constexpr int kStages = 4;  // tiles in the ring: one in use, one arriving, and 
 constexpr int kRowLanes = kThreads / kTileRows;  // that copy one row together
 constexpr int kScaleWidth = 128;                 // latent values that share a scale in kScaled
 
-__device__ uint4 kZeroRow[(kLatentWidth + kRopeWidth) / kVector];
+static __device__ uint4 kZeroRow[(kLatentWidth + kRopeWidth) / kVector];
 
 template <Layout kLayout>
 struct Row {

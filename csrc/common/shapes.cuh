@@ -18,5 +18,6 @@ constexpr int kMaxMoeTokens = 64, kMaxTopK = 8, kMaxExpertGroups = 8;
 
 // Decode attention needs the latent and RoPE widths above. `linear` takes any that fill its tiles.
 constexpr int kMaxAttentionTokens = 128, kMaxAttentionHeads = 32, kMaxLinearTokens = 32;
+constexpr int kMaxSelection = 2048;  // rows of one token, in `sparse_attention`
 
 }  // namespace mlafuse

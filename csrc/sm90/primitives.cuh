@@ -56,11 +56,13 @@ MLAFUSE_DEVICE uint32_t warp_max(uint32_t value) { return __reduce_max_sync(0xff
 MLAFUSE_DEVICE uint32_t warp_sum(uint32_t value) { return __reduce_add_sync(0xffffffffu, value); }
 
 // Results under 2^-126 become zero.
-MLAFUSE_DEVICE float fast_exp(float x) {
+MLAFUSE_DEVICE float fast_exp2(float x) {
   float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.4426950409f));
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x));
   return power;
 }
+
+MLAFUSE_DEVICE float fast_exp(float x) { return fast_exp2(x * 1.4426950409f); }
 
 // Spins for this many of the SM's clock cycles.
 MLAFUSE_DEVICE void pause(int cycles) {
@@ -83,6 +85,12 @@ MLAFUSE_DEVICE uint4 times_bf16(uint4 a, uint4 b) {
     return pair;
   };
   return {times(a.x, b.x), times(a.y, b.y), times(a.z, b.z), times(a.w, b.w)};
+}
+
+// a b + c for pairs of bfloat16, rounded once.
+MLAFUSE_DEVICE uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(c));
+  return a;
 }
 
 // For each half of two pairs of bfloat16, the larger magnitude. NaN is ignored.
@@ -140,6 +148,12 @@ struct Mbarrier {
 
   MLAFUSE_DEVICE void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives when the copies that this thread has started with cp_async are complete.
+  MLAFUSE_DEVICE void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];"
+                 ::"r"(shared_address(this)) : "memory");
   }
 
   MLAFUSE_DEVICE void arrive_expect_tx(uint32_t bytes) {

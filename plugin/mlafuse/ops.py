@@ -11,6 +11,7 @@ from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
 from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
+from mlafuse.fusions.prefill.op import sparse_attention
 from mlafuse.fusions.projections.call import Index
 from mlafuse.fusions.projections.op import decode_prologue
 from mlafuse.fusions.rope_store.op import rope_store
@@ -34,5 +35,6 @@ __all__ = [
     "norm_quant",
     "rope_store",
     "silu_quant",
+    "sparse_attention",
     "store_kv",
 ]

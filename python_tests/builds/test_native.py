@@ -92,7 +92,7 @@ def test_the_installed_cuda_library_holds_what_it_names():
     require("The CUDA library", lambda: "cuda" in library.PATH.name and library.PATH.exists())
     tool = Path(require("Triton", lambda: __import__("triton")).__path__[0], CUOBJDUMP)
     held = {
-        f"sm{number}" for number in re.findall(r"\.sm_(\d+)\.", run(tool, "-lelf", library.PATH))
+        f"sm{number}" for number in re.findall(r"\.sm_(\d+)a?\.", run(tool, "-lelf", library.PATH))
     }
     assert held >= library.installed().architectures
     if os.environ.get("CI"):

@@ -9,7 +9,13 @@ from itertools import product
 import pytest
 import torch
 
-from fusions import test_attention, test_index_projections, test_linear, test_moe
+from fusions import (
+    test_attention,
+    test_index_projections,
+    test_linear,
+    test_moe,
+    test_sparse_attention,
+)
 from fusions.test_decode_prologue import BLOCK, PLAIN, TOKEN, inputs, run
 from layers import DEEPSEEK, GLM_5, GLM_FLASH
 from mlafuse import ops
@@ -73,6 +79,15 @@ def launch_attention():
     torch.cuda.synchronize()
 
 
+def launch_sparse_attention():
+    """Whole bands and short ones, whose steps go round the stages."""
+    device, tests = torch.device("cuda", 0), test_sparse_attention
+    for layout, heads in zip(tests.limits.LAYOUTS, (8, 20), strict=True):
+        with tests.sms(1):
+            tests.run(tests.inputs(device, [900, 3], [9, 1], layout=layout, heads=heads, width=99))
+    torch.cuda.synchronize()
+
+
 def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
@@ -108,3 +123,9 @@ def test_the_tool_finds_nothing_in_the_experts(tool):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_attention_and_o_proj(tool):
     assert sanitise(tool, "launch_attention()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_sparse_attention(tool):
+    assert sanitise(tool, "launch_sparse_attention()") == 0

@@ -1,6 +1,6 @@
 """PyTorch in place of the attention kernels that both hosts call, by those kernels' documentation.
 
-Beside them are the faults that the hosts' tests plant in `decode_attention` and `linear`.
+Beside them are the faults that the hosts' tests plant in our attention and in `linear`.
 """
 
 import contextlib
@@ -60,13 +60,22 @@ def flash_mla(q, k_cache, block_table, cache_seqlens, softmax_scale, **given):
     return out.unflatten(0, q.shape[:2]), torch.zeros(len(q), q.shape[2], q.shape[1])
 
 
+def flash_mla_sparse(q, kv, indices, sm_scale, topk_length=None, **_):
+    """`q` is [tokens, heads, 576], and `indices` [tokens, 1, width]."""
+    counts = [None] * len(q) if topk_length is None else topk_length
+    chosen = (row[0, :count] for row, count in zip(indices, counts, strict=True))
+    rows = (kv.flatten(0, -2)[at[at >= 0]].float() for at in chosen)
+    out = torch.cat([_attend(own[None], keys, sm_scale) for own, keys in zip(q, rows, strict=True)])
+    return out, None, None
+
+
 @contextlib.contextmanager
 def our_kernels():
-    """These two ops run csrc on the CPU, and so see the hosts' real strides. Yields their calls."""
+    """These ops run csrc on the CPU, and so see the hosts' real strides. Yields their calls."""
     library, for_op, calls = Library(compile_library("emulated", "-O1")), backends.for_op, []
 
     def choose(op, device):
-        if op not in ("decode_attention", "linear"):
+        if op not in ("decode_attention", "sparse_attention", "linear"):
             return for_op(op, device)
         calls.append(op)
         return library
@@ -107,3 +116,19 @@ def planted(name):
 
     with patch.multiple(ops, decode_attention=faulty, linear=magnified):
         yield
+
+
+PREFILL_FAULTS = {
+    "other rows": lambda given: {"selection": given["selection"].roll(1, 0)},
+    "the scale": lambda given: {"softmax_scale": given["softmax_scale"] * 0.7},
+    "a lost request": lambda given: {"starts": given["starts"].clamp(max=100)},
+}
+
+
+def planted_in_prefill(name):
+    attend = ops.sparse_attention
+
+    def faulty(*arguments, **options):
+        return attend(*arguments, **options | PREFILL_FAULTS[name](options))
+
+    return patch.object(ops, "sparse_attention", faulty)

@@ -17,6 +17,7 @@ from mlafuse.formats import CacheLayout, MlaShape, Quant, moe, projections
 from mlafuse.fusions import AROUND_EXPERTS, Fusion
 from mlafuse.fusions.attention import limits as attention_limits
 from mlafuse.fusions.linear import limits as linear_limits
+from mlafuse.fusions.prefill import limits as prefill_limits
 from mlafuse.hardware import GPUS, Gpu
 from mlafuse.model.layer import Cache, Layer, Mla, Mlp, Projection
 from mlafuse.settings import Backend, Settings
@@ -92,6 +93,13 @@ def _offered(layer: Layer, quant: Quant, gpu: Gpu, settings: Settings) -> set[Fu
             rope=shape.qk_rope_head_dim,
             value=shape.v_head_dim,
         ),
+        Fusion.SPARSE_ATTENTION: prefill_limits.refusal(
+            **facts,
+            heads=shape.num_heads,
+            latent=shape.kv_lora_rank,
+            rope=shape.qk_rope_head_dim,
+            layout=layer.mla.cache.layout,
+        ),
         Fusion.O_PROJ: linear_limits.refusal(
             **facts, quant=quant, rows=layer.hidden_size, columns=shape.num_heads * shape.v_head_dim
         ),
@@ -135,6 +143,7 @@ def _measure(layer: Layer, sizes: list[int]) -> dict[str, Any]:
         else None,
         around=layer.mlp if is_around else None,
         context=_CONTEXT if Fusion.DECODE_ATTENTION in offered else 0,
+        selects=mla.sparse and Fusion.SPARSE_ATTENTION in offered,
         outputs=Fusion.O_PROJ in offered,
     )
     facts = {"hidden_size": work.hidden_size, **asdict(work.shape), "input": work.quant}

@@ -158,7 +158,9 @@ def _layer(
         if modules.wq_b:
             indexer = Indexer(modules.wq_b.shape[0] // width, width, projection(modules.wq_b))
         o_proj = o_proj_module(model, modules.index, inputs=shape.num_heads * shape.v_head_dim)
-        mla = Mla(shape, attention.cache, q_b_proj, indexer, o_proj=projection(o_proj))
+        mla = Mla(
+            shape, attention.cache, q_b_proj, indexer, projection(o_proj), sparse=model.sparse
+        )
     obstacles = host.obstacles(attention, modules.draft)
     layer = Layer(
         modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles

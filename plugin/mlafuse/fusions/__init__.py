@@ -13,6 +13,7 @@ from mlafuse.fusions.linear import spec as linear_spec
 from mlafuse.fusions.moe import spec as moe_spec
 from mlafuse.fusions.moe_sum import spec as moe_sum_spec
 from mlafuse.fusions.norm_quant import spec as norm_quant_spec
+from mlafuse.fusions.prefill import spec as prefill_spec
 from mlafuse.fusions.projections import spec as projections_spec
 from mlafuse.fusions.rope_store import spec as rope_store_spec
 from mlafuse.fusions.silu_quant import spec as silu_quant_spec
@@ -42,6 +43,7 @@ class Fusion(StrEnum):
     STORE_KV = store_kv_spec.STORE_KV
     GATHER_KV = gather_kv_spec.GATHER_KV
     DECODE_ATTENTION = attention_spec.DECODE_ATTENTION
+    SPARSE_ATTENTION = prefill_spec.SPARSE_ATTENTION
     O_PROJ = linear_spec.O_PROJ
     MOE_BLOCK = moe_spec.MOE_BLOCK
     DENSE_MLP = moe_spec.DENSE_MLP
@@ -54,7 +56,8 @@ AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 AROUND_EXPERTS = frozenset({Fusion.MOE_NORM_QUANT, Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM})
 OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK}
 AFTER_ATTENTION = OF_EXPERTS | {Fusion.DENSE_MLP}
-PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - {Fusion.DECODE_ATTENTION, Fusion.O_PROJ}
+ATTENTION = frozenset({Fusion.DECODE_ATTENTION, Fusion.SPARSE_ATTENTION})
+PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - ATTENTION - {Fusion.O_PROJ}
 
 
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:

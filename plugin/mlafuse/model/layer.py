@@ -54,6 +54,7 @@ class Mla:
     q_b_proj: Projection | None = None
     indexer: Indexer | None = None
     o_proj: Projection | None = None
+    sparse: bool = False  # whether it attends to a selection, its own or an earlier layer's
 
     @property
     def selects(self) -> bool:

@@ -17,6 +17,7 @@ from mlafuse.runtime.scratch import Scratch, random_cache
 EPS, PAGE = 1e-6, 64
 _POSITIONS = 8192
 _DECODE_TOKENS = 256
+_SELECTED = 2048
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,7 @@ class Workload:
     mlp: Mlp | None = None  # the layer's experts, if `moe_block` takes them
     around: Mlp | None = None  # the same, if the fusions around the host's experts take them
     context: int = 0  # each request's rows, if `decode_attention` takes the layer
+    selects: bool = False  # whether `sparse_attention` takes its prompts
     outputs: bool = False  # whether `linear` takes its o_proj
 
     @cached_property
@@ -147,6 +149,22 @@ class Inputs:
         cache = random_cache(self._scratch, work.layout, pages=pages, page_size=PAGE)
         table = self._scratch.shuffled(pages).int().view(self.tokens, -1)
         return cache, table, table.new_full((self.tokens,), work.context)
+
+    @cached_property
+    def prompt(self) -> tuple[Tensor, Tensor, Tensor]:
+        """One request's cache, its tokens' slots, and their bounds. It has `context` rows at least.
+
+        Each token selects at random, so neighbours share fewer rows than a model's would.
+        """
+        work, rows = self.work, max(self.tokens, self.work.context)
+        cache = random_cache(self._scratch, work.layout, pages=-(-rows // PAGE), page_size=PAGE)
+        slots = torch.arange(max(rows, _SELECTED), device=work.device)
+        chosen = []
+        for ends in slots[rows - self.tokens : rows].split(_DECODE_TOKENS):
+            draws = torch.rand(len(ends), len(slots), device=work.device)
+            scores, best = draws.where(slots <= ends[:, None], -1).topk(_SELECTED)
+            chosen.append(best.where(scores >= 0, -1).int())
+        return cache, torch.cat(chosen), chosen[0].new_tensor([0, self.tokens])
 
     @cached_property
     def starts(self) -> Tensor:

@@ -59,7 +59,7 @@ def _join(nope, rope, out):
     out[:, : nope.shape[1]] = torch.cat([nope, rope], -1)
 
 
-def _stand_in():
+def stand_in():
     from vllm.model_executor.layers.attention import sparse_mla_attention
     from vllm.v1.attention.backends.mla import (
         flashattn_mla,
@@ -86,9 +86,9 @@ def _stand_in():
         vars(module).update({name: kernels[name] for name in kernels.keys() & vars(module)})
 
 
-def load(folder, name):
+def load(folder, name, **larger):
     shape, weights, own, arguments, _ = LAUNCHES[name]
-    sizes = {"max_model_len": 128, "max_num_batched_tokens": 80, "block_size": 64}
+    sizes = {"max_model_len": 128, "max_num_batched_tokens": 80, "block_size": 64} | larger
     config, model = vllm_on_cpu.load(folder, shape, weights, 2, own, **sizes | arguments)
     for layer in attention_layers(model):
         if group := getattr(layer.impl, "index_group", None):  # The CPU has no streams or events.
@@ -102,11 +102,11 @@ def attention_layers(model):
     return [describe.attention_of(decoder) for decoder in model.model.layers]
 
 
-def batch_of(config, layer, tokens):
+def batch_of(config, layer, tokens, lengths, pages):
     """The metadata from the back end's own builder, and the positions and slots."""
     from vllm.v1.attention.backend import CommonAttentionMetadata
 
-    table, lengths = torch.tensor(PAGES).int(), torch.tensor(LENGTHS).int()
+    table, lengths = torch.tensor(pages).int(), torch.tensor(lengths).int()
     starts = torch.tensor([0, *tokens]).cumsum(0).int()
     owners = torch.arange(3).repeat_interleave(torch.tensor(tokens))
     positions = torch.arange(sum(tokens)) + (lengths - starts[1:])[owners]
@@ -117,7 +117,7 @@ def batch_of(config, layer, tokens):
         num_reqs=3,
         num_actual_tokens=sum(tokens),
         max_query_len=max(tokens),
-        max_seq_len=max(LENGTHS),
+        max_seq_len=int(lengths.max()),
         block_table_tensor=table,
         slot_mapping=slots,
     )
@@ -128,14 +128,14 @@ def batch_of(config, layer, tokens):
         return builder.build(0, common), positions, slots
 
 
-def step(config, model, tokens):
+def step(config, model, tokens, lengths=LENGTHS, pages=PAGES):
     """Each layer's output for the same input, and the connector's calls around our ops'."""
     from vllm.forward_context import set_forward_context
     from vllm.model_executor.layers import sparse_attn_indexer
     from vllm.models.deepseek_v32 import attention as sparse
 
     layers, scratch = attention_layers(model), Scratch(vllm_on_cpu.CPU, torch.bfloat16, FP8_TYPE)
-    metadata, positions, slots = batch_of(config, layers[0], tokens)
+    metadata, positions, slots = batch_of(config, layers[0], tokens, lengths, pages)
     layout = {"fp8": CacheLayout.FP8, "auto": CacheLayout.PLAIN}.get(layers[0].kv_cache_dtype)
 
     def select(*_, **__):
@@ -238,7 +238,7 @@ def traced(folder):
 
 def everything(folder):
     posing.pose_as_cuda(90)
-    _stand_in()
+    stand_in()
     folders = (Path(folder, str(index)) for index in range(100))
     return {
         "served": {name: served(next(folders), name) for name in LAUNCHES},

@@ -6,6 +6,7 @@
 #include <cstring>
 #include <deque>
 #include <numeric>
+#include <utility>
 #include <vector>
 
 #define __grid_constant__
@@ -17,6 +18,11 @@ using std::max, std::min;
 inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
+inline uint32_t atomicOr(uint32_t* at, uint32_t bits) { return std::exchange(*at, *at | bits); }
+
+inline uint32_t atomicCAS(uint32_t* at, uint32_t expected, uint32_t value) {
+  return std::exchange(*at, *at == expected ? value : *at);
+}
 
 namespace emulation {
 
@@ -42,6 +48,7 @@ inline void land(std::vector<Copy>& copies) {
 namespace mlafuse {
 
 inline uint8_t* shared_memory() { return emulation::shared[emulation::rank()].data(); }
+inline uint32_t shared_address(const void* at) { return reinterpret_cast<uintptr_t>(at); }
 inline int warp_index() { return threadIdx.x / kWarpSize; }
 template <class Value>
 Value shuffle(Value value, int lane) { return emulation::share(value)[lane]; }
@@ -52,6 +59,7 @@ inline void sync_cluster() { emulation::cluster.wait(); }
 inline void sync_when_known(uint32_t) { __syncthreads(); }
 inline void pause(int) {}
 inline float fast_exp(float x) { return std::exp(x); }
+inline float fast_exp2(float x) { return std::exp2(x); }
 
 inline uint32_t warp_max(uint32_t value) {
   const uint32_t* lanes = emulation::share(value);
@@ -76,6 +84,11 @@ inline uint4 times_bf16(uint4 a, uint4 b) {
     return pack(Bf16{}, left.x * right.x, left.y * right.y);
   };
   return {times(a.x, b.x), times(a.y, b.y), times(a.z, b.z), times(a.w, b.w)};
+}
+
+inline uint32_t fma_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  const float2 x = unpack(Bf16{}, a), y = unpack(Bf16{}, b), z = unpack(Bf16{}, c);
+  return pack(Bf16{}, std::fma(x.x, y.x, z.x), std::fma(x.y, y.y, z.y));
 }
 
 inline uint32_t larger_magnitudes(uint32_t sizes, uint32_t pair) {
@@ -106,6 +119,13 @@ struct Mbarrier {
 
   void arrive() { arrive_expect_tx(0); }
   void arrive_expect_tx(uint32_t extra_bytes) { --missing, complete_tx(-int(extra_bytes)); }
+
+  void arrive_after_copies() {
+    auto& own = emulation::started[emulation::thread];
+    emulation::fetched[index].insert(emulation::fetched[index].end(), own.begin(), own.end());
+    own.clear();
+    arrive();
+  }
 
   void wait(uint32_t parity) {
     while (phase == parity) emulation::yield();

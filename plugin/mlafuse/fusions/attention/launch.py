@@ -3,9 +3,12 @@
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
+from mlafuse.formats import CacheLayout
 from mlafuse.fusions.attention import limits, tuning
 from mlafuse.fusions.attention.call import Attention
+from mlafuse.fusions.attention.call import Context as GivenContext
 from mlafuse.fusions.rope_store.launch import LAYOUTS
 from mlafuse.runtime import library
 from mlafuse.runtime.checks import mismatch, name_of
@@ -57,8 +60,9 @@ class Params(NamedTuple):
     softmax_scale: float
 
 
-def _cache(call: Attention) -> Cache:
-    cache, (pages, page_size, _) = call.cache, call.cache.shape
+def cache_of(cache: Tensor, layout: CacheLayout, *, scale: Tensor | None) -> Cache:
+    """A cache as the kernels take it."""
+    pages, page_size, _ = cache.shape
     if cache.dtype == torch.float8_e4m3fnuz:
         raise mismatch("cache", f"FP8 as {torch.float8_e4m3fn}", cache.dtype)
     if pages * page_size > MAX_COUNT:
@@ -66,25 +70,26 @@ def _cache(call: Attention) -> Cache:
     outer, inner, _ = (stride * cache.itemsize for stride in cache.stride())
     return Cache(
         rows=View(aligned("cache", cache), outer=outer, inner=inner),
-        scale=call.scale,
+        scale=scale,
         pages=pages,
         page_size=page_size,
-        layout=LAYOUTS.index(call.layout),
+        layout=LAYOUTS.index(layout),
     )
 
 
-def _context(call: Attention) -> Context:
-    table, selection = call.context.table, call.context.selection
+def context_of(context: GivenContext, *, page_size: int) -> Context:
+    """A context as the kernels take it."""
+    table, selection = context.table, context.selection
     requests, table_width = (0, 0) if table is None else table.shape
     selection_width = 0 if selection is None else selection.shape[1]
-    if (longest := max(table_width * call.cache.shape[1], selection_width)) > limits.MAX_CONTEXT:
+    if (longest := max(table_width * page_size, selection_width)) > limits.MAX_CONTEXT:
         raise mismatch("context", "room for at most 2^28 rows a token", longest)
     return Context(
         table=view("table", table, alignment=4),
         selection=view("selection", selection, alignment=4),
-        lengths=call.context.lengths,
-        starts=call.context.starts,
-        owners=call.context.owners,
+        lengths=context.lengths,
+        starts=context.starts,
+        owners=context.owners,
         requests=requests,
         table_width=table_width,
         selection_width=selection_width,
@@ -104,7 +109,7 @@ def decode_attention(call: Attention, target: Target) -> Launch:
     by_value = w_uv.stride(1) == 1
     if not is_aligned(w_uv.mT if by_value else w_uv):
         raise mismatch("w_uv", "rows or columns that are dense and aligned", w_uv.stride())
-    context = _context(call)
+    context = context_of(call.context, page_size=call.cache.shape[1])
     split = tuning.split(
         tokens=tokens,
         requests=tokens if context.selection_width else context.requests,
@@ -118,7 +123,7 @@ def decode_attention(call: Attention, target: Target) -> Launch:
         query=view("query", query),
         w_uv=View(w_uv, outer=w_uv.stride(0), inner=w_uv.stride(2 if by_value else 1)),
         out=view("out", call.out, alignment=2),
-        cache=_cache(call),
+        cache=cache_of(call.cache, call.layout, scale=call.scale),
         context=context,
         split=split,
         partials=partials,

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from mlafuse.formats import CacheLayout
 from mlafuse.fusions.attention.call import Attention, Context
 from mlafuse.runtime.readback import read_cache
 
@@ -38,19 +39,41 @@ def slots_of(context: Context, *, tokens: int, page_size: int) -> Tensor:
     return (pages * page_size + indices % page_size).where(known, -1)
 
 
+def attend(
+    query: Tensor,
+    cache: Tensor,
+    slots: Tensor,
+    *,
+    layout: CacheLayout,
+    latent: int,
+    softmax_scale: float,
+    scale: Tensor | None = None,
+) -> Tensor:
+    """The latents that `query` [tokens, heads, width] attends to in its `slots` [tokens, rows]."""
+    pages, page_size, _ = cache.shape
+    live = (slots >= 0) & (slots < pages * page_size)
+    slots = slots.where(live, 0)
+    stored = cache.view(torch.uint8)[slots // page_size, slots % page_size]  # FP8 has no indexing.
+    rows = torch.cat(read_cache(stored.view(cache.dtype), layout, latent), 1)
+    rows = rows.view(*slots.shape, -1).where(live[..., None], 0)
+    if scale is not None:
+        rows *= scale.view(1)
+    scores, live = query.float() @ rows.mT * softmax_scale, live[:, None]
+    weights = scores.where(live, -torch.inf).softmax(-1).where(live.any(-1, keepdim=True), 0)
+    return (weights @ rows[..., :latent]).to(query.dtype)
+
+
 def decode_attention(call: Attention) -> None:
     """The query is never quantised. The attended latent is rounded to 16 bits before W_UV."""
-    (pages, page_size, _), latent = call.cache.shape, call.w_uv.shape[1]
-    cache = call.cache.view(torch.uint8)  # FP8 cannot be indexed.
-    every_token = slots_of(call.context, tokens=len(call.query), page_size=page_size)
+    every_token = slots_of(call.context, tokens=len(call.query), page_size=call.cache.shape[1])
     for token, slots in enumerate(every_token):
-        live = (slots >= 0) & (slots < pages * page_size)
-        slots = slots.where(live, 0)
-        stored = cache[slots // page_size, slots % page_size].view(call.cache.dtype)
-        rows = torch.cat(read_cache(stored[None], call.layout, latent), 1).where(live[:, None], 0)
-        if call.scale is not None:
-            rows *= call.scale.view(1)
-        scores = call.query[token].float() @ rows.T * call.softmax_scale
-        weights = scores.where(live, -torch.inf).softmax(-1).where(live.any(), 0)
-        attended = (weights @ rows[:, :latent]).to(call.query.dtype)
+        [attended] = attend(
+            call.query[token, None],
+            call.cache,
+            slots[None],
+            layout=call.layout,
+            latent=call.w_uv.shape[1],
+            softmax_scale=call.softmax_scale,
+            scale=call.scale,
+        )
         call.out[token] = (attended[:, None].float() @ call.w_uv.float())[:, 0]

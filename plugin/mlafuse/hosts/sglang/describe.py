@@ -16,7 +16,7 @@ from sglang.srt.utils.aiter import use_aiter
 
 from mlafuse.formats import MlaShape
 from mlafuse.formats.indexer import ROPE_WIDTH
-from mlafuse.fusions import AROUND_ATTENTION, Fusion
+from mlafuse.fusions import AROUND_ATTENTION, ATTENTION, Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import backends
 from mlafuse.hosts.sglang.blocks import attention as attention_hooks
@@ -113,7 +113,7 @@ def _backend_faults(runner: Any, name: str) -> Iterator[Obstacle]:
             reason = f"{type(backend).__name__} is not an attention back end that mlafuse hooks"
             yield by_trait(reason, Trait.USES_SLOTS)
         elif not hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
-            yield only(Fusion.DECODE_ATTENTION, rival)
+            yield Obstacle(rival, ATTENTION)
         elif hooks and (rival := replaced(backend, "forward_decode", "forward_extend")):
             yield Obstacle(rival, AROUND_ATTENTION | {Fusion.GATHER_KV})
 
@@ -248,7 +248,7 @@ def describe_layer(
         inputs=tuple(
             describe_projection(*named, dtype) for named in input_linears(attention).items()
         ),
-        mla=Mla(shape, cache(shape), q_b_proj, indexer, o_proj),
+        mla=Mla(shape, cache(shape), q_b_proj, indexer, o_proj, sparse=attention.use_dsa),
         obstacles=(*_layer_obstacles(decoder, width, dtype), *after_attention),
         mlp=mlp,
     )

@@ -13,7 +13,16 @@ from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import common_form, shares_input
 from mlafuse.hosts.sglang import backends, describe
 from mlafuse.hosts.sglang.backends import staging
-from mlafuse.hosts.sglang.blocks import attention, decode, indexer, mlp, norms, o_proj, pool
+from mlafuse.hosts.sglang.blocks import (
+    attention,
+    decode,
+    indexer,
+    mlp,
+    norms,
+    o_proj,
+    pool,
+    prefill,
+)
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
 from mlafuse.hosts.sglang.blocks.moe_norm import fuse_moe_norm
 from mlafuse.hosts.sglang.cases import layers as layer_cases
@@ -25,6 +34,7 @@ from mlafuse.hosts.sglang.rules.launch import everywhere
 from mlafuse.plan import LayerPlan, Plan
 from mlafuse.prove import attention as attention_cases
 from mlafuse.prove import moe as mlp_cases
+from mlafuse.prove import prefill as prefill_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
 
@@ -41,10 +51,10 @@ class Hooks:
         runner, decoders = self.runner, list(self.described.layers)
         like = torch.empty(0, dtype=runner.model_config.dtype, device=describe.device_of(runner))
         yield from layer_cases.cases(runner, decoders, plan)
-        yield from attention_cases.cases(Layers(runner), decoders, plan, like=like)
-        yield from mlp_cases.cases(
-            Blocks(runner), decoders, plan, like=like, most_tokens=most_tokens()
-        )
+        layers, most = Layers(runner), most_tokens()
+        yield from attention_cases.cases(layers, decoders, plan, like=like)
+        yield from prefill_cases.cases(layers, decoders, plan, like=like, most_tokens=most)
+        yield from mlp_cases.cases(Blocks(runner), decoders, plan, like=like, most_tokens=most)
         yield from pool_cases.cases(runner, decoders, plan)
 
     def apply(self, plan: Plan, edits: Edits) -> None:
@@ -55,6 +65,8 @@ class Hooks:
                 _hook_norms(decoder, layer, dtype, edits)
                 _hook_attention(decoder.self_attn, layer, describe.device_of(runner), edits)
                 _hook_mlp(decoder, layer, edits)
+        if Fusion.SPARSE_ATTENTION in plan.enabled:
+            prefill.fuse_backends(backends.instances(runner), edits)
         if everywhere(plan, Fusion.STORE_KV):
             pool.fuse_store(runner.token_to_kv_pool, CacheLayout(plan.kv_cache()["layout"]), edits)
         gathers = everywhere(plan, Fusion.GATHER_KV)
@@ -112,5 +124,7 @@ def _hook_attention(layer: Any, plan: LayerPlan, device: torch.device, edits: Ed
         attention.fuse_concat_k(layer, edits)
     if plan.has(Fusion.DECODE_ATTENTION):
         decode.fuse_attention(layer, edits)
+    if mla and plan.has(Fusion.SPARSE_ATTENTION):
+        prefill.fuse_prefill(layer, CacheLayout(mla.cache.layout), edits)
     if mla and mla.o_proj and plan.has(Fusion.O_PROJ):
         o_proj.fuse_o_proj(layer.o_proj, mla.o_proj.form, edits)

@@ -8,7 +8,7 @@ be passed by. After a change, record each release again: see docs/architecture.m
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, OF_EXPERTS, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, ATTENTION, OF_EXPERTS, Fusion
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.sglang.rules.launch import NORMS
 
@@ -320,7 +320,7 @@ _BACKEND_SEAMS = [
     ),
 ]
 
-# The back ends' steps, which `decode_attention` replaces too, are above: it needs those fusions.
+# The back ends' steps, which our attention replaces too, are above: it needs those fusions.
 _DECODE_SEAMS = [
     Seam(_DECODE_ATTENTION, _mla("project_mla_values"), "cuda"),
     Seam(_DECODE_ATTENTION, {f"{_METHODS}.forward_mla": ["_finish_absorb_output"]}, "cuda"),
@@ -330,7 +330,7 @@ _DECODE_SEAMS = [
         "fa3",
     ),
     Seam(
-        _DECODE_ATTENTION,
+        ATTENTION,
         {
             f"{_ATTENTION}.dsa_backend": _of(
                 "DeepseekSparseAttnBackend",
@@ -338,6 +338,11 @@ _DECODE_SEAMS = [
                 *("_forward_fa3", "_forward_flashmla_kv", "_forward_flashmla_sparse"),
             )
         },
+        "dsa",
+    ),
+    Seam(
+        frozenset({Fusion.SPARSE_ATTENTION}),
+        {f"{_ATTENTION}.dsa_backend": ["DeepseekSparseAttnBackend.init_forward_metadata"]},
         "dsa",
     ),
     Seam(_O_PROJ, {f"{_LAYERS}.linear": ["RowParallelLinear.forward"]}),

@@ -18,6 +18,7 @@ from mlafuse.hosts.vllm.blocks import (
     mlp,
     norms,
     o_proj,
+    prefill,
     sparse,
 )
 from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
@@ -31,6 +32,7 @@ from mlafuse.plan import Launch, LayerPlan, Plan
 from mlafuse.plan.patterns import needs_hook
 from mlafuse.prove import attention as attention_cases
 from mlafuse.prove import moe as mlp_cases
+from mlafuse.prove import prefill as prefill_cases
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Case
 from mlafuse.settings import Settings
@@ -51,7 +53,9 @@ class Hooks:
         yield from layer_cases.cases(decoders, plan, self.config, self.device)
         like = torch.empty(0, dtype=self.config.model_config.dtype, device=self.device)
         most = self.config.scheduler_config.max_num_batched_tokens
-        yield from attention_cases.cases(Layers(self.config), decoders, plan, like=like)
+        layers = Layers(self.config)
+        yield from attention_cases.cases(layers, decoders, plan, like=like)
+        yield from prefill_cases.cases(layers, decoders, plan, like=like, most_tokens=most)
         yield from mlp_cases.cases(Blocks(self.config), decoders, plan, like=like, most_tokens=most)
         yield from searched.cases(self.described, plan, self.config, self.device)
 
@@ -63,7 +67,7 @@ class Hooks:
         for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
             projections = _hook_norms(decoder, layer, launch, edits)
             _hook_attention(decoder, layer, norms_latent, projections, edits)
-            _hook_decode(decoder, layer, edits)
+            _hook_kernel_and_output(decoder, layer, edits)
             _hook_mlp(decoder, layer, edits)
         configs = [self.config, *self.described.compiled_under]
         for config in configs:
@@ -110,10 +114,12 @@ def _emitter(
     return norms.emitter(form, [linears[reader.name] for reader in takers], others, edits)
 
 
-def _hook_decode(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+def _hook_kernel_and_output(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
     mla = plan.layer.mla
     if mla and plan.has(Fusion.DECODE_ATTENTION):
         decode.fuse_attention(describe.attention_of(decoder), CacheLayout(mla.cache.layout), edits)
+    if mla and plan.has(Fusion.SPARSE_ATTENTION):
+        prefill.fuse_prefill(describe.attention_of(decoder), CacheLayout(mla.cache.layout), edits)
     if mla and mla.o_proj and plan.has(Fusion.O_PROJ):
         linear, named = describe.owner_of(decoder).o_proj, describe.attention_of(decoder)
         o_proj.fuse_o_proj(linear, mla.o_proj.form, attention=named, edits=edits)

@@ -116,6 +116,47 @@ class Separate(Steps):
             fa_version=3,
         )
 
+    def sparse_attention(self, given: Inputs) -> Tensor:
+        """FA3 with a page for each row, or FlashMLA on 64 heads. The padding is not timed."""
+        from vllm.v1.attention.ops import flashmla
+        from vllm.vllm_flash_attn import flash_attn_varlen_func
+
+        (query, w_uv), (cache, slots, _) = given.absorbed, given.prompt
+        heads, latent, _ = w_uv.shape
+        if "sparse" not in given.made:
+            padded = torch.nn.functional.pad(query, (0, 0, 0, -heads % 64))
+            counts = (slots >= 0).sum(1, dtype=torch.int32)
+            given.made["sparse"] = padded, counts, flashmla.get_mla_metadata()[0]
+        padded, counts, schedule = given.made["sparse"]
+        if self.work.layout == CacheLayout.DS_MLA:
+            attended, _ = flashmla.flash_mla_with_kvcache(
+                q=padded[None],
+                k_cache=cache[:, :, None],
+                block_table=slots[:1, :1],
+                cache_seqlens=counts[-1:],
+                head_dim_v=latent,
+                tile_scheduler_metadata=schedule,
+                is_fp8_kvcache=True,
+                indices=slots[None],
+                softmax_scale=SOFTMAX_SCALE,
+            )
+            return attended[0, :, :heads]
+        rows = cache.flatten(0, 1)[:, None, None]
+        return flash_attn_varlen_func(
+            q=query[..., latent:],
+            k=rows[..., latent:],
+            v=rows[..., :latent],
+            q_v=query[..., :latent],
+            max_seqlen_q=1,
+            cu_seqlens_q=given.starts,
+            max_seqlen_k=slots.shape[1],
+            seqused_k=counts,
+            block_table=slots,
+            softmax_scale=SOFTMAX_SCALE,
+            causal=True,
+            fa_version=3,
+        )
+
     def moe_block(self, given: Inputs) -> Tensor:
         """The shared expert runs as a routed one does, and on the same stream."""
         (x, router, bias), routing = given.routed, self.work.mlp.routing

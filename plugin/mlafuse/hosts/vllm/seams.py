@@ -8,7 +8,14 @@ there would be passed by. After a change, record each release again: see docs/ar
 from collections.abc import Iterator
 from pathlib import Path
 
-from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, AROUND_EXPERTS, OF_EXPERTS, Fusion
+from mlafuse.fusions import (
+    AFTER_ATTENTION,
+    AROUND_ATTENTION,
+    AROUND_EXPERTS,
+    ATTENTION,
+    OF_EXPERTS,
+    Fusion,
+)
 from mlafuse.hosts.seams import Host, Seam
 from mlafuse.hosts.vllm.rules.launch import NORMS
 from mlafuse.hosts.vllm.rules.sparse import BUNDLE
@@ -16,7 +23,7 @@ from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 _PROJECTIONS, _MOE_NORM = frozenset({Fusion.PROJECTIONS}), frozenset({Fusion.MOE_NORM_QUANT})
-_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
+_O_PROJ = frozenset({Fusion.O_PROJ})
 _READING = _PROJECTIONS | _O_PROJ | AFTER_ATTENTION  # These multiply by a linear layer's weights.
 _FEEDING = _QUANTISING | _READING  # These quantise in a linear layer's place.
 _DENSE, _SPARSE = "MultiHeadLatentAttentionWrapper", "DeepseekV32Attention"
@@ -257,7 +264,7 @@ _ATTENDING = {
 }
 _DECODE_SEAMS = [
     # The metadata of vLLM 0.35 has other fields.
-    *(Seam(_ATTENTION, code, scope, not_in=("0.35.0",)) for scope, code in _ATTENDING.items()),
+    *(Seam(ATTENTION, code, scope, not_in=("0.35.0",)) for scope, code in _ATTENDING.items()),
     Seam(_O_PROJ, {f"{_LAYERS}.linear": ["RowParallelLinear.forward"]}, "MLAAttention"),
 ]
 

@@ -35,11 +35,15 @@ def _flashmla(backend: Any, batch: Any, tokens: int, selection: Tensor | None) -
     return ops.Context(table, lengths), backend.page_size
 
 
+def selects_slots(backend: Any, kernel: str) -> bool:
+    """Whether the sparse back end's fused top-k turns positions into slots for this kernel."""
+    return backend.use_fused_topk and backend.dsa_index_kpool == 1 and kernel in _SPARSE_KERNELS
+
+
 def _dsa(backend: Any, batch: Any, tokens: int, selection: Tensor | None) -> _Rows:
-    """With its fused top-k, SGLang has turned the positions into slots."""
     kernel, lengths = backend.dsa_decode_impl, backend.forward_metadata.dsa_cache_seqlens_int32
-    plain = backend.use_fused_topk and backend.dsa_index_kpool == 1 and kernel in _SPARSE_KERNELS
-    if not plain or selection is None or not len(selection) == len(lengths) == tokens:
+    whole = selection is not None and len(selection) == len(lengths) == tokens
+    if not (whole and selects_slots(backend, kernel)):
         return None
     return ops.Context(selection=selection, lengths=None if kernel == "flashmla_kv" else lengths), 1
 

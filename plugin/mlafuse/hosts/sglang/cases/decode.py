@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 from mlafuse.fusions.attention.reference import slots_of
 from mlafuse.hosts.sglang.cases.batch import Batch
 from mlafuse.prove.attention import Requests
+from mlafuse.prove.prefill import Prompts
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,37 @@ class Layers:
                 None,
             )
         return result[0] if isinstance(result, tuple) else result
+
+    def prefill(self, decoder: Any, prompts: Prompts) -> Tensor:
+        """The attended latents, beside SGLang's default kernel for the pool."""
+        layer, query, pool = decoder.self_attn, prompts.query, self.runner.token_to_kv_pool
+        batch = Batch(len(query), self.runner, is_prompt=True)
+        backend, cache = batch.backend, prompts.cache.flatten(0, 1)[:, None].view(pool.store_dtype)
+        context = prompts.selected(backend.dsa_index_topk)
+        slots = slots_of(context, tokens=len(query), page_size=self.page_size).int()
+        lengths, is_fp8 = (slots >= 0).sum(1, dtype=torch.int32), cache.itemsize == 1
+        metadata = SimpleNamespace(
+            dsa_cache_seqlens_int32=lengths,
+            cu_seqlens_q=context.starts,
+            max_seq_len_q=prompts.longest,
+            dcp_gathered_prefill=False,
+            flashmla_metadata=is_fp8 and backend._compute_flashmla_metadata(lengths, seq_len_q=1),
+        )
+        absorbed, rotated = query.tensor_split([layer.kv_lora_rank], -1)
+        with batch.running() as scratch:
+            scratch.set(pool, kv_buffer=[cache] * pool.layer_num, layer_transfer_counter=None)
+            scratch.set(backend, forward_metadata=metadata, use_mha=False, use_fused_topk=True)
+            scratch.set(backend, dsa_prefill_impl="flashmla_kv" if is_fp8 else "flashmla_sparse")
+            return layer.attn_mqa(
+                absorbed,
+                absorbed[:, :1],  # These keys are not read.
+                absorbed[:, :1],
+                batch.for_host(),
+                save_kv_cache=False,
+                q_rope=rotated,
+                k_rope=rotated[:, :1],
+                topk_indices=slots,
+            )
 
     def project(self, decoder: Any, x: Tensor) -> Tensor:
         """The unreduced output of o_proj."""

@@ -27,6 +27,7 @@ FUSIONS = specs(
     Fusion.STORE_KV,
     Fusion.GATHER_KV,
     Fusion.DECODE_ATTENTION,
+    Fusion.SPARSE_ATTENTION,
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
     Fusion.DENSE_MLP,
@@ -159,6 +160,8 @@ def _obstacles(layer: Layer, backend: str, gpu: Gpu) -> Iterator[Obstacle]:
         yield only(Fusion.GATHER_KV, f"the {backend} back end decodes from the FP8 cache itself")
     if backend not in ("fa3", "flashmla", "dsa"):
         yield only(Fusion.DECODE_ATTENTION, f"mlafuse does not read the tables of {backend}")
+    if backend != "dsa":
+        yield only(Fusion.SPARSE_ATTENTION, f"mlafuse does not read the selections of {backend}")
     if layout == CacheLayout.PLAIN:
         yield only(Fusion.STORE_KV, "SGLang's own 16-bit writer is faster")
     if not mla.shape.qk_rope_head_dim:

@@ -41,7 +41,7 @@ def describe_mla(attention: Any) -> Mla:
         indexer = Indexer(built.n_head, built.head_dim, describe_projection("wq_b", built.wq_b))
     q_b_proj = describe_projection("q_b_proj", attention.q_b_proj)
     o_proj = describe_projection("o_proj", attention.o_proj)
-    return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer, o_proj)
+    return Mla(shape, cache_of(attention.kv_cache_dtype), q_b_proj, indexer, o_proj, sparse=True)
 
 
 def obstacles(decoder: Any, index: int, mla: Mla, dtype: str) -> Iterator[Obstacle]:

@@ -20,7 +20,7 @@ from vllm.utils.torch_utils import aux_stream
 
 from mlafuse import ops
 from mlafuse.formats import Activation, CacheLayout, Quant
-from mlafuse.hosts.vllm.blocks import decode, norms
+from mlafuse.hosts.vllm.blocks import decode, norms, prefill
 from mlafuse.hosts.vllm.blocks.projections import Input, Projections, input_of, is_small, weights_of
 from mlafuse.prove.edits import Edits
 
@@ -181,7 +181,8 @@ def _absorbed_query(layer: Any, metadata: Any, like: Tensor, tokens: int) -> Ten
         decodes = 0 if _spans_ranks(layer, metadata) else metadata.num_decode_tokens
         return like.new_empty(decodes, heads, layer.head_size)
     # FlashMLA's FP8 kernel would copy a query of few heads into zeros, a chunk at a time.
-    pads = getattr(metadata, "fp8_use_mixed_batch", False) and not decode.takes(layer, metadata)
+    is_ours = decode.takes(layer, metadata) or prefill.takes(layer, metadata)
+    pads = getattr(metadata, "fp8_use_mixed_batch", False) and not is_ours
     if pads and not _spans_ranks(layer, metadata):
         from vllm.v1.attention.backends.mla.flashmla_sparse import fp8_mixed_batch_chunk_tokens
 
@@ -312,6 +313,8 @@ def _attend_alone(
     if indexed:
         _select(layer, *indexed)
     layer.impl.record_logical_topk_ready()
+    if metadata is None:
+        prefill.claim_scratch(layer, output)
     if metadata is None or not metadata.num_actual_tokens:
         output.zero_()
         return

@@ -8,11 +8,13 @@ import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
 
+from mlafuse.fusions.attention.call import Context
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm.blocks import decode
 from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch
 from mlafuse.prove.attention import Requests
 from mlafuse.prove.edits import Edits
+from mlafuse.prove.prefill import Prompts
 
 # Powers of two, so that an FP8 query and a 16-bit one are equal. Their product is 1, so that the
 # softmax is neither flat nor all on one row.
@@ -36,15 +38,21 @@ class Layers:
         tokens = len(query)
         output = query.new_zeros(tokens, layer.num_heads * layer.v_head_dim)
         with Batch(tokens, self.config, query.device).running([layer]) as scratch:
-            sparse = layer.impl.is_sparse
+            if layer.impl.is_sparse:
+                context = requests.selected(layer.impl.topk_indices_buffer.shape[1])
+                fields = _sparse(layer, context, cache, scratch)
+            else:
+                fields = _dense(layer, requests)
             metadata = SimpleNamespace(
+                num_reqs=tokens // requests.tokens_each,
+                max_query_len=requests.tokens_each,
                 num_actual_tokens=tokens,
                 num_decode_tokens=tokens,
                 num_decodes=tokens // requests.tokens_each,
                 num_prefills=0,
                 causal=True,
                 shardq=None,
-                **_sparse(layer, requests, scratch) if sparse else _dense(layer, requests),
+                **fields,
             )
             if cache.dtype == torch.float8_e4m3fn:
                 k_scale, q_scale = torch.tensor([_K_SCALE, _Q_SCALE], device=query.device)
@@ -54,6 +62,23 @@ class Layers:
             unread = query, query, query  # the query by head and the keys, which only prompts need
             layer.forward_impl(*unread, cache, metadata, output=output, mqa_q_prepared=query)
         return output
+
+    def prefill(self, decoder: Any, prompts: Prompts) -> Tensor:
+        """The attended latents."""
+        layer, (query, cache, context) = describe.attention_of(decoder), prompts
+        assert context.table is not None
+        with Batch(len(query), self.config, query.device).running([]) as scratch:
+            selected = prompts.selected(layer.impl.topk_indices_buffer.shape[1])
+            metadata = SimpleNamespace(
+                num_reqs=len(context.table),
+                max_query_len=prompts.longest,
+                query_start_loc=context.starts,
+                num_actual_tokens=len(query),
+                num_decode_tokens=1,
+                shardq=None,
+                **_sparse(layer, selected, cache, scratch),
+            )
+            return layer.impl.forward_mqa(query, cache, metadata, layer)[0][:, : layer.num_heads]
 
     def project(self, decoder: Any, x: Tensor) -> Tensor:
         """The unreduced output of o_proj."""
@@ -90,12 +115,12 @@ def _dense(layer: Any, requests: Requests) -> dict[str, Any]:
     return {"decode": built}
 
 
-def _sparse(layer: Any, requests: Requests, scratch: Edits) -> dict[str, Any]:
+def _sparse(layer: Any, context: Context, cache: Tensor, scratch: Edits) -> dict[str, Any]:
     """Layers that share a selection would convert it only in the first. Here each does."""
     from vllm.v1.attention.backends.mla import sparse_utils
 
-    buffer, tokens = layer.impl.topk_indices_buffer, len(requests.query)
-    context = requests.selected(buffer.shape[1])
+    assert context.selection is not None
+    buffer, tokens = layer.impl.topk_indices_buffer, len(context.selection)
     scratch.callback(buffer[:tokens].copy_, buffer[:tokens].clone())
     buffer[:tokens] = context.selection
 
@@ -113,13 +138,13 @@ def _sparse(layer: Any, requests: Requests, scratch: Edits) -> dict[str, Any]:
     scratch.set(layer.impl, _convert_logical_to_physical_topk=convert)
     fields: dict[str, Any] = {"block_table": context.table, "req_id_per_token": context.owners}
     fields |= {"block_size": PAGE_SIZE, "topk_start": 0, "kv_gathered": False}
-    if requests.cache.itemsize > 1:
+    if cache.itemsize > 1:
         return fields
     from vllm.v1.attention.backends.mla import flashmla_sparse
 
     kernel = flashmla_sparse.FlashMLASparseMetadata.FP8KernelMetadata(
         scheduler_metadata=flashmla_sparse.get_mla_metadata()[0],
         dummy_block_table=buffer.new_zeros(1, 1),
-        cache_lens=buffer.new_full((1,), requests.longest),
+        cache_lens=buffer.new_full((1,), cache.shape[:2].numel()),
     )
     return fields | {"fp8_use_mixed_batch": True, "fp8_extra_metadata": kernel}

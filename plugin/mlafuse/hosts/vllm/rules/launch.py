@@ -20,6 +20,7 @@ FUSIONS = specs(
     Fusion.PROJECTIONS,
     Fusion.INDEX_PROJECTIONS,
     Fusion.DECODE_ATTENTION,
+    Fusion.SPARSE_ATTENTION,
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
     Fusion.DENSE_MLP,
@@ -28,7 +29,7 @@ FUSIONS = specs(
     Fusion.MOE_SUM,
 )
 # Layers that share a selection leave its conversion to the first of them, which ours does not make.
-ALL_OR_NONE = (Fusion.DECODE_ATTENTION,)
+ALL_OR_NONE = (Fusion.DECODE_ATTENTION, Fusion.SPARSE_ATTENTION)
 # In a compiled model the FX pass fuses the norms, and layer hooks do the rest.
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.INPUT_NORM, Fusion.Q_NORM_QUANT})
 LAYER_HOOKS = frozenset(Fusion) - NORMS

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from mlafuse.formats import CacheLayout
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION, ATTENTION, Fusion
 from mlafuse.model.layer import Mla
 from mlafuse.model.obstacles import Need, Obstacle, only
 
@@ -39,6 +39,6 @@ def obstacles(
     if against := norm_refusal("q_lora_rank", mla.shape.q_lora_rank or 0, None):
         yield Obstacle(against, BUNDLE)
     if context_parallel:
-        yield only(Fusion.DECODE_ATTENTION, "under context parallelism a rank has only some rows")
+        yield Obstacle("under context parallelism a rank has only some rows", ATTENTION)
     if index == 0:
         yield only(Fusion.INPUT_NORM_QUANT, "vLLM fuses the first layer's norm with the embedding")
