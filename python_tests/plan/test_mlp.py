@@ -96,6 +96,7 @@ def test_the_norm_emits_what_the_experts_take(options, form, for_both):
         ({"changes": {"scoring_func": "softmax"}}, "sigmoid scores"),
         ({"changes": {"n_shared_experts": 2}}, "2 shared experts"),
         ({"enable_lora": True}, "LoRA"),
+        ({"batch_invariant": True}, "own order of summation"),
         ({"dtype": "float16"}, "float16"),
     ],
 )

@@ -12,13 +12,13 @@ from typing import NamedTuple
 import pytest
 
 import sglang_forcing as forcing
-from mlafuse.fusions import AFTER_ATTENTION
+from mlafuse.fusions import AFTER_ATTENTION, Fusion
 from mlafuse.hardware import GPUS
 from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
 from sglang_faults import after_the_proof, load_key_scales
-from startup_log import fused_layers
+from startup_log import assert_around_experts, fused_layers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -215,6 +215,8 @@ def assert_planned(name, folder, log):
     layers = LAYERS + ("speculative_algorithm" in launch.arguments)
     assert {fusion for fusion in fused if fused[fusion] == layers} - AFTER_ATTENTION == launch.fused
     assert fused["moe_block"] + fused["dense_mlp"] == layers * launch.mlps
+    if launch.mlps:
+        assert_around_experts(log, [Fusion.MOE_NORM_QUANT], fused["moe_block"])
     assert bool(fused["index_projections"]) == (
         launch.checkpoint in ("sparse", "sharing", "interleaved")
     )

@@ -13,7 +13,7 @@ import moe_blocks
 import sglang_posing
 from configs import fp8, model, write
 from hosts.sglang.test_posing import SMALL
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import Fusion
 from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
@@ -23,7 +23,8 @@ pytestmark = pytest.mark.sglang
 
 HIDDEN = 2048
 SIZES = SMALL | {"hidden_size": HIDDEN, "intermediate_size": 128, "num_hidden_layers": 2}
-ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - AFTER_ATTENTION)
+OTHERS = frozenset(Fusion) - {Fusion.MOE_BLOCK, Fusion.DENSE_MLP}
+ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=OTHERS)
 # Name: changes to the config, server arguments, and how many shared experts SGLang then fuses.
 MODELS = {
     "separate": (moe_blocks.GROUPED, {"disable_shared_experts_fusion": True}, 0),

@@ -136,10 +136,10 @@ def compiled(folder, fusions):
     with vllm_on_cpu.serving(config):
         assert vllm_on_cpu.fuse(model, config, only(*fusions)).enabled == set(fusions)
         given, results = torch.randn(2, TOKENS, HIDDEN).bfloat16(), []
-        with step(config):
-            want = layer(*given)
-        vllm_experts.LAUNCHES.clear()
-        with torch.compiler.set_stance("default"):
+        with torch.compiler.set_stance("default"):  # for both, as vLLM compiles its top-k
+            with step(config):
+                want = layer(*given)
+            vllm_experts.LAUNCHES.clear()
             graph, _ = _after_passes(config, layer, *map(torch.clone, given), results=results)
     errors = [float(relative_error(*pair)) for pair in zip(results, want, strict=True)]
     quantisers = vllm_experts.LAUNCHES["quantise"]

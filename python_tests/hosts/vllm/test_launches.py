@@ -47,8 +47,9 @@ ALL, PLAIN = f"{NORMS} {REST}", f"input_norm {REST}"
 ATTENDS = "decode_attention o_proj"
 # With all of R1's heads on a rank, attention and o_proj stay the host's.
 HOPPER, SELECTS = f"{ALL} projections", f"indexer projections index_projections {ATTENDS}"
-MLP = f"{HOPPER} dense_mlp"
-SPARSE = [f"q_norm_quant {REST} {SELECTS} dense_mlp", *[f"{ALL} {SELECTS} moe_block"] * 2]
+AROUND = "moe_norm_quant moe_silu_quant moe_sum"
+MLP, EXPERTS = f"{HOPPER} dense_mlp", f"moe_block {AROUND}"
+SPARSE = [f"q_norm_quant {REST} {SELECTS} dense_mlp", *[f"{ALL} {SELECTS} {EXPERTS}"] * 2]
 # Name: GPU, config, options, and what is ours in each layer, a draft's last.
 LAUNCHES = {
     "GLM-5, MTP": (90, GLM, TP8 | MTP3, SPARSE),
@@ -56,7 +57,7 @@ LAUNCHES = {
     "Kimi-K2.5, EAGLE3": (90, kimi_k25(), TP8, [f"{PLAIN} projections {ATTENDS}"] * 2),
     "Kimi-K2, DCP": (
         *(90, whole("deepseek", 64, fp8()), TP8 | {"decode_context_parallel_size": 8}),
-        [f"{NORMS} rope_store concat_k o_proj {block}" for block in ("dense_mlp", "moe_block")],
+        [f"{NORMS} rope_store concat_k o_proj {block}" for block in ("dense_mlp", EXPERTS)],
     ),
     "R1, DP": (90, R1, DP8, [MLP, HOPPER]),
     "R1, DP, MTP, micro-batches": (90, R1 | DENSE, DP8 | MTP3 | {"enable_dbo": True}, [MLP] * 3),
@@ -79,7 +80,7 @@ LAUNCHES = {
         *("gfx950", MXFP4_TOKEN, TP4 | FP8 | AITER),
         ["rope_store"] * 2,
     ),
-    "R1, MI300X": ("gfx942", R1, TP8 | FP8, [ALL] * 2),
+    "R1, MI300X": ("gfx942", R1, TP8 | FP8, [ALL, f"{ALL} {AROUND}"]),
     "R1, MI300X, AITER": ("gfx942", R1, TP8 | FP8 | AITER, ["rope_store"] * 2),
     # vLLM's own kernel casts and stores here.
     "GLM-5, MI300X, AITER": ("gfx942", GLM, TP8 | FP8 | AITER, [""] * 2),

@@ -10,14 +10,15 @@ import torch
 import moe_blocks
 import posing
 import vllm_on_cpu
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import Fusion
 from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
 
 pytestmark = pytest.mark.vllm
 
 HIDDEN = 2048
-ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - AFTER_ATTENTION)
+OTHERS = frozenset(Fusion) - {Fusion.MOE_BLOCK, Fusion.DENSE_MLP}
+ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=OTHERS)
 # DeepSeek-V3 scales the routed sum, and GLM-5 the top-k weights.
 MODELS = {"deepseek": moe_blocks.GROUPED, "glm": moe_blocks.FLAT}
 EXPERT_PARALLEL = {"tensor_parallel_size": 2, "enable_expert_parallel": True}

@@ -82,7 +82,8 @@ def _guard_dense(layer: Layer, context: Context) -> Decision:
 
 _TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS})
 # A hook around the host's expert GEMMs calls them itself, with every expert on this rank.
-AROUND_TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.ROUTES_TOKENS})
+# The last bits of its exponentials, like those of its sums, are not the host's.
+AROUND_TRAITS = frozenset({Trait.READS_WEIGHTS, Trait.ROUTES_TOKENS, Trait.REORDERS_SUMS})
 
 MOE_BLOCK = Spec(
     name="moe_block",

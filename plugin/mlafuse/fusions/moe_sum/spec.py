@@ -2,7 +2,6 @@
 
 from mlafuse.fusions.moe.spec import AROUND_TRAITS, around_refusal
 from mlafuse.model.layer import Layer
-from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
 
@@ -14,7 +13,7 @@ def _guard(layer: Layer, context: Context) -> Decision:
 MOE_SUM = Spec(
     name="moe_sum",
     folder="moe_sum",
-    traits=AROUND_TRAITS | {Trait.REORDERS_SUMS},
+    traits=AROUND_TRAITS,
     in_mla=True,
     by_pattern=False,
     has_run=False,
