@@ -94,7 +94,7 @@ def _project(
     """
     metadata, layer, cache, slots = get_attention_context(_resolve_layer_name(layer_name))
     projections: Projections = layer.mlafuse_projections
-    given, owner = Input(x, residual, weight, eps), projections.owner
+    given = Input(x, residual, weight, eps)
     if is_small(metadata, x.shape[0]):
         query, latents, ready = _unset(
             x, residual, weight, eps, positions, layer_name, sizes, folds
@@ -105,8 +105,7 @@ def _project(
         decode_query = _ready_query(layer, ready, x.shape[0], dtype)
         projections.fused(given, w_uk=layer.W_UK_T, decode_query=decode_query, **options)
         return query, latents, ready
-    latents, _ = owner.fused_qkv_a_proj(projections.normed(given))
-    query, _ = owner.q_b_proj(projections.q_normed(latents[:, : owner.q_lora_rank]))
+    query, latents = projections.separate(given)
     return query, latents, x.new_empty(sizes[2], dtype=torch.uint8)
 
 

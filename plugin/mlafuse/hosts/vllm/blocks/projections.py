@@ -5,8 +5,9 @@ that op launches what the graph would have held: our norms, and the host's GEMMs
 """
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import torch
@@ -16,10 +17,10 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 
 from mlafuse import ops
-from mlafuse.formats import Activation, Quant
+from mlafuse.formats import Activation, Quant, ScaleLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.hosts.vllm.blocks.linears import kernel_of, size_of
-from mlafuse.hosts.vllm.blocks.norms import Emitter
+from mlafuse.hosts.vllm.blocks.norms import Emitter, Normed
 from mlafuse.hosts.vllm.passes.graphs import call, output, spent, substitute, value
 from mlafuse.hosts.vllm.passes.norm_quant import Norm, is_rows
 
@@ -65,6 +66,24 @@ def weights_of(linear: Any, form: Activation) -> tuple[Tensor, Tensor | None, st
     return weight, scales.expand(len(weight)), str(form)
 
 
+def _multiplier(linear: Any, form: Activation) -> Callable[[Any], Tensor]:
+    """A linear layer as a function. DeepGEMM, which takes TMA scales, is called as in a graph.
+
+    The module's way down to that GEMM takes Python several times as long as the call itself.
+    """
+    if form.layout != ScaleLayout.TMA or len(linear.weight) != size_of(linear)[0]:
+        return lambda x: linear(x)[0]
+    kernel = kernel_of(linear)
+    scales = kernel._get_layer_params(linear).block_scale_attr
+
+    def multiply(x: Any) -> Tensor:
+        if not isinstance(x, Normed):
+            return linear(x)[0]
+        return kernel.apply_block_scaled_mm(x.data, linear.weight, x.scale, getattr(linear, scales))
+
+    return multiply
+
+
 @dataclass(frozen=True)
 class Projections:
     """Both ways through the A projection and `q_b_proj` of `owner`."""
@@ -84,6 +103,17 @@ class Projections:
         """`q_b_proj`'s input."""
         norm = self.owner.q_a_layernorm
         return self.emitters[1](q_latent, norm.weight, norm.variance_epsilon, None)
+
+    def separate(self, given: Input) -> tuple[Tensor, Tensor]:
+        """The query and the latents, by our norms and the host's GEMMs."""
+        a_projection, q_b_proj = self._multipliers
+        latents = a_projection(self.normed(given))
+        return q_b_proj(self.q_normed(latents[:, : self.owner.q_lora_rank])), latents
+
+    @cached_property
+    def _multipliers(self) -> list[Callable[[Any], Tensor]]:
+        linears = self.owner.fused_qkv_a_proj, self.owner.q_b_proj
+        return list(map(_multiplier, linears, self.forms))
 
     def fused(self, given: Input, **rest: Any) -> None:
         """`decode_prologue`, with `rest` as for `rope_store`."""
