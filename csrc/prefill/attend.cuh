@@ -12,25 +12,23 @@ constexpr int kRegisters = 128, kScoreRegisters = 80, kValueRegisters = 160;
 constexpr int kLoadRegisters =
     (2 + kValueGroups) * kRegisters - kScoreRegisters - kValueGroups * kValueRegisters;
 
-// Of one column, in base 2. The four lanes that share it agree on the reference.
+// Of one column, in base 2. The four lanes that share it agree on the largest score.
 struct Softmax {
-  // The reference lags the largest score by up to this much, so the sums are seldom rescaled.
-  static constexpr float kSlack = 8;
+  float maximum = attention::kNoScore, total = 0;
 
-  float reference = attention::kNoScore, total = 0;
-
-  // Returns the factor for all that has been summed so far.
+  // Returns the factor for all that has been summed so far. A maximum that lagged would spare most
+  // rescaling, but the largest weight would then be rounded, which adds a tenth to the error.
   MLAFUSE_DEVICE float admit(float largest) {
     largest = reduce_lanes<4>(largest, Max{});
-    if (!(largest > reference + kSlack)) return 1;
-    const float factor = fast_exp2(reference - largest);
-    reference = largest, total *= factor;
+    if (!(largest > maximum)) return 1;
+    const float factor = fast_exp2(maximum - largest);
+    maximum = largest, total *= factor;
     return factor;
   }
 
   // The total is of the weights as they are rounded, so that their errors largely cancel.
   MLAFUSE_DEVICE uint32_t weigh(float first, float second, float scale) {
-    const auto weight = [&](float score) { return fast_exp2(fmaf(score, scale, -reference)); };
+    const auto weight = [&](float score) { return fast_exp2(fmaf(score, scale, -maximum)); };
     const uint32_t pair = pack(Bf16{}, weight(first), weight(second));
     const float2 rounded = unpack(Bf16{}, pair);
     total += rounded.x + rounded.y;

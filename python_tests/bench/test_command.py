@@ -12,7 +12,6 @@ from configs import llama, model, write
 from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
-from mlafuse.fusions import Fusion
 from mlafuse.fusions.projections import op as projections
 from mlafuse.fusions.steps import Ours, ops_of
 from mlafuse.hardware import GPUS
@@ -157,6 +156,6 @@ def test_the_peers_o_proj_is_ours():
 def test_every_op_is_timed():
     command = [sys.executable, "-m", "mlafuse_entrypoints.cli", "bench", "--json", "--tokens", "2"]
     found = json.loads(subprocess.check_output(command))
-    assert len(found["results"]) == 8 + 2 * Fusion.MOE_SUM.spec.has_run
+    assert len(found["results"]) == 10
     peers = [row["times"]["torch.compile"] for row in found["results"] if row["op"] != "moe_block"]
     assert all(times.keys() == {"median", "spread"} for times in peers)

@@ -4,7 +4,6 @@ import pytest
 
 from configs import explained, fp8, model
 from mlafuse.fusions import AROUND_EXPERTS
-from mlafuse.settings import Settings
 from moe_blocks import GROUPED
 
 R1 = GROUPED | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
@@ -63,7 +62,7 @@ def test_it_stands_down_with_a_reason(host, arguments, dense_too, reason):
 
 def around(changes=None, gpu="sm90", **options):
     """The decisions on the fusions around the experts, in the layer that has experts."""
-    given = {"settings": Settings(preview=AROUND_EXPERTS)}
+    given = {}
     config = model(fp8(), **R1 | (changes or {}))
     dense, experts, _ = explained(config, gpu, given=given, **EIGHT_RANKS | options).plan.layers
     assert not any(map(dense.has, AROUND_EXPERTS))

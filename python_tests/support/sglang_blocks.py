@@ -24,7 +24,7 @@ def measured(runner, settings):
         return plan.layers[1].fusions["moe_block"].reason
 
     norm = frozenset({Fusion.MOE_NORM_QUANT})
-    only_the_norm = Settings(disable=frozenset(Fusion) - norm, preview=norm)
+    only_the_norm = Settings(disable=frozenset(Fusion) - norm)
     around = moe_blocks.around_and_its_faults(
         Blocks(runner),
         runner.model.model.layers[1],

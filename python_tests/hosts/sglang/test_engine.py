@@ -12,13 +12,13 @@ from typing import NamedTuple
 import pytest
 
 import sglang_forcing as forcing
-from mlafuse.fusions import AFTER_ATTENTION, Fusion
+from mlafuse.fusions import AFTER_ATTENTION
 from mlafuse.hardware import GPUS
 from models import MOE, MTP, WEIGHTS, write_checkpoint
 from sglang_engines import MTP as SPECULATING
 from sglang_engines import OTHER_KERNELS, PLUGIN, SglangEngine
 from sglang_faults import after_the_proof, load_key_scales
-from startup_log import assert_around_experts, fused_layers
+from startup_log import fused_layers
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
@@ -32,7 +32,7 @@ ALL = NORMS | {"rope_store", "decode_query", "concat_k", "store_kv", "gather_kv"
 ALL |= {"decode_attention", "o_proj"}
 UNABSORBED = {"decode_query", "projections", "decode_attention"}
 STREAMING = {"projections", "decode_attention", "o_proj"}
-INTERLEAVED = ALL - {"gather_kv"} | {"index_projections"}
+INTERLEAVED = ALL - {"gather_kv"} | {"index_projections", "sparse_attention"}
 SPARSE = INTERLEAVED | {"indexer"}
 EXPERTS = MOE | MTP | {"first_k_dense_replace": 2}
 
@@ -216,7 +216,7 @@ def assert_planned(name, folder, log):
     assert {fusion for fusion in fused if fused[fusion] == layers} - AFTER_ATTENTION == launch.fused
     assert fused["moe_block"] + fused["dense_mlp"] == layers * launch.mlps
     if launch.mlps:
-        assert_around_experts(log, [Fusion.MOE_NORM_QUANT], fused["moe_block"])
+        assert fused["moe_norm_quant"] == fused["moe_block"]
     assert bool(fused["index_projections"]) == (
         launch.checkpoint in ("sparse", "sharing", "interleaved")
     )

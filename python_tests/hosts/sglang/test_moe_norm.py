@@ -16,7 +16,7 @@ from posing import run_in_subprocess
 pytestmark = pytest.mark.sglang
 
 NORM = Fusion.MOE_NORM_QUANT
-ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {NORM}, preview={NORM})
+ONLY_OURS = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {NORM})
 # Name: what the norm emits, and how often stock quantises its output.
 LAUNCHES = {
     "one more expert": ("fp8-group128:fast_group", 1),

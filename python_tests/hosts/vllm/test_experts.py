@@ -45,7 +45,7 @@ BATCHES = {
 
 def only(*fusions):
     disabled = frozenset(Fusion) - set(fusions)
-    return Settings(backend=Backend.REFERENCE, disable=disabled, preview=AROUND_EXPERTS)
+    return Settings(backend=Backend.REFERENCE, disable=disabled)
 
 
 def build(folder, shape="deepseek", changes=None, **arguments):

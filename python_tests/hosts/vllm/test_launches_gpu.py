@@ -14,7 +14,7 @@ import speculation
 from mlafuse.fusions import AROUND_EXPERTS
 from sparse_forcing import PYTORCH_NORMS
 from speculation import in_small_batches, other_drafts, rescored, speculated
-from startup_log import assert_around_experts, fused_layers
+from startup_log import fused_layers
 from teacher_forcing import ARGUMENTS, distance, log_probabilities, sleep_and_wake
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -214,7 +214,7 @@ def test_speculation(runs, model, launch):
         assert fused["projections"] == fused["decode_attention"] == fused["o_proj"] == LAYERS + 1
         expected = {"moe": (1, LAYERS, 0), "glm": (0, 0, LAYERS)}[model]
         assert (fused["dense_mlp"], fused["moe_block"], fused["index_projections"]) == expected
-        assert_around_experts(got["log"], AROUND_EXPERTS, fused["moe_block"])
+        assert {fused[fusion] for fusion in AROUND_EXPERTS} == {fused["moe_block"]}
     pairs = {
         "prefill": (distance(got, stock, "prefill"), distance(other, stock, "prefill")),
         "verify": (got["verify"], stock["verify"]),

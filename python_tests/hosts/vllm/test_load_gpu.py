@@ -15,7 +15,7 @@ from engines import ENVIRONMENT, LAZY, VARIANTS, Engine
 from mlafuse.fusions import AROUND_EXPERTS
 from models import MOE, VOCABULARY, write_checkpoint
 from serving import serving
-from startup_log import assert_around_experts, assert_fused
+from startup_log import assert_fused
 from teacher_forcing import biased_scores
 
 pytestmark = [pytest.mark.gpu, pytest.mark.vllm]
@@ -87,6 +87,6 @@ def test_thousands_of_mixed_requests(tmp_path):
         load.assert_sound(requests, *found, *(peer.result() for peer in peers))
     everywhere = dict.fromkeys(("projections", "decode_attention", "o_proj"), LAYERS)
     assert_fused(log.read_text(), dense_mlp=1, moe_block=LAYERS - 1, **everywhere)
-    assert_around_experts(log.read_text(), AROUND_EXPERTS, LAYERS - 1)
+    assert_fused(log.read_text(), **dict.fromkeys(AROUND_EXPERTS, LAYERS - 1))
     # Without a tokenizer, stock's start prints tracebacks as warnings.
     assert "ERROR" not in log.read_text() and "Traceback" not in log.read_text()[len(start) :]

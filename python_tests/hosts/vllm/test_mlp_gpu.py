@@ -26,7 +26,7 @@ def _in_the_engine(model, config):
     block.gate.e_score_correction_bias.data.normal_(std=0.1)
 
     def fuse(fusions):
-        settings = Settings(disable=frozenset(Fusion) - fusions, preview=fusions)
+        settings = Settings(disable=frozenset(Fusion) - fusions)
         return adapter.fuse(adapter.prepare(model, None, config), config, device, settings)
 
     def verdict():

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from mlafuse.fusions import ATTENTION
 from sparse_forcing import LONGEST, PYTORCH_NORMS, results, with_sparse_fault
 from startup_log import assert_fused, fused_layers
 from teacher_forcing import ARGUMENTS, distance
@@ -19,9 +20,9 @@ GLM = {"num_attention_heads": 32, "num_key_value_heads": 32}
 # Name: shape, weights, changes to the config, cache dtype, and how many fusions are on somewhere.
 # FlashMLA takes one path below 32 heads and another from there. A 16-bit cache has its own.
 MODELS = {
-    "deepseek": ("sparse", "block", {}, "fp8", 11),
-    "glm": ("glm", "token", GLM | SHARED, "fp8", 9),
-    "bf16": ("sparse", "bf16", SHARED, "auto", 8),
+    "deepseek": ("sparse", "block", {}, "fp8", 12),
+    "glm": ("glm", "token", GLM | SHARED, "fp8", 10),
+    "bf16": ("sparse", "bf16", SHARED, "auto", 9),
 }
 CONTESTS = [*((name, "mlafuse") for name in MODELS), ("deepseek", "mlafuse-eager")]
 FAULTS = ("rope", "activation scale", "indexer rope", "indexer scale", "projected indexer")
@@ -95,7 +96,7 @@ def test_same_answers(runs, name, ours):
         index_projections=LAYERS - changes.get("indexer_types", []).count("shared"),
         dense_mlp=LAYERS * (weights == "block"),
         o_proj=LAYERS * (name != "glm"),  # With 32 of GLM's heads, it is too wide.
-        **dict.fromkeys(("rope_store", "projections", "decode_attention"), LAYERS),
+        **dict.fromkeys(("rope_store", "projections", *ATTENTION), LAYERS),
     )
     assert all(ratio <= 2 for ratio in ratios(runs, name, ours, got).values())
 

@@ -16,7 +16,7 @@ MOE_SUM = Spec(
     traits=AROUND_TRAITS,
     in_mla=True,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

@@ -139,7 +139,7 @@ MOE_NORM_QUANT = Spec(
     traits=AROUND_TRAITS | {Trait.FEEDS_LINEAR},
     in_mla=True,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_moe_norm_quant,
     needs=nothing,
 )

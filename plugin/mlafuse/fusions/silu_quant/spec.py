@@ -35,7 +35,7 @@ MOE_SILU_QUANT = Spec(
     traits=AROUND_TRAITS | {Trait.FEEDS_LINEAR},
     in_mla=True,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

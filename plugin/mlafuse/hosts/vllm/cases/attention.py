@@ -111,6 +111,7 @@ def sparse(decoder: Any, plan: LayerPlan, batch: Batch, step: Step) -> Results:
             dcp_manager=alone if step == Step.EXCHANGED else None,
             W_UV_dcp=None,
             mlafuse_attends=None,
+            mlafuse_prefills=None,
             o_proj=lambda attended: (attended, None),
         )
         scratch.set(
