@@ -1,4 +1,4 @@
-// What the two kernels of sparse attention are given, and what passes between them.
+// What the kernels of sparse attention are given, and what passes between them.
 #pragma once
 
 #include "../attention/arguments.cuh"
@@ -22,15 +22,32 @@ struct alignas(16) Band {
   int32_t steps;          // Its entries fill that many. The last may end in some with no token.
 };
 
+constexpr int kRunRows = 64;  // A run is that many slots, from a multiple of it on.
+
+// A bfloat16 copy of the runs of an FP8 cache that bands of several tokens select from. If it has
+// no room for all of them, each band widens its own rows, to the same bits.
+struct Copy {
+  uint8_t* rows;        // scratch: [capacity, kRunRows, bytes], or null
+  uint32_t* directory;  // scratch that starts as zeros: the three things below
+  int32_t capacity;
+
+  MLAFUSE_DEVICE uint32_t* count() const { return directory; }     // of the runs asked for
+  MLAFUSE_DEVICE uint32_t* runs() const { return directory + 1; }  // [capacity]
+  MLAFUSE_DEVICE uint32_t* places() const { return runs() + capacity; }  // by run, from 1 on
+
+  MLAFUSE_DEVICE bool holds_all() const { return *count() <= capacity; }
+};
+
 struct Prefill {
   View absorbed, rotated, out;
   Cache cache;
   Context context;    // with `starts`, and without `owners`
+  Copy copy;
   Band* bands;        // scratch: [band_count()]
   uint32_t* entries;  // scratch: [chunk_tokens, room()]. A band has its own tokens' rows of it.
   int32_t tokens, heads;
   int32_t band_tokens;   // at most
-  int32_t chunk_tokens;  // that one pair of launches takes, which bounds the scratch
+  int32_t chunk_tokens;  // that one round of launches takes, which bounds the scratch
   int32_t chunk_start;   // set by the launcher
   float softmax_scale;
 

@@ -208,7 +208,9 @@ __global__ void __launch_bounds__(kThreads, 1) band_kernel(const __grid_constant
     sum_values(task, group - 1);
   } else {
     set_registers<kLoadRegisters, kRegisters>();
-    kLayout == attention::kPlain ? load_plain(task) : load_scaled(task);
+    if constexpr (kLayout == attention::kPlain) load_wide(task, /*in_copy=*/false);
+    else if (task.band.tokens > 1 && p.copy.holds_all()) load_wide(task, /*in_copy=*/true);
+    else load_scaled(task);
   }
 #endif
 }

@@ -1,9 +1,8 @@
 // The warpgroup that gathers a band's rows into shared memory, as bfloat16.
 #pragma once
 
-#include "../attention/rows.cuh"
-#include "../sm90/widening.cuh"
 #include "stages.cuh"
+#include "widen.cuh"
 
 namespace mlafuse::prefill {
 
@@ -13,7 +12,7 @@ constexpr int kPassRows = kGroupThreads / Panel::kPieces, kOwnRows = kStepRows /
 class Gatherer {
  public:
   const uint32_t first_row, piece;
-  const uint8_t* rows[kOwnRows];  // in the cache, at the thread's piece
+  const uint8_t* rows[kOwnRows];  // in the cache or its copy, at the thread's piece
 
   MLAFUSE_DEVICE Gatherer(const Task& task, uint32_t first_row, uint32_t piece)
       : first_row(first_row), piece(piece), task(task) {
@@ -23,12 +22,14 @@ class Gatherer {
   MLAFUSE_DEVICE uint32_t row(int own) const { return first_row + own * kPassRows; }
 
   // Steps come in order, as each fetches the entries of the next.
-  MLAFUSE_DEVICE void locate(int step) {
+  MLAFUSE_DEVICE void locate(int step, bool in_copy = false) {
     const Cache& cache = task.p.cache;
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       const uint32_t slot = entries[i] & kSlotMask, size = cache.page_size;
-      rows[i] = cache.rows.at<uint8_t>(slot / size, slot % size) + piece * sizeof(uint4);
+      rows[i] = in_copy ? row_in_copy(task.p.copy, slot)
+                        : cache.rows.at<uint8_t>(slot / size, slot % size);
+      rows[i] += piece * sizeof(uint4);
     }
     fetch_entries(step + 1);
   }
@@ -49,12 +50,12 @@ class Gatherer {
   }
 };
 
-MLAFUSE_DEVICE void load_plain(const Task& task) {
+MLAFUSE_DEVICE void load_wide(const Task& task, bool in_copy) {
   const uint32_t thread = threadIdx.x % kGroupThreads;
   Gatherer gatherer(task, thread / Panel::kPieces, thread % Panel::kPieces);
   for (uint32_t step = 0; step < task.band.steps; ++step) {
     Signals& signals = task.memory.signals[step % kStages];
-    gatherer.locate(step);
+    gatherer.locate(step, in_copy);
 #pragma unroll
     for (int panel = 0; panel < kPanels; ++panel) {
       if (panel % kPartPanels == 0) wait_until_free(signals, step, panel / kPartPanels);
@@ -67,30 +68,8 @@ MLAFUSE_DEVICE void load_plain(const Task& task) {
   cp_async_wait_all();
 }
 
-// A float32 scale as the sum of two bfloat16, so that each value is rounded only once. It also
-// makes up for widen_pair's 2^-120, and so must be under 256.
-struct SplitScale {
-  uint32_t high, low;
-
-  MLAFUSE_DEVICE explicit SplitScale(float scale) {
-    const float whole = scale * (kOperandFactor * kSumFactor);
-    high = pack(Bf16{}, whole, whole);
-    const float rest = whole - unpack(Bf16{}, high).y;
-    low = pack(Bf16{}, rest, rest);
-  }
-
-  MLAFUSE_DEVICE uint4 times(uint32_t first, uint32_t second) const {
-    const uint4 values{widen_pair<0, 1>(first), widen_pair<2, 3>(first), widen_pair<0, 1>(second),
-                       widen_pair<2, 3>(second)};
-    const uint4 rests = times_bf16(values, {low, low, low, low});
-    return {fma_bf16(values.x, high, rests.x), fma_bf16(values.y, high, rests.y),
-            fma_bf16(values.z, high, rests.z), fma_bf16(values.w, high, rests.w)};
-  }
-};
-
 // A step's latents wait in registers until its stage is free. A part has one scale.
 MLAFUSE_DEVICE void load_scaled(const Task& task) {
-  using Row = attention::Row<attention::kScaled>;
   static_assert(kPartPanels * Panel::kSize == attention::kScaleWidth);
   // A piece of FP8 becomes two. Eight lanes store together, so they take four pieces each from two
   // rows, whose swizzles then keep them in different banks.
@@ -106,7 +85,7 @@ MLAFUSE_DEVICE void load_scaled(const Task& task) {
 #pragma unroll
     for (int i = 0; i < kOwnRows; ++i) {
       const uint8_t* row = gatherer.rows[i] - piece * sizeof(uint4);
-      scales[i] = load_quad(reinterpret_cast<const float*>(row + Row::kScales));
+      scales[i] = load_quad(reinterpret_cast<const float*>(row + ScaledRow::kScales));
     }
 #pragma unroll
     for (int part = 0; part < kLatentParts; ++part) {
@@ -119,7 +98,7 @@ MLAFUSE_DEVICE void load_scaled(const Task& task) {
     for (int part = 0; part < kLatentParts; ++part) {
       wait_until_free(signals, step, part);
       if (part == kLatentParts - kValueGroups) {
-        gatherer.copy(panels[kLatentPanels], Row::kRope);
+        gatherer.copy(panels[kLatentPanels], ScaledRow::kRope);
         signals.loaded[kLatentParts].arrive_after_copies();
       }
       Panel& panel = panels[part * kPartPanels + piece / 4];
@@ -130,7 +109,7 @@ MLAFUSE_DEVICE void load_scaled(const Task& task) {
         *panel.piece(gatherer.row(i), piece % 4 * 2) = scale.times(own.x, own.y);
         *panel.piece(gatherer.row(i), piece % 4 * 2 + 1) = scale.times(own.z, own.w);
       }
-      fence_proxy_async();  // Without it, wgmma does overtake these stores.
+      fence_proxy_async();  // Without it, wgmma overtakes these stores.
       signals.loaded[part].arrive();
     }
   }

@@ -1,7 +1,7 @@
 // Merges the selections of a band's tokens into one list of entries, through a hash table.
 #pragma once
 
-#include "arguments.cuh"
+#include "widen.cuh"
 
 namespace mlafuse::prefill {
 
@@ -17,6 +17,7 @@ template <int kTokens>
 struct MergeMemory {
   uint32_t cells[2 * kTokens * kMaxSelection];  // Half at most hold entries, and the others zero.
   uint32_t counts[kMergeWarps];
+  uint32_t asked[kMergeThreads];  // some runs that the block has asked for, from 1 on
   uint32_t some_slot;
   Owner band;
 };
@@ -99,6 +100,7 @@ __global__ void __launch_bounds__(kMergeThreads, kMaxBandTokens / kTokens)
   for (int i = 0; i < sizeof memory.cells / sizeof(uint4); i += kMergeThreads) {
     reinterpret_cast<uint4*>(memory.cells)[i + threadIdx.x] = {};
   }
+  memory.asked[threadIdx.x] = 0;
   if (threadIdx.x == 0) memory.band = {};
   __syncthreads();
   pdl_wait();
@@ -149,6 +151,15 @@ __global__ void __launch_bounds__(kMergeThreads, kMaxBandTokens / kTokens)
   const int steps = (total + kStepRows - 1) / kStepRows, spare = total + threadIdx.x;
   if (spare < steps * kStepRows) list[spare] = memory.some_slot;
   if (threadIdx.x == 0) p.bands[blockIdx.x] = {first, tokens, steps};
+
+  if (!p.copy.rows || tokens == 1) return;
+#pragma unroll
+  for (int i = 0; i < kOwn; ++i) {
+    const uint32_t slot = entries[i] & kSlotMask, mark = slot / kRunRows + 1;
+    if (entries[i] && atomicExch(memory.asked + mark % kMergeThreads, mark) != mark) {
+      ask_for_run(p.copy, slot);
+    }
+  }
 #endif
 }
 

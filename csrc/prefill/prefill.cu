@@ -18,6 +18,11 @@ const char* launch_merge(const Prefill& p, const Stream& stream) {
   return launch_max_shared(merge_kernel<kTokens>, shape, stream, p);
 }
 
+inline const char* launch_widen(const Prefill& p, const Stream& stream) {
+  const LaunchShape shape{p.copy.capacity, kWidenThreads, 0};
+  return p.copy.rows ? launch_max_shared(widen_kernel, shape, stream, p) : nullptr;
+}
+
 inline const char* launch_bands(const Prefill& p, const Stream& stream) {
   using attention::kPlain, attention::kScaled;
   const auto kernel = p.cache.layout == kPlain ? band_kernel<kPlain> : band_kernel<kScaled>;
@@ -37,6 +42,7 @@ inline const char* sparse_attention(SparseAttention p, const Stream& stream) {
   }
   for (p.chunk_start = 0; p.chunk_start < p.tokens; p.chunk_start += p.chunk_tokens) {
     if (const char* error = launch_merge(p, stream)) return error;
+    if (const char* error = launch_widen(p, stream)) return error;
     if (const char* error = launch_bands(p, stream)) return error;
   }
   return nullptr;

@@ -82,9 +82,9 @@ def launch_attention():
 def launch_sparse_attention():
     """Whole bands and short ones, whose steps go round the stages."""
     device, tests = torch.device("cuda", 0), test_sparse_attention
-    for layout, heads in zip(tests.limits.LAYOUTS, (8, 20), strict=True):
+    for layout, heads in product(tests.limits.LAYOUTS, (8, 20)):
         with tests.sms(1):
-            tests.run(tests.inputs(device, [900, 3], [9, 1], layout=layout, heads=heads, width=99))
+            tests.run(tests.inputs(device, [190, 3], [9, 1], layout=layout, heads=heads, width=150))
     torch.cuda.synchronize()
 
 

@@ -1,7 +1,7 @@
 """`sparse_attention` against attention in float64, token by token."""
 
 from contextlib import contextmanager
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -165,6 +165,20 @@ def test_scores_far_apart_overflow_nothing(device, by_reference):
 
 
 @native
+@pytest.mark.parametrize("chunk", [4, 8])
+def test_fp8_gives_the_same_bits_whether_or_not_its_copy_has_room(device, by_reference, chunk):
+    """The cache ends inside a run. Room for two runs is too little from the second chunk on."""
+    given = inputs(device, [70, 80], [4, 4], layout=SCALED, page_size=10)
+    given["table"] = torch.arange(16, dtype=torch.int32, device=device).view(2, 8)
+    results = []
+    for runs in 1, 2, 3:
+        with patch.multiple(limits, copied_runs=Mock(return_value=runs), _MAX_CHUNK_TOKENS=chunk):
+            registry.forget()
+            results.append(check(given, by_reference))
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@native
 def test_a_batch_in_several_chunks_and_bands_of_one_token(device, by_reference):
     given = inputs(device, [30, 60], [4, 7], width=20)
     with patch.object(limits, "_MAX_CHUNK_TOKENS", 4), sms(132):
@@ -208,6 +222,7 @@ def test_bands_shrink_until_they_would_need_another_wave():
     assert [size(tokens) for tokens in (132, 133, 1056, 1100, 4096)] == [1, 2, 8, 5, 8]
     assert (size(4096, heads=16), size(4096, heads=32), size(4096, heads=1)) == (4, 2, 8)
     assert [limits.chunk_tokens(tokens) for tokens in (1, 8192, 8194)] == [1, 8192, 4097]
+    assert [limits.copied_runs(tokens) for tokens in (1, 128, 4096, 9999)] == [1, 64, 2048, 2048]
 
 
 BAD = {

@@ -62,9 +62,8 @@ def test_it_stands_down_with_a_reason(host, arguments, dense_too, reason):
 
 def around(changes=None, gpu="sm90", **options):
     """The decisions on the fusions around the experts, in the layer that has experts."""
-    given = {}
     config = model(fp8(), **R1 | (changes or {}))
-    dense, experts, _ = explained(config, gpu, given=given, **EIGHT_RANKS | options).plan.layers
+    dense, experts, _ = explained(config, gpu, **EIGHT_RANKS | options).plan.layers
     assert not any(map(dense.has, AROUND_EXPERTS))
     return {name: experts.fusions[name] for name in AROUND_EXPERTS & experts.fusions.keys()}
 

@@ -60,7 +60,7 @@ def claimed_in_profiling(config, model):
 
     decoder, tokens = model.model.layers[1], SIZES["max_num_batched_tokens"]
     with (
-        patch.object(launch, "new_entries", wraps=launch.new_entries) as claim,
+        patch.object(launch, "new_scratch", wraps=launch.new_scratch) as claim,
         set_forward_context(None, config),
     ):
         hidden = decoder.input_layernorm(torch.randn(tokens, 2048).bfloat16())

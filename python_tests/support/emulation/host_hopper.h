@@ -19,6 +19,8 @@ inline int __popc(uint32_t bits) { return __builtin_popcount(bits); }
 inline int __popcll(uint64_t bits) { return __builtin_popcountll(bits); }
 inline int __ffsll(uint64_t bits) { return __builtin_ffsll(bits); }
 inline uint32_t atomicOr(uint32_t* at, uint32_t bits) { return std::exchange(*at, *at | bits); }
+inline uint32_t atomicAdd(uint32_t* at, uint32_t more) { return std::exchange(*at, *at + more); }
+inline uint32_t atomicExch(uint32_t* at, uint32_t value) { return std::exchange(*at, value); }
 
 inline uint32_t atomicCAS(uint32_t* at, uint32_t expected, uint32_t value) {
   return std::exchange(*at, *at == expected ? value : *at);

@@ -5,10 +5,13 @@ from mlafuse.fusions.attention.limits import ARCHITECTURE, LATENT, MAX_HEADS, RO
 
 # These are also in csrc.
 MAX_SELECTION, MAX_SLOTS = 2048, 1 << 24
-STEP_ROWS, _COLUMNS, _MAX_BAND_TOKENS = 64, 64, 8
+STEP_ROWS, RUN_ROWS, _COLUMNS, _MAX_BAND_TOKENS = 64, 64, 64, 8
 LAYOUTS = (CacheLayout.PLAIN, CacheLayout.DS_MLA)
 
 _MAX_CHUNK_TOKENS = 8192  # whose merged selections take up to 64 MiB
+# The 16-bit copy of an FP8 cache's rows takes up to 144 MiB. With more rows a token, making it
+# would cost more than it saves.
+_MAX_COPIED_ROWS, _COPIED_ROWS_A_TOKEN = 1 << 17, 32
 # A band is one block's work. With fewer tokens most SMs idle, and the hosts split a token's rows.
 HOOK_TOKENS = 128
 _DRAFT_TOKENS = 8  # the most that speculation gives a request
@@ -23,8 +26,13 @@ def takes(*, tokens: int, requests: int, longest: int) -> bool:
 
 
 def chunk_tokens(tokens: int) -> int:
-    """How many tokens one pair of launches takes."""
+    """How many tokens one round of launches takes."""
     return -(-tokens // -(-tokens // _MAX_CHUNK_TOKENS))
+
+
+def copied_runs(tokens: int) -> int:
+    """For how many runs of slots the 16-bit copy of an FP8 cache has room."""
+    return -(-min(tokens * _COPIED_ROWS_A_TOKEN, _MAX_COPIED_ROWS) // RUN_ROWS)
 
 
 def band_tokens(*, tokens: int, requests: int, heads: int, sms: int) -> int:

@@ -31,10 +31,10 @@ def takes(layer: Any, metadata: Any) -> bool:
 
 def claim_scratch(layer: Any, output: Tensor) -> None:
     """Memory profiling skips attention. This shows it what a batch as large as `output` takes."""
-    if getattr(layer, "mlafuse_prefills", None) is not None and len(output):
+    if (layout := getattr(layer, "mlafuse_prefills", None)) and len(output):
         tokens, width = len(output), layer.topk_indices_buffer.shape[1]
         attended = output.new_empty(tokens, layer.num_heads, layer.kv_lora_rank)
-        launch.new_entries(tokens=tokens, width=width, device=attended.device)
+        launch.new_scratch(tokens=tokens, width=width, layout=layout, device=attended.device)
 
 
 def _forward_mqa(
