@@ -29,10 +29,10 @@ def _words(**patterns: str) -> dict[Role, re.Pattern[str]]:
 _NORM = "(?<!re)norm(?!al)"
 # In both tables the first match counts.
 _PLUGIN_WORDS = _words(
-    EXPERTS="moe|expert|router|routing",
+    EXPERTS="moe|expert|router|routing|silu",
     SCORING="scoring|score|select|logits",
     OUTPUT="(?<![a-z])(o_proj|w_uv|output)",
-    ATTENTION="attention|attn",
+    ATTENTION="attention|attn|::prefill::",
     PROLOGUE="prologue|(?<![a-z])(a|q|index)_projection|::stage_kernel|rope|indexer|_kv_|concat_k",
     NORM=_NORM,
     TOP_K="top_?k",

@@ -73,7 +73,8 @@ def test_hip_kernels_use_no_scratch_and_move_16_bytes(rocm, hip_library, archite
     listing = run(rocm / "llvm/bin/llvm-objdump", "-d", *codes)
     kernels = re.findall(r"\.name: +(\w+_kernel\w*)", notes)
     wave, conversion = AMD[architecture]
-    for op in "norm_quant", "rope_store", "indexer", "concat_k", "gather_kv":
+    portable = "norm_quant rope_store indexer concat_k gather_kv silu_quant moe_sum"
+    for op in portable.split():
         assert any(op in name for name in kernels)
     fields = dict.fromkeys(
         ("private_segment_fixed_size", "sgpr_spill_count", "vgpr_spill_count"), 0
