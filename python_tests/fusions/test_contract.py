@@ -34,7 +34,9 @@ def layer_for(fusion):
     fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
     reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
     shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
-    mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8), o_proj=fp8)
+    if fusion == Fusion.SPARSE_ATTENTION:
+        cache = Cache(CacheLayout.DS_MLA, "asked for")
+    mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8), o_proj=fp8, sparse=True)
     mlp = Mlp(2304, (fp8,)) if fusion == Fusion.DENSE_MLP else Mlp(256, (fp8,), 256, ops.Routing(8))
     return Layer(0, 7168, "bfloat16", (reader,), mla, mlp=mlp)
 

@@ -128,7 +128,8 @@ def start_up_trials(widths, heads):
     plan = decide([layer], GPUS["sm90"], Launch("vllm", specs(*Fusion)), Settings(), Kernels())
     fusions = plan.layers[0].fusions
     everything = {name: replace(decision, enabled=True) for name, decision in fusions.items()}
-    everything[Fusion.INDEXER] = Decision(False, "the layer has none")
+    for sparse in Fusion.INDEXER, Fusion.SPARSE_ATTENTION:
+        everything[sparse] = Decision(False, "the layer is dense")
     return trials.of_plan(replace(plan, layers=(replace(plan.layers[0], fusions=everything),)))
 
 
@@ -141,6 +142,15 @@ def test_the_start_up_trials_reach_every_kernel_that_serving_can(census, widths,
     served = {kernel for call in calls for _, kernel in step(census, widths, weights, *call)}
     tried = set().union(*(launched_by(census, trial) for trial in start_up_trials(widths, heads)))
     assert served - tried == set()
+
+
+@pytest.mark.parametrize(("heads", "merges"), [(8, 2), (12, 2), (16, 1)])
+def test_sparse_attentions_trial_reaches_every_size_of_band(census, heads, merges):
+    trial = trial_of("sparse_attention")._replace(shapes=(heads, CacheLayout.DS_MLA))
+    with patch.object(library, "multiprocessors", return_value=132):
+        kernels = [name.partition("<")[0] for name in launched_by(census, trial)]
+    assert kernels.count("prefill::merge_kernel") == merges
+    assert {"prefill::widen_kernel", "prefill::band_kernel"} < set(kernels)
 
 
 def test_check_runs_every_kernel_in_the_library(census):

@@ -11,6 +11,7 @@ from unittest.mock import patch
 import torch
 
 import posing
+from mlafuse.fusions import ATTENTION
 from mlafuse.hardware import GPUS
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime import library
@@ -19,7 +20,7 @@ from models import write_config
 
 CPU = torch.device("cpu")
 # Only test_decode.py has stand-ins for the attention kernels that this one is held to.
-REFERENCE = Settings(backend=Backend.REFERENCE, disable=frozenset({"decode_attention"}))
+REFERENCE = Settings(backend=Backend.REFERENCE, disable=ATTENTION)
 # GLM-4.7-Flash's widths, which are the least that the fused projections take.
 NARROWEST = {"hidden_size": 2048, "q_lora_rank": 768, "qk_nope_head_dim": 192, "v_head_dim": 256}
 NARROWEST |= {"num_attention_heads": 5, "num_key_value_heads": 5, "intermediate_size": 128}

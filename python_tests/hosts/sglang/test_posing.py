@@ -33,7 +33,7 @@ MODELS = {
     "mxfp8": model(fp8(block=None, quant_method="mxfp8", ignored_layers=["kv_b_proj"]), **SMALL),
 }
 # A Rig has no attention kernel, and no GEMM for o_proj. test_decode.py adds them.
-UNPROVABLE = frozenset({"decode_attention", "o_proj"})
+UNPROVABLE = frozenset({"decode_attention", "sparse_attention", "o_proj"})
 NORMS = "input_norm_quant q_norm_quant"
 ROPE = "rope_store concat_k store_kv"
 PLAIN = "rope_store concat_k decode_query"

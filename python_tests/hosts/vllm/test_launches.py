@@ -46,7 +46,10 @@ REST = "rope_store decode_query concat_k"
 ALL, PLAIN = f"{NORMS} {REST}", f"input_norm {REST}"
 ATTENDS = "decode_attention o_proj"
 # With all of R1's heads on a rank, attention and o_proj stay the host's.
-HOPPER, SELECTS = f"{ALL} projections", f"indexer projections index_projections {ATTENDS}"
+HOPPER, SELECTS = (
+    f"{ALL} projections",
+    f"indexer projections index_projections sparse_attention {ATTENDS}",
+)
 AROUND = "moe_norm_quant moe_silu_quant moe_sum"
 MLP, EXPERTS = f"{HOPPER} dense_mlp", f"moe_block {AROUND}"
 SPARSE = [f"q_norm_quant {REST} {SELECTS} dense_mlp", *[f"{ALL} {SELECTS} {EXPERTS}"] * 2]

@@ -35,13 +35,18 @@ def copied_runs(tokens: int) -> int:
     return -(-min(tokens * _COPIED_ROWS_A_TOKEN, _MAX_COPIED_ROWS) // RUN_ROWS)
 
 
+def largest_band(heads: int) -> int:
+    """The most tokens that attend together."""
+    return min(_MAX_BAND_TOKENS, _COLUMNS // heads)
+
+
 def band_tokens(*, tokens: int, requests: int, heads: int, sms: int) -> int:
     """The smallest band that needs no more waves of blocks than the largest: it has fewer rows."""
 
     def waves(size: int) -> int:
         return -(-(-(-tokens // size) + max(requests - 1, 0)) // sms)
 
-    return min(range(1, min(_MAX_BAND_TOKENS, _COLUMNS // heads) + 1), key=waves)
+    return min(range(1, largest_band(heads) + 1), key=waves)
 
 
 def refusal(

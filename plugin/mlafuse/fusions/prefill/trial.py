@@ -9,11 +9,12 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout
 from mlafuse.fusions.attention.limits import ARCHITECTURE, LATENT, ROPE
 from mlafuse.fusions.attention.trial import paged
-from mlafuse.fusions.prefill.limits import LAYOUTS
+from mlafuse.fusions.prefill.limits import LAYOUTS, largest_band
 from mlafuse.fusions.prefill.op import OP, sparse_attention
 from mlafuse.fusions.prefill.spec import SPARSE_ATTENTION
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
+from mlafuse.runtime import library
 from mlafuse.runtime.scratch import Scratch, random_cache
 from mlafuse.runtime.trial import Trial
 
@@ -60,8 +61,11 @@ def prefill(
 
 
 def try_sparse_attention(scratch: Scratch, heads: int, layout: CacheLayout) -> list[Tensor]:
-    """A prompt beside a decode. In full, an H200 gets the largest bands, each of several steps."""
-    lengths, tokens, width = ([1200, 900], [1, 900], 192) if scratch.full else ([90, 2], [1, 2], 70)
+    """A prompt beside a decode. In full, it is one wave of the largest bands."""
+    lengths, tokens, width = [90, 2], [1, 2], 70
+    if scratch.full:
+        prompt = (library.multiprocessors(scratch.device) - 2) * largest_band(heads)
+        lengths, tokens, width = [1200, prompt], [1, prompt], 192
     given = prefill(
         scratch, lengths=lengths, tokens=tokens, heads=heads, width=width, layout=layout
     )
