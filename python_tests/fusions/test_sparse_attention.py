@@ -233,7 +233,7 @@ BAD = {
     r"cache: expected at most 2\^24": lambda given: {
         "cache": given["cache"][:1].expand((1 << 20) + 1, -1, -1)
     },
-    "softmax_scale: expected a positive": lambda given: {"softmax_scale": -1.0},
+    "softmax_scale: expected.*positive": lambda given: {"softmax_scale": -1.0},
     "selection: expected dtype": lambda given: {"selection": given["selection"].long()},
     "selection: expected one entry": lambda given: {"selection": given["selection"][:, :0]},
     "selection: expected at most 2048": lambda given: {

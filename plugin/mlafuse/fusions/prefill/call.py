@@ -44,7 +44,9 @@ def check(call: SparseAttention) -> None:
     if not call.cache.numel():
         raise mismatch("cache", "one slot or more", list(call.cache.shape))
     if not checks.FLOAT32.tiny <= call.softmax_scale <= checks.FLOAT32.max:
-        raise mismatch("softmax_scale", "a positive number in float32", call.softmax_scale)
+        raise mismatch(
+            "softmax_scale", "a number that is finite in float32, and positive", call.softmax_scale
+        )
     _check_context(call.context, tokens=tokens, device=device)
 
 
