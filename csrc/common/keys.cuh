@@ -8,7 +8,8 @@
 namespace mlafuse {
 
 struct Cache {
-  enum Layout : int32_t { kPlain, kFp8, kDsMla };  // formats/cache.py
+  // As in formats/cache.py. Only store_kv_kernel is given kDsV4.
+  enum Layout : int32_t { kPlain, kFp8, kDsMla, kDsV4 };
   static constexpr int kTile = 128;  // latent values that share a scale in kDsMla
 
   View rows;  // strides in bytes

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "../common/keys.cuh"
+#include "v4_row.cuh"
 
 namespace mlafuse {
 
@@ -47,7 +48,9 @@ MLAFUSE_DEVICE void store_vector(const StoreKv& p, uint8_t* row, int column, uin
 
 template <class T, Cache::Layout kLayout, bool kWarpPerToken>
 __global__ void __launch_bounds__(kStoreThreads) store_kv_kernel(const StoreKv p) {
-  constexpr int kVectors = kWarpPerToken ? kLaneVectors : 1;
+  constexpr bool kV4 = kLayout == Cache::kDsV4;
+  constexpr int kWarpVectors = kV4 ? kV4Width / (kWarpSize * kVector) : kLaneVectors;
+  constexpr int kVectors = kWarpPerToken ? kWarpVectors : 1;
   const Cache& cache = p.cache;
   const int64_t token =
       kWarpPerToken ? blockIdx.x * kStoreWarps + threadIdx.x / kWarpSize : blockIdx.x;
@@ -75,9 +78,14 @@ __global__ void __launch_bounds__(kStoreThreads) store_kv_kernel(const StoreKv p
   const int64_t slot = cache.slots[token];
   const float scale = kLayout == Cache::kFp8 && cache.scale ? *cache.scale : 1.0f;
   pdl_launch_dependents();
-  uint8_t* row = cache.row(slot);
+  if constexpr (kV4) {
 #pragma unroll
-  for (int v = 0; v < kVectors; ++v) store_vector<T, kLayout>(p, row, column(v), bits[v], scale);
+    for (int v = 0; v < kVectors; ++v) store_v4_vector<T>(cache, slot, column(v), bits[v]);
+  } else {
+    uint8_t* row = cache.row(slot);
+#pragma unroll
+    for (int v = 0; v < kVectors; ++v) store_vector<T, kLayout>(p, row, column(v), bits[v], scale);
+  }
 }
 
 template <class T>
@@ -85,7 +93,8 @@ const char* store_kv(const StoreKv& p, const Stream& stream) {
   constexpr void (*kKernels[][2])(StoreKv) = {
       {store_kv_kernel<T, Cache::kPlain, false>, store_kv_kernel<T, Cache::kPlain, true>},
       {store_kv_kernel<T, Cache::kFp8, false>, store_kv_kernel<T, Cache::kFp8, true>},
-      {store_kv_kernel<T, Cache::kDsMla, false>, store_kv_kernel<T, Cache::kDsMla, true>}};
+      {store_kv_kernel<T, Cache::kDsMla, false>, store_kv_kernel<T, Cache::kDsMla, true>},
+      {store_kv_kernel<T, Cache::kDsV4, false>, store_kv_kernel<T, Cache::kDsV4, true>}};
   const int tokens = p.cache.slots.length, vectors = ceil_div(p.width + p.rope_width, kVector);
   if (tokens == 0) return nullptr;
   const bool large = tokens >= kLargeStoreTokens;

@@ -53,7 +53,7 @@ def _quantise(x, scale=None, use_per_token_if_dynamic=False, **_):
     return (x.float() / scale).clamp(-448, 448).to(torch.float8_e4m3fn), scale
 
 
-def _round_as_a_gpu():
+def round_as_a_gpu():
     """Triton's interpreter truncates to 16 bits, and drops carries on the way to FP8."""
     import triton.language as tl
     from triton.runtime import interpreter
@@ -82,7 +82,7 @@ def stand_in_for_kernels():
     from vllm.platforms import current_platform
 
     current_platform.is_arch_support_pdl = lambda: False  # Triton's interpreter has none.
-    _round_as_a_gpu()
+    round_as_a_gpu()
     kernels = {"concat_and_cache_mla": _store, "cutlass_scaled_mm": _scaled_mm}
     patch.multiple(_custom_ops, **kernels, scaled_fp8_quant=_quantise).start()
     patch("torch.cuda.is_current_stream_capturing", return_value=False).start()

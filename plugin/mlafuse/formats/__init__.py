@@ -1,7 +1,16 @@
 """Activation formats, cache layouts and attention shapes, as frozen values."""
 
 from mlafuse.formats.activation import Activation, Quant, Rule, ScaleLayout
-from mlafuse.formats.cache import CacheLayout, Ownership
+from mlafuse.formats.cache import CacheLayout, Ownership, PageLayout
 from mlafuse.formats.shape import MlaShape
 
-__all__ = ["Activation", "CacheLayout", "MlaShape", "Ownership", "Quant", "Rule", "ScaleLayout"]
+__all__ = [
+    "Activation",
+    "CacheLayout",
+    "MlaShape",
+    "Ownership",
+    "PageLayout",
+    "Quant",
+    "Rule",
+    "ScaleLayout",
+]

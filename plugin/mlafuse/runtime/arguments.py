@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import unknown
-from mlafuse.formats import CacheLayout, Ownership
+from mlafuse.formats import CacheLayout, Ownership, PageLayout
 from mlafuse.runtime import library
 from mlafuse.runtime.checks import FLOAT32, mismatch
 
@@ -88,6 +88,7 @@ def projection(name: str, value: object) -> None:
 
 
 _LAYOUTS = tuple(layout.value for layout in CacheLayout)
+_PAGE_LAYOUTS = tuple(layout.value for layout in PageLayout)
 EVERY_SLOT = Ownership()
 
 
@@ -105,9 +106,12 @@ def fp8_dtype_of(given: torch.dtype | None, device: torch.device) -> torch.dtype
     return given
 
 
-def layout_name(layout: CacheLayout | str) -> str:
-    """A cache layout as the ops' schemas take it."""
-    name = layout.value if isinstance(layout, CacheLayout) else layout
-    if name not in _LAYOUTS:
-        raise unknown("layout", name, _LAYOUTS)
-    return name
+def layout_name(layout: CacheLayout | PageLayout | str, *, takes_pages: bool = False) -> str:
+    """A cache layout as the ops' schemas take it. A PageLayout is refused unless `takes_pages`."""
+    name = layout.value if isinstance(layout, (CacheLayout, PageLayout)) else layout
+    if name in _LAYOUTS or (takes_pages and name in _PAGE_LAYOUTS):
+        return name
+    if name in _PAGE_LAYOUTS:
+        expected = "one of " + ", ".join(_LAYOUTS)
+        raise mismatch("layout", expected, f"{name}, which only store_kv takes")
+    raise unknown("layout", name, _LAYOUTS + _PAGE_LAYOUTS if takes_pages else _LAYOUTS)

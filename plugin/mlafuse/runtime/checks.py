@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import InputError
-from mlafuse.formats import Activation, CacheLayout, Quant
+from mlafuse.formats import Activation, CacheLayout, PageLayout, Quant
 from mlafuse.formats.projections import BLOCK, QUANTS
 from mlafuse.runtime.quantiser import FP8_DTYPES
 
@@ -87,6 +87,17 @@ def cache(rows: Tensor, layout: CacheLayout, *, latent: int, rope: int, like: Te
         dtypes = FP8_DTYPES if layout == CacheLayout.FP8 else (torch.uint8, torch.float8_e4m3fn)
     row = layout.row_bytes(latent, rope) // rows.element_size()
     expect("cache", rows, ("blocks", "block_size", row), dtypes, like.device)
+
+
+def pages(rows: Tensor, layout: PageLayout, *, latent: int, rope: int, like: Tensor) -> None:
+    """Vet a KV cache in which each page is one run of bytes."""
+    row = layout.row_bytes(latent, rope)
+    expect("cache", rows, ("blocks", "block_size", row), (torch.uint8, *FP8_DTYPES), like.device)
+    (blocks, block_size, _), strides = rows.shape, rows.stride()
+    if blocks and block_size > 1 and strides[1] != row:
+        raise mismatch("cache", f"dense pages for {layout}", f"strides {strides}")
+    if blocks > 1 and strides[0] < block_size * row:
+        raise mismatch("cache", "pages that do not overlap", f"strides {strides}")
 
 
 def input_format(name: str, text: str) -> Activation:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
-from mlafuse.formats.cache import TILE
+from mlafuse.formats.cache import TILE, V4_LATENT, V4_SCALE_BYTES, V4_TILE, V4_VALUE_BYTES
 from mlafuse.formats.indexer import WIDTH
 
 _FP4 = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
@@ -69,6 +69,21 @@ def read_cache(cache: Tensor, layout: CacheLayout, latent: int) -> tuple[Tensor,
     tiles = rows.view(torch.float8_e4m3fn)[:, :latent].float().unflatten(1, (-1, TILE))
     scales = rows.view(torch.float32)[:, latent // 4 : tail // 4, None]
     return (tiles * scales).flatten(1), rows.view(torch.bfloat16)[:, tail // 2 :].float()
+
+
+def v4_fields(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Every slot's 576 bytes of values and 8 bytes of scales, from DeepSeek-V4's cache."""
+    pages, edge = cache.view(torch.uint8).flatten(1), cache.shape[1] * V4_VALUE_BYTES
+    return pages[:, :edge].reshape(-1, V4_VALUE_BYTES), pages[:, edge:].reshape(-1, V4_SCALE_BYTES)
+
+
+def read_v4_cache(cache: Tensor) -> tuple[Tensor, Tensor]:
+    """Every slot's latent and RoPE part in float32, from DeepSeek-V4's cache."""
+    values, exponents = v4_fields(cache)
+    fp8 = torch.float8_e4m3fn if cache.dtype == torch.uint8 else cache.dtype
+    tiles = values[:, :V4_LATENT].view(fp8).float().unflatten(1, (-1, V4_TILE))
+    scales = torch.exp2(exponents[:, :-1, None].float() - 127)
+    return (tiles * scales).flatten(1), values[:, V4_LATENT:].view(torch.bfloat16).float()
 
 
 def index_keys(cache: Tensor) -> tuple[Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.errors import InputError
-from mlafuse.formats import CacheLayout, Ownership
+from mlafuse.formats import CacheLayout, Ownership, PageLayout
 from mlafuse.runtime import checks, quantiser
 from mlafuse.runtime.checks import HALVES, INDEX_DTYPES, epsilon, expect, mismatch, scalar, writable
 from mlafuse.runtime.quantiser import FP8_DTYPES, Quantiser
@@ -19,7 +19,7 @@ class Store(NamedTuple):
 
     cache: Tensor
     slots: Tensor
-    layout: CacheLayout
+    layout: CacheLayout | PageLayout
     scale: Tensor | None
     quantiser: Quantiser
     ownership: Ownership = Ownership()
@@ -56,7 +56,10 @@ def _check_store(store: Store, latent: Tensor, rope_width: int) -> None:
     (tokens, width), device = latent.shape, latent.device
     if against := layout.refusal(width, rope_width):
         raise InputError(f"latent, rope: {against}")
-    checks.cache(cache, layout, latent=width, rope=rope_width, like=latent)
+    if isinstance(layout, PageLayout):
+        checks.pages(cache, layout, latent=width, rope=rope_width, like=latent)
+    else:
+        checks.cache(cache, layout, latent=width, rope=rope_width, like=latent)
     writable("cache", cache)
     expect("slots", slots, ("tokens",), INDEX_DTYPES, device, dense=False)
     if slots.shape[0] > tokens:

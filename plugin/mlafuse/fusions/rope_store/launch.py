@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mlafuse.formats import CacheLayout, shape
+from mlafuse.formats import CacheLayout, PageLayout, shape
+from mlafuse.formats.cache import V4_VALUE_BYTES
 from mlafuse.fusions.rope_store.call import Decode, RopeStore, Store
 from mlafuse.runtime import structs
 from mlafuse.runtime.checks import mismatch
@@ -16,7 +17,7 @@ from mlafuse.runtime.quantiser import FP8_DTYPES
 from mlafuse.runtime.structs import MAX_COUNT, Fp8, View, aligned, require, view
 from mlafuse.settings import Backend
 
-LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA)
+LAYOUTS = (CacheLayout.PLAIN, CacheLayout.FP8, CacheLayout.DS_MLA, PageLayout.DS_V4)
 _ABSORB_TILE = 32  # rows and columns of W_UK
 _ABSORB_ROWS = 192  # that the native kernel can keep in registers
 _TRITON_ABSORB_HEADS = 4096  # Its kernel reads the weights anew for each tile of tokens.
@@ -78,15 +79,24 @@ class Params(NamedTuple):
     fp16: bool
 
 
+def _rows(store: Store) -> View:
+    """Where each slot's values start, in bytes."""
+    cache = store.cache
+    if store.layout == PageLayout.DS_V4:
+        pages = aligned("cache", cache.flatten(1))
+        return View(None if pages is None else cache, outer=cache.stride(0), inner=V4_VALUE_BYTES)
+    rows = view("cache", cache, alignment=8 if store.layout == CacheLayout.FP8 else 16)
+    return View(rows.data, rows.outer * cache.itemsize, rows.inner * cache.itemsize)
+
+
 def _cache(store: Store) -> Cache:
     cache, ownership = store.cache, store.ownership
     blocks, block_size, _ = cache.shape
     capacity = blocks * block_size * ownership.ranks
     if capacity > MAX_COUNT:
         raise mismatch("cache", f"at most {MAX_COUNT} slots", capacity)
-    rows = view("cache", cache, alignment=8 if store.layout == CacheLayout.FP8 else 16)
     return Cache(
-        rows=View(rows.data, rows.outer * cache.itemsize, rows.inner * cache.itemsize),
+        rows=_rows(store),
         slots=structs.indices(store.slots),
         scale=store.scale,
         quantiser=structs.quantiser(store.quantiser),

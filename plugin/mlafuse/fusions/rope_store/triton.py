@@ -1,15 +1,16 @@
 """Everything between the projections and attention in one launch, as in csrc/rope_store.
 
 Programs take one of four independent roles: the absorbed query, latents, the keys' RoPE part and
-the queries' RoPE part.
+the queries' RoPE part. In a store to DeepSeek-V4's cache, every program writes whole keys.
 """
 
 import triton
 import triton.language as tl
 
-from mlafuse.formats import CacheLayout
+from mlafuse.formats import CacheLayout, PageLayout
 from mlafuse.formats.cache import TILE
 from mlafuse.fusions.rope_store.launch import LAYOUTS, Cache, Keys, Params, Queries
+from mlafuse.fusions.rope_store.triton_v4 import write_v4_rows
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FNUZ
 from mlafuse.runtime.structs import RotaryParams
@@ -30,6 +31,7 @@ from mlafuse.runtime.triton.rotary import angles, halves, rotate
 
 _PLAIN = tl.constexpr(LAYOUTS.index(CacheLayout.PLAIN))
 _FP8 = tl.constexpr(LAYOUTS.index(CacheLayout.FP8))
+_V4 = LAYOUTS.index(PageLayout.DS_V4)
 _TILE = tl.constexpr(TILE)
 _TEAMS, _PART = 4, tl.constexpr(256)
 # What a program takes: latents, RoPE pairs, and a tile of the absorbed query.
@@ -213,7 +215,7 @@ def _absorb(
 def rope_store_kernel(
     p: Params, T: tl.constexpr, WIDTH: tl.constexpr, ROPE: tl.constexpr, HALF: tl.constexpr,
     CACHE_FNUZ: tl.constexpr, QUERY_FNUZ: tl.constexpr,
-    NOPE: tl.constexpr, BY_COLUMN: tl.constexpr, SM: tl.constexpr,
+    V4: tl.constexpr, NOPE: tl.constexpr, BY_COLUMN: tl.constexpr, SM: tl.constexpr,
 ) -> None:
     # fmt: on
     HEADS: tl.constexpr = _PAIRS // HALF
@@ -225,7 +227,12 @@ def rope_store_kernel(
     heads = keys - tl.cdiv(p.tokens, HEADS)
     index, pair = tl.arange(0, HEADS), tl.arange(0, HALF)[None, :]
     pdl_wait(SM)
-    if latents < 0:
+    if V4:
+        token = program * _LATENTS + tl.arange(0, _LATENTS)
+        slot = lookup(p.keys.cache.slots, token)[:, None]
+        target, stored = _cache_row(p.keys.cache, slot)
+        write_v4_rows(p.keys, token[:, None], slot, target, stored, T, CACHE_FNUZ, SM)
+    elif latents < 0:
         _absorb(program, queries, T, WIDTH, NOPE, BY_COLUMN, QUERY_FNUZ, SM)
     elif keys < 0:
         _write_latents(latents, p.tokens, p.keys, T, WIDTH, CACHE_FNUZ, SM)
@@ -240,9 +247,10 @@ def _choose(p: Params, gpu: Gpu) -> Choice:
     half = max(triton.next_power_of_2(rope // 2), 8)
     # An absent FP8 tensor counts as of the GPU's own type, so that it brings no other variant.
     own = gpu.fp8_dtype == E4M3FNUZ
-    cache_fnuz = cache.quantiser.fp8.fnuz if cache.layout == _FP8.value else own
+    v4 = cache.layout == _V4
+    cache_fnuz = cache.quantiser.fp8.fnuz if v4 or cache.layout == _FP8.value else own
     query_fnuz = queries.fp8.fnuz if queries.scale else own
-    fixed = element(p.fp16), width, rope, half, cache_fnuz, query_fnuz
+    fixed = element(p.fp16), width, rope, half, cache_fnuz, query_fnuz, v4
     plain, by_row, by_column = (
         Variant((*fixed, *absorbs), _TEAMS)
         for absorbs in ((0, False), (queries.nope, False), (queries.nope, True))
@@ -251,7 +259,7 @@ def _choose(p: Params, gpu: Gpu) -> Choice:
     if queries.w_uk.data or queries.absorbed.data:
         tiles = triton.cdiv(queries.decodes, _TOKENS.value) * triton.cdiv(width, _COLUMNS.value)
         programs += tiles * queries.heads
-    for heads in (1, queries.heads) if rope else ():
+    for heads in (1, queries.heads) if rope and not v4 else ():
         programs += triton.cdiv(p.tokens * heads, _PAIRS.value // half)
     variant = (by_column if queries.by_column else by_row) if queries.w_uk.data else plain
     return Choice(programs, variant, (plain, by_row, by_column) if queries.heads else ())

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from mlafuse.formats import CacheLayout, MlaShape, Ownership
+from mlafuse.formats import CacheLayout, MlaShape, Ownership, PageLayout
 from mlafuse.formats.batches import BATCHES
+from mlafuse.formats.cache import V4_LATENT, V4_ROPE, V4_TILE
 from mlafuse.fusions.store_kv import spec
 from mlafuse.fusions.store_kv.op import OP, store_kv
 from mlafuse.hardware import Gpu
@@ -50,6 +51,28 @@ def try_every_fp8(scratch: Scratch) -> list[Tensor]:
     return [cache.cpu().view(torch.uint8)]
 
 
+def try_store_v4(scratch: Scratch) -> list[Tensor]:
+    """DeepSeek-V4's pages, padding included. Some tiles lie under the scale's floor."""
+    layout = PageLayout.DS_V4
+    tokens, block_size = (BATCHES[-1] - 1, 64) if scratch.full else (7, 2)
+    size = tokens // block_size + 1, layout.page_stride_bytes(block_size)
+    memory = torch.full(size, 0xA5, dtype=torch.uint8, device="cpu").to(scratch.device)
+    row = layout.row_bytes(V4_LATENT, V4_ROPE)
+    cache = memory[:, : block_size * row].unflatten(1, (block_size, row)).view(scratch.fp8)
+    spreads = 1.0, 1e-5, 300.0, 0.0, 1e-4, 0.02, 9.0, 1.0
+    keys = torch.cat([scratch.random(tokens, V4_TILE, spread=spread) for spread in spreads], 1)
+    slots = scratch.shuffled(tokens) if scratch.full else scratch.tensor([0, 2, 3, 4, -1, 10, 14])
+    store_kv(
+        cache,
+        slots,
+        latent=keys[:, :V4_LATENT],
+        rope=keys[:, V4_LATENT:],
+        layout=layout,
+        ownership=Ownership(reserved=1, ranks=1 if scratch.full else 2),
+    )
+    return [scratch.read(memory)]
+
+
 def _trial(dtype: str, *shapes: object) -> Trial:
     return Trial(OP, dtype, try_store_kv, shapes)
 
@@ -59,6 +82,8 @@ def every_kernel(gpu: Gpu) -> Iterator[Trial]:
     yield Trial(OP, "bfloat16", try_every_fp8, tolerance=0, one_pass=True)
     for dtype, layout in itertools.product(DTYPES, CacheLayout):
         yield _trial(dtype, DEEPSEEK, layout)
+    for dtype in DTYPES:
+        yield Trial(OP, dtype, try_store_v4, tolerance=0)
 
 
 def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:
