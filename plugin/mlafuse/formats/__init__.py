@@ -3,6 +3,7 @@
 from mlafuse.formats.activation import Activation, Quant, Rule, ScaleLayout
 from mlafuse.formats.cache import CacheLayout, Ownership, PageLayout
 from mlafuse.formats.shape import MlaShape
+from mlafuse.formats.windowed import WindowedShape
 
 __all__ = [
     "Activation",
@@ -13,4 +14,5 @@ __all__ = [
     "Quant",
     "Rule",
     "ScaleLayout",
+    "WindowedShape",
 ]

@@ -4,12 +4,20 @@ An adapter describes a built layer in these values, and `explain` predicts them 
 """
 
 from dataclasses import dataclass
+from enum import StrEnum
 
-from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.formats import Activation, CacheLayout, MlaShape, PageLayout, Quant, WindowedShape
 from mlafuse.formats.moe import Routing
 from mlafuse.model.obstacles import Need, Obstacle
 
 PLAIN_GEMM = "the 16-bit GEMM"
+
+
+class Attention(StrEnum):
+    """The kinds of attention that have fusions of their own."""
+
+    MLA = "MLA"
+    WINDOWED = "DeepSeek-V4 attention"
 
 
 @dataclass(frozen=True)
@@ -30,9 +38,9 @@ class Projection:
 
 @dataclass(frozen=True)
 class Cache:
-    """A KV cache's row layout: a CacheLayout, or the host's name for one that we do not write."""
+    """A KV cache's row layout: one of ours, or the host's name for one that we do not write."""
 
-    layout: CacheLayout | str
+    layout: CacheLayout | PageLayout | str
     reason: str
 
 
@@ -63,6 +71,29 @@ class Mla:
 
 
 @dataclass(frozen=True)
+class Windowed:
+    """DeepSeek-V4's attention. The layer's `inputs` make its latents, and then `side_widths`."""
+
+    shape: WindowedShape
+    cache: Cache
+    wq_b: Projection
+    wo_a: Projection
+    wo_b: Projection
+    # The outputs of the compressor, the indexer's compressor and its head weights, where present.
+    side_widths: tuple[int, ...] = ()
+    indexer: Indexer | None = None
+    selected: int = 0  # the most pooled rows that the indexer picks
+
+
+@dataclass(frozen=True)
+class HyperConnections:
+    """A residual of several streams, mixed around attention and around the experts."""
+
+    streams: int
+    sinkhorn_iterations: int
+
+
+@dataclass(frozen=True)
 class Mlp:
     """What follows the post-attention norm: a dense MLP, or experts of which each is this wide."""
 
@@ -90,3 +121,10 @@ class Layer:
     obstacles: tuple[Obstacle, ...] = ()
     needs: tuple[Need, ...] = ()
     mlp: Mlp | None = None  # None if it is of a class that the host's adapter does not hook
+    windowed: Windowed | None = None
+    hyper: HyperConnections | None = None
+
+    @property
+    def attention(self) -> Attention | None:
+        """None for any other kind."""
+        return Attention.MLA if self.mla else Attention.WINDOWED if self.windowed else None

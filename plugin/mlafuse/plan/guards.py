@@ -70,8 +70,8 @@ def _in_all_or_none(name: str, layers: list[LayerPlan]) -> list[LayerPlan]:
 def _decide_layer(layer: Layer, context: Context, refusals: dict[str, str | None]) -> LayerPlan:
     verdicts: dict[str, Decision] = {}
     for spec in context.launch.fusions:
-        if spec.in_mla and not layer.mla:
-            verdicts[spec.name] = Decision(False, "the layer has no MLA")
+        if spec.only_in not in (None, layer.attention):
+            verdicts[spec.name] = Decision(False, f"the layer has no {spec.only_in}")
             continue
         verdict, against = spec.guard(layer, context), spec.objection(layer.obstacles)
         if verdict.enabled:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
-from mlafuse.model.layer import PLAIN_GEMM, Layer, Projection
+from mlafuse.model.layer import PLAIN_GEMM, Attention, Layer, Projection
 from mlafuse.model.obstacles import EVERY_FUSION, Obstacle, Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.facts import Kernels, Launch
@@ -44,7 +44,7 @@ class Spec:
     name: str  # in logs, plans and MLAFUSE_DISABLE
     folder: str  # under mlafuse/fusions
     traits: frozenset[Trait]
-    in_mla: bool  # If so, its guard is only asked about layers that have MLA.
+    only_in: Attention | None  # If given, its guard is only asked about such layers.
     by_pattern: bool  # The FX patterns may also do it, in any layer of a compiled model.
     has_run: bool  # on any GPU. Until then it is off, but for MLAFUSE_PREVIEW.
     guard: Callable[[Layer, Context], Decision]  # whether our kernels fit the layer

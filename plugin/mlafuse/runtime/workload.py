@@ -10,7 +10,7 @@ from torch import Tensor
 from mlafuse.formats import CacheLayout, MlaShape, Quant
 from mlafuse.formats.indexer import ROPE_WIDTH, TOKEN_BYTES, WIDTH
 from mlafuse.formats.projections import BLOCK
-from mlafuse.model.layer import Mlp
+from mlafuse.model.layer import Layer, Mlp
 from mlafuse.runtime.readback import empty_cache
 from mlafuse.runtime.scratch import Scratch, random_cache
 
@@ -37,6 +37,8 @@ class Workload:
     context: int = 0  # each request's rows, if `decode_attention` takes the layer
     selects: bool = False  # whether `sparse_attention` takes its prompts
     outputs: bool = False  # whether `linear` takes its o_proj
+    layer: Layer | None = None  # as described, for the fusions that make their own inputs
+    planned: frozenset[str] = frozenset()  # those of them that are on in it
 
     @cached_property
     def experts(self) -> list[Tensor]:

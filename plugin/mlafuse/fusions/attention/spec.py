@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from mlafuse.fusions.attention import limits
 from mlafuse.fusions.rope_store.spec import DECODE_QUERY
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, unless
@@ -44,7 +44,7 @@ DECODE_ATTENTION = Spec(
             Trait.READS_PAGE_TABLE,
         }
     ),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,

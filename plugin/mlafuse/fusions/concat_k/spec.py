@@ -1,6 +1,6 @@
 """`concat_k`: prefill's keys, from each head's own part and the RoPE part that all share."""
 
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
 
@@ -18,7 +18,7 @@ CONCAT_K = Spec(
     name="concat_k",
     folder="concat_k",
     traits=frozenset(),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,

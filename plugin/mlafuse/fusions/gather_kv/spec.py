@@ -2,7 +2,7 @@
 
 from mlafuse.formats import CacheLayout
 from mlafuse.fusions.rope_store.spec import store_guard
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing
@@ -20,7 +20,7 @@ GATHER_KV = Spec(
     name="gather_kv",
     folder="gather_kv",
     traits=frozenset({Trait.USES_SLOTS, Trait.READS_PAGE_TABLE}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,

@@ -1,7 +1,7 @@
 """`indexer`: the norm, RoPE, quantisers and key store of a sparse model's indexer."""
 
 from mlafuse.formats import indexer
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
@@ -19,7 +19,7 @@ INDEXER = Spec(
     name="indexer",
     folder="indexer",
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,

@@ -1,7 +1,7 @@
 """`o_proj`: attention's output projection, for a small batch."""
 
 from mlafuse.fusions.linear import limits
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
@@ -31,7 +31,7 @@ O_PROJ = Spec(
     name="o_proj",
     folder="linear",
     traits=frozenset({Trait.READS_WEIGHTS, Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,

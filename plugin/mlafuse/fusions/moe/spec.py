@@ -2,7 +2,7 @@
 
 from mlafuse.formats import Quant, moe
 from mlafuse.formats.shape import norm_refusal
-from mlafuse.model.layer import Layer, Mlp, Projection
+from mlafuse.model.layer import Attention, Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
@@ -38,12 +38,21 @@ def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
     return against
 
 
-def around_refusal(layer: Layer, context: Context) -> str | None:
-    """Why no step around the host's own expert GEMMs can be fused."""
+def routed_refusal(layer: Layer) -> str | None:
+    """Why the layer has no experts that are chosen as we know."""
     if not (mlp := layer.mlp):
         return _UNKNOWN.reason
     if not (mlp.experts and mlp.routing):
         return _OTHER_ROUTING if mlp.experts else _DENSE
+    return None
+
+
+def around_refusal(layer: Layer, context: Context) -> str | None:
+    """Why no step around the host's own expert GEMMs can be fused."""
+    if against := routed_refusal(layer):
+        return against
+    mlp = layer.mlp
+    assert mlp
     routed = mlp.projections[0]
     if routed.quant != Quant.FP8_GROUP128:
         return _not_block_fp8(routed)
@@ -59,10 +68,10 @@ def around_refusal(layer: Layer, context: Context) -> str | None:
 
 
 def _guard_block(layer: Layer, context: Context) -> Decision:
-    if not (mlp := layer.mlp):
-        return _UNKNOWN
-    if not (mlp.experts and mlp.routing):
-        return Decision(False, _OTHER_ROUTING if mlp.experts else _DENSE)
+    if against := routed_refusal(layer):
+        return Decision(False, against)
+    mlp = layer.mlp
+    assert mlp and mlp.routing
     against = (
         _refusal(layer, mlp, context)
         or mlp.routing.fault(mlp.experts)
@@ -89,7 +98,7 @@ MOE_BLOCK = Spec(
     name="moe_block",
     folder="moe",
     traits=_TRAITS | {Trait.ROUTES_TOKENS},
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard_block,
@@ -99,7 +108,7 @@ DENSE_MLP = Spec(
     name="dense_mlp",
     folder="moe",
     traits=_TRAITS,
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard_dense,

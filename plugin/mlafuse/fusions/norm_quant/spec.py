@@ -6,7 +6,7 @@ from dataclasses import replace
 from mlafuse.formats import Activation, Quant, ScaleLayout
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.fusions.moe.spec import AROUND_TRAITS, around_refusal
-from mlafuse.model.layer import PLAIN_GEMM, Layer, Mlp, Projection
+from mlafuse.model.layer import PLAIN_GEMM, Attention, Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.patterns import needs_hook
@@ -107,7 +107,7 @@ INPUT_NORM_QUANT = Spec(
     name="input_norm_quant",
     folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
-    in_mla=False,
+    only_in=None,
     by_pattern=True,
     has_run=True,
     guard=_input_norm_quant,
@@ -117,7 +117,7 @@ INPUT_NORM = Spec(
     name="input_norm",
     folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_input_norm,
@@ -127,7 +127,7 @@ Q_NORM_QUANT = Spec(
     name="q_norm_quant",
     folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=True,
     has_run=True,
     guard=_q_norm_quant,
@@ -137,7 +137,7 @@ MOE_NORM_QUANT = Spec(
     name="moe_norm_quant",
     folder="norm_quant",
     traits=AROUND_TRAITS | {Trait.FEEDS_LINEAR},
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_moe_norm_quant,

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from mlafuse.formats import Quant, indexer, projections
 from mlafuse.fusions.norm_quant.spec import Q_NORM_QUANT
 from mlafuse.fusions.rope_store.spec import DECODE_QUERY
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, unless
@@ -54,7 +54,7 @@ PROJECTIONS = Spec(
             Trait.WRITES_CACHE,
         }
     ),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,
@@ -85,7 +85,7 @@ INDEX_PROJECTIONS = Spec(
     name="index_projections",
     folder="projections",
     traits=PROJECTIONS.traits,
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_index_guard,

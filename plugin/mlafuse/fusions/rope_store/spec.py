@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from mlafuse.formats import CacheLayout
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing, unless
@@ -31,7 +31,7 @@ ROPE_STORE = Spec(
     name="rope_store",
     folder="rope_store",
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.WRITES_CACHE}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=store_guard,
@@ -41,7 +41,7 @@ DECODE_QUERY = Spec(
     name="decode_query",
     folder="rope_store",
     traits=frozenset({Trait.READS_WEIGHTS, Trait.REORDERS_SUMS, Trait.USES_SLOTS}),
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_query_guard,

@@ -2,7 +2,7 @@
 
 from mlafuse.formats import Activation, Quant, ScaleLayout
 from mlafuse.fusions.moe.spec import AROUND_TRAITS, around_refusal
-from mlafuse.model.layer import Layer, Mlp
+from mlafuse.model.layer import Attention, Layer, Mlp
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
 from mlafuse.plan.spec import Context, Spec, nothing
@@ -33,7 +33,7 @@ MOE_SILU_QUANT = Spec(
     name="moe_silu_quant",
     folder="silu_quant",
     traits=AROUND_TRAITS | {Trait.FEEDS_LINEAR},
-    in_mla=True,
+    only_in=Attention.MLA,
     by_pattern=False,
     has_run=True,
     guard=_guard,
