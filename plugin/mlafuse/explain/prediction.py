@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from mlafuse.errors import InputError, unknown
 from mlafuse.explain.mlp import with_mlp
+from mlafuse.explain.windowed import as_windowed
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import FLAGS, Options, flag_of
 from mlafuse.hosts.prediction import Attention, Prediction
@@ -165,7 +166,7 @@ def _layer(
     layer = Layer(
         modules.index, model.hidden_size, host.dtype, inputs, mla, modules.draft, obstacles
     )
-    return host.completed(layer, attention)
+    return as_windowed(layer, host) if host.is_windowed() else host.completed(layer, attention)
 
 
 def _moe(host: Prediction, modules: Iterable[Module], settings: Settings) -> MoeChoice | None:

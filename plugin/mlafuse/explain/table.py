@@ -48,7 +48,8 @@ def _layers(plan: Plan) -> Iterator[list[str]]:
     groups: dict[tuple[str, ...], list[int]] = {}
     for planned in plan.layers:
         kind = "Draft layer" if planned.layer.draft else "Layer"
-        key = (kind, _projections(planned), *_verdicts(planned.fusions))
+        decisions = {name: planned.fusions[name] for name in plan.relevant}
+        key = (kind, _projections(planned), *_verdicts(decisions))
         groups.setdefault(key, []).append(planned.layer.index)
     last = None
     for (kind, projections, *verdicts), indices in groups.items():
@@ -60,8 +61,7 @@ def _layers(plan: Plan) -> Iterator[list[str]]:
 
 
 def _projections(plan: LayerPlan) -> str:
-    mla = plan.layer.mla
-    projections = [*plan.layer.inputs, *([mla.q_b_proj] if mla and mla.q_b_proj else [])]
+    projections = [*plan.layer.inputs, *plan.layer.query_readers[:1]]
     return (
         ", ".join(f"{projection.name} ({projection.quant})" for projection in projections)
         or "linear attention"

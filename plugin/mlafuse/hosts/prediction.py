@@ -109,6 +109,10 @@ class Prediction(ABC):
         """Whether the shared expert becomes one more of the routed ones."""
         return False
 
+    def is_windowed(self) -> bool:
+        """Whether the adapter describes the model's layers as DeepSeek-V4's."""
+        return False
+
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         """`layer`, with what only this host adds to it."""
         return layer

@@ -128,3 +128,18 @@ class Layer:
     def attention(self) -> Attention | None:
         """None for any other kind."""
         return Attention.MLA if self.mla else Attention.WINDOWED if self.windowed else None
+
+    @property
+    def query_readers(self) -> tuple[Projection, ...]:
+        """The projections that read the q norm, attention's own first."""
+        block = self.mla or self.windowed
+        own = self.mla.q_b_proj if self.mla else self.windowed and self.windowed.wq_b
+        if not (block and own):
+            return ()
+        return (own, block.indexer.wq_b) if block.indexer else (own,)
+
+    @property
+    def q_lora_rank(self) -> int:
+        """The width of that norm, or 0."""
+        block = self.mla or self.windowed
+        return (block.shape.q_lora_rank or 0) if block else 0

@@ -7,7 +7,7 @@ from typing import Any
 from mlafuse import __version__
 from mlafuse.formats import Activation, CacheLayout, Quant
 from mlafuse.hardware import Gpu
-from mlafuse.model.layer import Layer
+from mlafuse.model.layer import Attention, Layer, Mla
 from mlafuse.plan.facts import Launch, Pattern
 from mlafuse.settings import Backend
 
@@ -40,15 +40,14 @@ class LayerPlan:
     def as_json(self) -> dict[str, Any]:
         """The layer's plan as plain data."""
         layer = self.layer
-        q_b_proj = layer.mla.q_b_proj if layer.mla else None
         return {
             "index": layer.index,
             "draft": layer.draft,
-            "mla": layer.mla is not None,
+            "mla": layer.attention is not None,
             "input_projection": layer.inputs[0].name if layer.inputs else None,
             "input_quant": layer.inputs[0].quant if layer.inputs else Quant.NONE,
             "input_readers": {reader.name: reader.quant for reader in layer.inputs},
-            "q_b_quant": q_b_proj.quant if q_b_proj else None,
+            "q_b_quant": layer.query_readers[0].quant if layer.query_readers else None,
             "fusions": {name: verdict.as_json() for name, verdict in self.fusions.items()},
         }
 
@@ -81,6 +80,13 @@ class Plan:
         return any(verdict.enabled for layer in self.layers for verdict in layer.fusions.values())
 
     @property
+    def relevant(self) -> list[str]:
+        """The host's fusions, but for those of the other kind of attention."""
+        is_windowed = any(planned.layer.windowed for planned in self.layers)
+        kinds = None, Attention.WINDOWED if is_windowed else Attention.MLA
+        return [spec.name for spec in self.launch.fusions if spec.only_in in kinds]
+
+    @property
     def enabled(self) -> frozenset[str]:
         """The fusions that are on in some layer, or for the FX patterns."""
         on = {
@@ -93,12 +99,13 @@ class Plan:
 
     def kv_cache(self) -> dict[str, Any]:
         """The first MLA layer's cache layout, and the bytes that a token takes in it."""
-        mla = next((planned.layer.mla for planned in self.layers if planned.layer.mla), None)
-        if mla is None:
+        blocks = (planned.layer.mla or planned.layer.windowed for planned in self.layers)
+        if not (block := next(filter(None, blocks), None)):
             return {"layout": None, "reason": "the model has no MLA cache", "bytes_per_token": None}
-        layout, widths = mla.cache.layout, (mla.shape.kv_lora_rank, mla.shape.qk_rope_head_dim)
-        size = layout.row_bytes(*widths) if isinstance(layout, CacheLayout) else None
-        return {"layout": layout, "reason": mla.cache.reason, "bytes_per_token": size}
+        layout, size = block.cache.layout, None
+        if isinstance(block, Mla) and isinstance(layout, CacheLayout):
+            size = layout.row_bytes(block.shape.kv_lora_rank, block.shape.qk_rope_head_dim)
+        return {"layout": layout, "reason": block.cache.reason, "bytes_per_token": size}
 
     def as_json(self) -> dict[str, Any]:
         """The plan as plain data."""

@@ -25,7 +25,7 @@ def summary(plan: Plan) -> str:
         lost = "Triton's kernels are slower, and the fusions that have none are off."
         lines.append(f"  {lost} {rebuilding(plan.gpu)}")
     lines += [f"  the {op} op runs its {name} kernels" for op, name in plan.fallbacks.items()]
-    for fusion in (spec.name for spec in plan.launch.fusions):
+    for fusion in plan.relevant:
         verdicts = Counter(layer.fusions[fusion] for layer in plan.layers)
         lines += [
             f"  {fusion}: {'fused' if verdict.enabled else 'not fused'} in {count} of "

@@ -25,7 +25,7 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
     if refusal or not plan.fuses_anything:
         cause = refusal or f"nothing is fused ({_main_reasons(plan)})"
         return Verdict(supported=False, summary=f"Not supported: {cause}.")
-    names = [spec.name for spec in plan.launch.fusions]
+    names = plan.relevant
     on = tuple(name for name in names if any(layer.has(name) for layer in plan.layers))
     architecture = plan.gpu.architecture
     run_on = None if plan.backend == Backend.REFERENCE else measured.RUN_ON.get(architecture)
@@ -46,9 +46,9 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
 
 def _main_reasons(plan: Plan) -> str:
     """Without MLA, that is the commonest reason, and the next one is about the norms."""
-    latent = [layer for layer in plan.layers if layer.layer.mla]
+    latent = [layer for layer in plan.layers if layer.layer.attention]
     reasons = Counter(
-        verdict.reason for layer in latent or plan.layers for verdict in layer.fusions.values()
+        layer.fusions[name].reason for layer in latent or plan.layers for name in plan.relevant
     )
     commonest = reasons.most_common(1 if latent else 2)
     return "; ".join(reason for reason, _ in commonest) or "no decoder layer was recognised"

@@ -5,7 +5,9 @@ from dataclasses import replace
 
 from mlafuse.formats import Activation, Quant, ScaleLayout
 from mlafuse.formats.shape import norm_refusal
+from mlafuse.fusions.hyper.spec import HYPER_CONNECTION
 from mlafuse.fusions.moe.spec import AROUND_TRAITS, around_refusal
+from mlafuse.fusions.window_projections.spec import WINDOW_PROJECTIONS
 from mlafuse.model.layer import PLAIN_GEMM, Attention, Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
 from mlafuse.plan.decisions import Decision
@@ -55,7 +57,9 @@ def _input_norm_quant(layer: Layer, context: Context) -> Decision:
     if not layer.inputs:
         return Decision(False, "no projection that mlafuse knows reads the input norm")
     verdict = _for_readers(layer.inputs, layer.hidden_size, context)
-    if verdict.emits and layer.mla is None and needs_hook(verdict.emits, context.launch):
+    if verdict.emits and layer.hyper and verdict.emits.quant != Quant.FP8_GROUP128:
+        return Decision(False, f"the fused hyper-connection does not make {verdict.emits.quant}")
+    if verdict.emits and not layer.attention and needs_hook(verdict.emits, context.launch):
         return Decision(False, "a layer without MLA is fused only by an FX pattern")
     return verdict
 
@@ -70,12 +74,11 @@ def _input_norm(layer: Layer, context: Context) -> Decision:
 
 
 def _q_norm_quant(layer: Layer, context: Context) -> Decision:
-    mla = layer.mla
-    assert mla
-    if not (mla.q_b_proj and mla.shape.q_lora_rank):
+    if not layer.attention:
+        return Decision(False, f"the layer has no {Attention.MLA}")
+    if not layer.query_readers:
         return Decision(False, "the model has no query latent")
-    readers = [mla.q_b_proj, mla.indexer.wq_b] if mla.indexer else [mla.q_b_proj]
-    return _for_readers(readers, mla.shape.q_lora_rank, context)
+    return _for_readers(layer.query_readers, layer.q_lora_rank, context)
 
 
 def common_form(mlp: Mlp) -> Activation | None:
@@ -111,7 +114,7 @@ INPUT_NORM_QUANT = Spec(
     by_pattern=True,
     has_run=True,
     guard=_input_norm_quant,
-    needs=nothing,
+    needs=lambda layer: [HYPER_CONNECTION.name] if layer.hyper else [],
 )
 INPUT_NORM = Spec(
     name="input_norm",
@@ -127,11 +130,11 @@ Q_NORM_QUANT = Spec(
     name="q_norm_quant",
     folder="norm_quant",
     traits=frozenset({Trait.FEEDS_LINEAR, Trait.REORDERS_SUMS}),
-    only_in=Attention.MLA,
+    only_in=None,
     by_pattern=True,
     has_run=True,
     guard=_q_norm_quant,
-    needs=nothing,
+    needs=lambda layer: [WINDOW_PROJECTIONS.name] if layer.windowed else [],
 )
 MOE_NORM_QUANT = Spec(
     name="moe_norm_quant",

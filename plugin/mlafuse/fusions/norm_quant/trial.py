@@ -128,8 +128,6 @@ def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:
 def of_hooked_q_norm(planned: LayerPlan) -> Trial:
     """The trial of a layer's q norm, which is plain where `q_norm_quant` is off."""
     layer = planned.layer
-    assert layer.mla
-    width = layer.mla.shape.q_lora_rank or 0
     if emitted := planned.fusions[spec.Q_NORM_QUANT.name].emits:
-        return _trial(layer.dtype, width, emitted)
-    return Trial(OP, layer.dtype, try_norm, (width,))
+        return _trial(layer.dtype, layer.q_lora_rank, emitted)
+    return Trial(OP, layer.dtype, try_norm, (layer.q_lora_rank,))

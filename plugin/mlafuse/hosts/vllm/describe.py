@@ -10,19 +10,27 @@ from vllm._aiter_ops import rocm_aiter_ops
 from vllm.config import CompilationMode
 from vllm.model_executor.layers import rotary_embedding
 from vllm.model_executor.layers.attention import MLAAttention
-from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.model_executor.layers.mla import MultiHeadLatentAttentionWrapper
 from vllm.model_executor.models.utils import extract_layer_index
 
 from mlafuse.formats import MlaShape
 from mlafuse.fusions import AROUND_ATTENTION, Fusion
 from mlafuse.hosts.vllm import foreign
-from mlafuse.hosts.vllm.blocks import describe_decode, describe_mlp, describe_sparse, linears, moe
+from mlafuse.hosts.vllm.blocks import (
+    describe_decode,
+    describe_mlp,
+    describe_sparse,
+    describe_windowed,
+    linears,
+    moe,
+)
 from mlafuse.hosts.vllm.blocks.attention import FusedAttention
 from mlafuse.hosts.vllm.blocks.linears import describe_projection
+from mlafuse.hosts.vllm.blocks.norms import is_plain
 from mlafuse.hosts.vllm.passes import quantisers
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
+from mlafuse.hosts.vllm.rules import windowed as windowed_rules
 from mlafuse.hosts.vllm.rules.families import PLAIN_DECODERS
 from mlafuse.hosts.vllm.rules.launch import Feature
 from mlafuse.hosts.vllm.seams import HOST
@@ -72,16 +80,17 @@ def describe(model: torch.nn.Module, draft: torch.nn.Module | None, config: Any)
     if draft is not None:
         named |= dict(draft.named_modules(prefix="draft"))
     modules = list(named.values())
-    backends = (
+    backends = [
         module.attn_backend.get_name() for module in modules if isinstance(module, MLAAttention)
-    )
+    ]
     layers = _layers(model, draft, config, launch)
+    backends += [windowed_rules.BACKEND for layer in layers.values() if layer.windowed]
     hooks_norms = not all(_by_pass(layer.inputs, layer.mla, launch) for layer in layers.values())
     return Description(
         launch,
         layers,
         moe.chosen(model),
-        next(backends, None),
+        next(iter(backends), None),
         [module.vllm_config for module in modules if _is_traced(module)],
         named,
         HOST.changed(_scopes(modules, launch.compiled, hooks_norms)),
@@ -176,6 +185,8 @@ def decoder_layers(model: torch.nn.Module) -> Iterator[tuple[int, Any]]:
     """This rank's decoder layers, each with its index in the whole model."""
     for name, module in model.named_modules():
         numbers = [int(part) for part in name.split(".") if part.isdigit()]
+        if describe_windowed.is_windowed(module):
+            yield extract_layer_index(module.attn.prefix), module
         if not (numbers and hasattr(module, "self_attn") and hasattr(module, "input_layernorm")):
             continue
         if isinstance(module.self_attn, torch.nn.ModuleList):
@@ -223,6 +234,8 @@ def input_linears(decoder: Any) -> dict[str, Any]:
 
 def describe_layer(decoder: Any, index: int, model_config: Any, launch: Launch) -> Layer:
     """One decoder layer of the model that has this ModelConfig."""
+    if describe_windowed.is_windowed(decoder):
+        return describe_windowed.describe_layer(decoder, index, model_config.dtype)
     wrapper, dtype, readers = wrapper_of(decoder), model_config.dtype, input_linears(decoder)
     hidden_size, mla = model_config.get_hidden_size(), wrapper and _describe_mla(wrapper)
     inputs = tuple(describe_projection(*named) for named in readers.items())
@@ -316,12 +329,6 @@ def _describe_mla(wrapper: Any) -> Mla:
 def _unknown_class(module: Any, by_pass: bool) -> Obstacle:
     reason = f"{type(module).__name__} is not a class that mlafuse hooks"
     return Obstacle(reason, rules.LAYER_HOOKS if by_pass else frozenset(Fusion))
-
-
-def is_plain(norm: Any) -> bool:
-    """Whether a module is the RMSNorm that our kernels compute."""
-    plain = type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None
-    return bool(plain)
 
 
 def _norm_obstacles(norm: Any, fusion: Fusion, by_pass: bool) -> Iterator[Obstacle]:

@@ -14,16 +14,20 @@ from mlafuse.hosts.vllm.blocks import (
     attention,
     decode,
     describe_sparse,
+    describe_windowed,
     experts,
+    hyper,
     mlp,
     norms,
     o_proj,
     prefill,
     sparse,
+    window_decode,
+    window_prologue,
 )
 from mlafuse.hosts.vllm.blocks.projections import Projections, deferred
 from mlafuse.hosts.vllm.cases import layers as layer_cases
-from mlafuse.hosts.vllm.cases import searched
+from mlafuse.hosts.vllm.cases import searched, windowed
 from mlafuse.hosts.vllm.cases.decode import Layers
 from mlafuse.hosts.vllm.cases.mlp import Blocks
 from mlafuse.hosts.vllm.passes import compilation
@@ -51,6 +55,7 @@ class Hooks:
         """The layers' hooks, and then the norms that the FX pass may come across."""
         decoders = list(self.described.layers)
         yield from layer_cases.cases(decoders, plan, self.config, self.device)
+        yield from windowed.cases(decoders, plan, self.config, self.device)
         like = torch.empty(0, dtype=self.config.model_config.dtype, device=self.device)
         most = self.config.scheduler_config.max_num_batched_tokens
         layers = Layers(self.config)
@@ -65,9 +70,12 @@ class Hooks:
         # AITER does both latent norms in one kernel.
         norms_latent = Fusion.Q_NORM_QUANT not in launch.left_to_aiter or self.settings.over_aiter
         for decoder, layer in zip(self.described.layers, plan.layers, strict=True):
-            projections = _hook_norms(decoder, layer, launch, edits)
-            _hook_attention(decoder, layer, norms_latent, projections, edits)
-            _hook_kernel_and_output(decoder, layer, edits)
+            if layer.layer.windowed:
+                _hook_windowed(decoder, layer, edits)
+            else:
+                projections = _hook_norms(decoder, layer, launch, edits)
+                _hook_attention(decoder, layer, norms_latent, projections, edits)
+                _hook_kernel_and_output(decoder, layer, edits)
             _hook_mlp(decoder, layer, edits)
         configs = [self.config, *self.described.compiled_under]
         for config in configs:
@@ -122,7 +130,26 @@ def _hook_kernel_and_output(decoder: Any, plan: LayerPlan, edits: Edits) -> None
         prefill.fuse_prefill(describe.attention_of(decoder), CacheLayout(mla.cache.layout), edits)
     if mla and mla.o_proj and plan.has(Fusion.O_PROJ):
         linear, named = describe.owner_of(decoder).o_proj, describe.attention_of(decoder)
-        o_proj.fuse_o_proj(linear, mla.o_proj.form, attention=named, edits=edits)
+        o_proj.fuse_o_proj(
+            linear, mla.o_proj.form, attention=named, found_by=named.layer_name, edits=edits
+        )
+
+
+def _hook_windowed(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+    layer, attention = plan.layer, decoder.attn
+    assert layer.windowed
+    if plan.has(Fusion.HYPER_CONNECTION):
+        hyper.fuse_boundaries(decoder, plan, edits)
+    if plan.has(Fusion.WINDOW_PROJECTIONS):
+        window_prologue.fuse_projections(attention, layer, edits)
+    if form := plan.fusions[Fusion.Q_NORM_QUANT].emits:
+        linears = describe_windowed.query_linears(attention)
+        emit = _emitter(form, layer.query_readers, linears, edits)
+        window_prologue.fuse_q_norm(attention, emit, edits)
+    if plan.has(Fusion.WINDOW_ATTENTION):
+        window_decode.fuse_attention(attention, edits)
+    if plan.has(Fusion.GROUPED_OUTPUT):
+        window_decode.fuse_output(attention, layer.windowed.wo_b.form, edits)
 
 
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from vllm._aiter_ops import rocm_aiter_ops
 from vllm.model_executor.layers.fusion.quant_activation import QuantizedActivation
+from vllm.model_executor.layers.layernorm import RMSNorm
 
 from mlafuse import ops
 from mlafuse.formats import Activation, Quant
@@ -50,6 +51,11 @@ class Normed(QuantizedActivation):
 
 # A norm as a function of its input, weight and epsilon, and a residual that receives the sum.
 Emitter = Callable[[Tensor, Tensor, float, Tensor | None], Any]
+
+
+def is_plain(norm: Any) -> bool:
+    """Whether a module is the RMSNorm that our kernels compute."""
+    return bool(type(norm) is RMSNorm and norm.has_weight and norm.variance_size_override is None)
 
 
 def plain(x: Tensor, weight: Tensor, eps: float, residual: Tensor | None) -> Tensor:

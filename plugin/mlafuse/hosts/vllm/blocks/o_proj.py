@@ -54,8 +54,10 @@ def _apply(method: Any, layer: Any, x: Tensor, bias: Tensor | None = None) -> Te
     return torch.ops.mlafuse.vllm_o_proj.default(x, _encode_layer_name(found_by), layer.output_size)
 
 
-def fuse_o_proj(linear: Any, form: Activation, *, attention: Any, edits: Edits) -> None:
-    """An op finds layers by name, and only `attention` has one that it can use."""
+def fuse_o_proj(
+    linear: Any, form: Activation, *, attention: Any, found_by: str, edits: Edits
+) -> None:
+    """An op finds layers by name, and only `attention` has one that it can use: `found_by`."""
     edits.set(attention, mlafuse_o_proj=(linear, form))
-    edits.set(linear, mlafuse_found_by=attention.layer_name)
+    edits.set(linear, mlafuse_found_by=found_by)
     edits.set(linear.quant_method, apply=partial(_apply, linear.quant_method))

@@ -16,6 +16,7 @@ from mlafuse.formats.indexer import TOKEN_BYTES
 from mlafuse.fusions import Fusion
 from mlafuse.hosts.vllm import describe
 from mlafuse.hosts.vllm.blocks import sparse as sparse_hooks
+from mlafuse.hosts.vllm.blocks.norms import is_plain
 from mlafuse.hosts.vllm.blocks.projections import deferred
 from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, cached, query_parts
 from mlafuse.hosts.vllm.rules.launch import SCALED_QUERY
@@ -166,7 +167,7 @@ def _normed(
     norm, (reader, *_) = decoder.input_layernorm, describe.input_linears(decoder).values()
     width = getattr(reader, "base_layer", reader).input_size
     x = activations(batch.tokens, width, batch.like(), seed=0)
-    if not describe.is_plain(norm) or len(norm.weight) != width:
+    if not is_plain(norm) or len(norm.weight) != width:
         return x, {}
     if folds and "forward" not in vars(norm):
         residual = activations(batch.tokens, width, x, seed=1) if plan.layer.index else None

@@ -1,7 +1,6 @@
 """The cases for the hooks in decoder layers."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -56,14 +55,8 @@ def _label(name: str, batch: Batch, step: str = "") -> str:
 
 
 def _readers(plan: LayerPlan, fusion: Fusion) -> list[Projection]:
-    layer, mla = plan.layer, plan.layer.mla
-    if fusion == Fusion.INPUT_NORM_QUANT:
-        return list(layer.inputs)
-    return [
-        reader
-        for reader in (mla and mla.q_b_proj, mla and mla.indexer and mla.indexer.wq_b)
-        if reader
-    ]
+    layer = plan.layer
+    return list(layer.inputs if fusion == Fusion.INPUT_NORM_QUANT else layer.query_readers)
 
 
 def _prologue(
@@ -74,7 +67,7 @@ def _prologue(
     quants = [reader.quant for fusion in _NORMS for reader in _readers(plan, fusion)]
     allowed = tolerance(quants, mla.cache.layout != CacheLayout.PLAIN or mla.indexer is not None)
     is_first = len(sizes) > 2  # of its kind
-    mixed = replace(sizes[-1], tokens=min(sizes[-1].tokens, SMALL_MIXED_BATCH))
+    mixed = sizes[-1].cut(SMALL_MIXED_BATCH)
     if is_first and mixed not in sizes:
         sizes = [*sizes, mixed]
     if not describe_sparse.attention_of(decoder):

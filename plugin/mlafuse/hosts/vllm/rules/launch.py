@@ -10,6 +10,10 @@ from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 
 # The fusions that the adapter has hooks for.
 FUSIONS = specs(
+    Fusion.HYPER_CONNECTION,
+    Fusion.WINDOW_PROJECTIONS,
+    Fusion.WINDOW_ATTENTION,
+    Fusion.GROUPED_OUTPUT,
     Fusion.INPUT_NORM_QUANT,
     Fusion.INPUT_NORM,
     Fusion.Q_NORM_QUANT,

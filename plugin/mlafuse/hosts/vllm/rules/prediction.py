@@ -11,7 +11,7 @@ from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
-from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, line, online
+from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, line, online, windowed
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
 from mlafuse.hosts.vllm.rules.families import COMPILED, OWN_O_PROJ, PLAIN_DECODERS, WITH_WRAPPER
@@ -97,8 +97,13 @@ class Vllm(Prediction):
             all_or_none=rules.ALL_OR_NONE,
         )
 
+    def is_windowed(self) -> bool:
+        return windowed.is_hooked(self.model, self.gpu, self.options.attention_backend)
+
     def attention(self) -> Attention:
         model, options = self.model, self.options
+        if self.is_windowed():
+            return Attention(windowed.BACKEND, windowed.CACHE)
         if model.family in _OWN_CACHES:
             return Attention(None, _OWN_CACHES[model.family])
         declared = self.method.kv_cache if self.method else None
@@ -120,6 +125,8 @@ class Vllm(Prediction):
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
         model = self.model
         found = []
+        if self.is_windowed():
+            return ()
         if model.family.sparse and attention and attention.backend:
             pass  # see `completed`
         elif model.sparse and model.family != families.DEEPSEEK_V4:
