@@ -70,12 +70,13 @@ def flash_mla_sparse(q, kv, indices, sm_scale, topk_length=None, **_):
 
 
 @contextlib.contextmanager
-def our_kernels():
+def our_kernels(*names):
     """These ops run csrc on the CPU, and so see the hosts' real strides. Yields their calls."""
     library, for_op, calls = Library(compile_library("emulated", "-O1")), backends.for_op, []
+    names = names or ("decode_attention", "sparse_attention", "linear")
 
     def choose(op, device):
-        if op not in ("decode_attention", "sparse_attention", "linear"):
+        if op not in names:
             return for_op(op, device)
         calls.append(op)
         return library

@@ -1,0 +1,121 @@
+"""Steps through vLLM's real layers of DeepSeek-V4, posing as an H100. Our kernels run on the CPU."""
+
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+import attention_kernels
+import posing
+import v4_on_cpu
+import vllm_on_cpu
+from mlafuse import ops
+from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.runtime.readback import relative_error
+from mlafuse.settings import Backend, Settings
+
+pytestmark = pytest.mark.vllm
+
+HOOKED = WINDOWED | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
+PREVIEW = Settings(backend=Backend.REFERENCE, preview=WINDOWED)
+PROLOGUE = {"input_projections": 3, "window_query": 3, "grouped_output": 3, "linear": 3}
+# Name: the decoding tokens, all tokens, and our launches. The first boundary is the host's.
+STEPS = {
+    "decodes": (3, 3, {"hyper_connection": 5, "window_attention": 3, **PROLOGUE}),
+    "a prompt beside them": (2, 4, {"hyper_connection": 5, "window_attention": 3, **PROLOGUE}),
+    "a longer prompt": (1, 33, {"hyper_connection": 5, "window_attention": 3, "norm_quant": 6}),
+}
+
+
+def _swap_streams(x, residual, post_mix, res_mix, **options):
+    return (x, residual, post_mix, res_mix.mT.contiguous()), options
+
+
+def _changing(name, change):
+    return lambda *given, **options: (given, options | {name: change(options[name])})
+
+
+# Name: the op, what is done to its arguments, and the fusion that must stand down.
+FAULTS = {
+    "a transposed mix": ("hyper_connection", _swap_streams, Fusion.HYPER_CONNECTION),
+    "another slot": ("window_query", _changing("slots", abs), Fusion.WINDOW_PROJECTIONS),
+    "no sink": ("window_attention", _changing("sinks", lambda s: s - 9), Fusion.WINDOW_ATTENTION),
+    "no rotation": ("grouped_output", _changing("positions", lambda p: 0 * p), Fusion.GROUPED_OUTPUT),
+}
+
+
+def reasons(config, model, settings):
+    found = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, settings))
+    return {name: found[name] for name in HOOKED}
+
+
+def served(folder):
+    config, model = v4_on_cpu.load(folder, 0, 4, 128, most_tokens=33)
+
+    def step(name):
+        return v4_on_cpu.step(config, model, decodes=STEPS[name][0], tokens=STEPS[name][1])
+
+    with vllm_on_cpu.serving(config):
+        found = {"by default": reasons(config, model, Settings(backend=Backend.REFERENCE))}
+        stock = {name: step(name) for name in STEPS}
+        found["as previews"] = reasons(config, model, PREVIEW)
+        for name, (*want, stock_calls) in stock.items():
+            with attention_kernels.our_kernels(*STEPS["decodes"][2], "norm_quant") as launched:
+                *got, calls = step(name)
+            found[name] = {
+                "errors": list(map(relative_error, got, want)),
+                "same calls": calls == stock_calls and len(calls),
+                "launches": Counter(launched),
+            }
+    return found
+
+
+def with_faults(folder):
+    config, model = v4_on_cpu.load(folder, 4, most_tokens=5)
+
+    def faulty(op, change):
+        def call(*given, **options):
+            given, options = change(*given, **options)
+            return op(*given, **options)
+
+        return call
+
+    planted = {name: faulty(getattr(ops, name), change) for name, change, _ in FAULTS.values()}
+    with patch.multiple(ops, **planted), vllm_on_cpu.serving(config):
+        found = reasons(config, model, PREVIEW)
+    decoder = model.model.layers[0]
+    hooks = {"forward", "_forward_decode", "_o_proj", "mlafuse_reader"}
+    return found | {"left": sorted(hooks & {*vars(decoder.attn), *vars(decoder.hc_attn_fn)})}
+
+
+def everything(folder):
+    posing.pose_as_cuda(90)
+    v4_on_cpu.stand_in()
+    return {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("v4")
+    return posing.run_in_subprocess(everything, folder, env={"TRITON_INTERPRET": "1"})
+
+
+def test_nothing_is_on_but_as_a_preview(found):
+    assert True not in found["by default"].values()
+    assert found["as previews"] == dict.fromkeys(HOOKED, True)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_gives_the_hosts_output_around_the_same_steps_of_its_own(found, name):
+    attention, residual = found[name]["errors"]
+    assert found[name]["launches"] == STEPS[name][2]
+    assert found[name]["same calls"] >= 4
+    # Stock rounds to FP8 four times in each attention, by 2.7% each time.
+    assert attention < 0.1 and residual < 0.1
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught_and_the_hook_withdrawn(found, fault):
+    assert "of layer 0 with" in found["faults"][FAULTS[fault][2]]
+    assert not found["faults"]["left"]
