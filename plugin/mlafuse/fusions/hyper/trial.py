@@ -59,7 +59,7 @@ def try_hyper_connection(
     scratch: Scratch, hidden: int, iterations: int, form: Activation
 ) -> list[Tensor]:
     """A large batch overwrites its residual, as a host's may."""
-    results = []
+    results: list[Tensor] = []
     for tokens in _FULL_BATCHES if scratch.full else (2,):
         given = random_arguments(scratch, tokens=tokens, hidden=hidden, iterations=iterations)
         out = given["residual"] if tokens > limits.FLOAT_TOKENS else None
