@@ -5,6 +5,7 @@ from mlafuse.fusions.attention.call import Context
 from mlafuse.fusions.attention.op import decode_attention
 from mlafuse.fusions.concat_k.op import concat_k
 from mlafuse.fusions.gather_kv.op import gather_kv
+from mlafuse.fusions.hyper.op import hyper_connection
 from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
@@ -27,6 +28,7 @@ __all__ = [
     "decode_attention",
     "decode_prologue",
     "gather_kv",
+    "hyper_connection",
     "indexer",
     "linear",
     "mlp",

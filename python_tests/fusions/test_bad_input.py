@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import layers
-from fusions import test_attention, test_linear, test_moe, test_sparse_attention
+from fusions import test_attention, test_hyper, test_linear, test_moe, test_sparse_attention
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, Quant
@@ -206,6 +206,8 @@ def every_argument(name):
     if name == "sparse_attention":
         given = test_sparse_attention.inputs(torch.device("cpu"), lengths=[9, 3], tokens=[2, 1])
         return given | {"lengths": ones(3, dtype=torch.int32)}
+    if name == "hyper_connection":
+        return test_hyper.inputs(torch.device("cpu"), tokens=2) | {"out": ones(2, 4, 512)}
     if name == "linear":
         x, projection = test_linear.inputs(torch.device("cpu"), Quant.FP8_GROUP128, tokens=2)
         return {"x": x, "projection": projection}

@@ -9,13 +9,23 @@ import pytest
 
 import mlafuse.plan
 from mlafuse import ops
-from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant
+from mlafuse.formats import Activation, CacheLayout, MlaShape, PageLayout, Quant, WindowedShape
 from mlafuse.fusions import Fusion, specs
 from mlafuse.fusions.steps import Ours, Steps
 from mlafuse.hardware import CPU, GPUS
 from mlafuse.hosts.sglang.rules import launch as sglang
 from mlafuse.hosts.vllm.rules import launch as vllm
-from mlafuse.model.layer import Cache, Indexer, Layer, Mla, Mlp, Projection
+from mlafuse.model.layer import (
+    Attention,
+    Cache,
+    HyperConnections,
+    Indexer,
+    Layer,
+    Mla,
+    Mlp,
+    Projection,
+    Windowed,
+)
 from mlafuse.model.obstacles import Obstacle, Trait, by_trait, only
 from mlafuse.plan import Decision, Kernels, Launch, decide
 from mlafuse.plan.report import summary
@@ -30,8 +40,12 @@ each_fusion = pytest.mark.parametrize("fusion", list(Fusion))
 
 
 def layer_for(fusion):
-    """A layer of DeepSeek-V3.2 in which this fusion is on."""
+    """A layer of DeepSeek-V3.2, or of V4, in which this fusion is on."""
     fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
+    if fusion.spec.only_in == Attention.WINDOWED:
+        widths = WindowedShape(16, 1024, 512, 64, 128, 1, 2, 1024)
+        windowed = Windowed(widths, Cache(PageLayout("fp8_ds_v4"), "the model's"), fp8, fp8, fp8)
+        return Layer(0, 4096, "bfloat16", (fp8,), windowed=windowed, hyper=HyperConnections(4, 20))
     reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
     shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
     if fusion == Fusion.SPARSE_ATTENTION:

@@ -11,6 +11,7 @@ import torch
 
 from fusions import (
     test_attention,
+    test_hyper,
     test_index_projections,
     test_linear,
     test_moe,
@@ -88,6 +89,15 @@ def launch_sparse_attention():
     torch.cuda.synchronize()
 
 
+def launch_hyper_connection():
+    """Both projections; whole tiles and short ones; clusters that take several rounds."""
+    for hidden, tokens in product((4096, 7168), (1, 27, 261)):
+        given = test_hyper.inputs(torch.device("cuda", 0), tokens, hidden)
+        form = "fp8-group128:packed:ue8m0"
+        ops.hyper_connection(**given, format=form, out=given["residual"], settled=tokens > 1)
+    torch.cuda.synchronize()
+
+
 def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
@@ -129,3 +139,9 @@ def test_the_tool_finds_nothing_in_attention_and_o_proj(tool):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_sparse_attention(tool):
     assert sanitise(tool, "launch_sparse_attention()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_hyper_connection(tool):
+    assert sanitise(tool, "launch_hyper_connection()") == 0

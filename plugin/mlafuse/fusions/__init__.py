@@ -8,6 +8,7 @@ from typing import Any
 from mlafuse.fusions.attention import spec as attention_spec
 from mlafuse.fusions.concat_k import spec as concat_k_spec
 from mlafuse.fusions.gather_kv import spec as gather_kv_spec
+from mlafuse.fusions.hyper import spec as hyper_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
 from mlafuse.fusions.linear import spec as linear_spec
 from mlafuse.fusions.moe import spec as moe_spec
@@ -50,6 +51,7 @@ class Fusion(StrEnum):
     MOE_NORM_QUANT = norm_quant_spec.MOE_NORM_QUANT
     MOE_SILU_QUANT = silu_quant_spec.MOE_SILU_QUANT
     MOE_SUM = moe_sum_spec.MOE_SUM
+    HYPER_CONNECTION = hyper_spec.HYPER_CONNECTION
 
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
@@ -57,7 +59,9 @@ AROUND_EXPERTS = frozenset({Fusion.MOE_NORM_QUANT, Fusion.MOE_SILU_QUANT, Fusion
 OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK}
 AFTER_ATTENTION = OF_EXPERTS | {Fusion.DENSE_MLP}
 ATTENTION = frozenset({Fusion.DECODE_ATTENTION, Fusion.SPARSE_ATTENTION})
-PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - ATTENTION - {Fusion.O_PROJ}
+PROLOGUE = (
+    frozenset(Fusion) - AFTER_ATTENTION - ATTENTION - {Fusion.O_PROJ, Fusion.HYPER_CONNECTION}
+)
 
 
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:

@@ -43,7 +43,7 @@ inline uint32_t __byte_perm(uint32_t a, uint32_t b, uint32_t selector) {
 
 namespace emulation {
 
-constexpr int kMaxThreads = 4096, kMaxBlocks = 8, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
+constexpr int kMaxThreads = 8192, kMaxBlocks = 16, kStackBytes = 1 << 15, kWave = EMULATED_WAVE;
 inline uint32_t thread;  // that is running, counted over its cluster
 inline std::function<void()> body;
 inline uint64_t progress;
