@@ -27,7 +27,7 @@ constexpr int kClusterBlocks = 2;
 
 // The warps load their rows one after another, at about the pace that memory delivers them. All at
 // once, they would fill its queues, and attention's loads would wait behind them.
-constexpr int kStaggerCycles = 300;
+[[maybe_unused]] constexpr int kStaggerCycles = 300;
 
 // Up to 16 tokens, a block fits an SM beside one of attention or of `linear`.
 __host__ __device__ constexpr int registers(int token_tiles) {

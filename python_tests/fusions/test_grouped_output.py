@@ -34,14 +34,14 @@ def inputs(device, tokens, *, groups=1, group_heads=2, rank=128):
     return {
         "x": scratch.random(tokens, 64, 512)[:, : groups * group_heads],
         "weight": weight,
-        "scale": scale,
+        "weight_scale": scale,
         "positions": scratch.shuffled(POSITIONS)[:tokens],
         "cos_sin": torch.cat([angles.cos(), angles.sin()], 1),
     }
 
 
 def weights_of(given):
-    scales = given["scale"].double().repeat_interleave(128, 1).repeat_interleave(128, 2)
+    scales = given["weight_scale"].double().repeat_interleave(128, 1).repeat_interleave(128, 2)
     return given["weight"].double() * scales
 
 
@@ -83,7 +83,7 @@ def test_rope_alone_is_undone_in_every_head(device):
     given = inputs(device, 3, group_heads=8, rank=640)
     columns = torch.arange(4096, device=device).view(8, 512)[:, -80:].flatten()
     given["weight"] = torch.eye(4096, device=device)[None, columns].to(FP8)
-    given["scale"].fill_(1)
+    given["weight_scale"].fill_(1)
     out, want = ops.grouped_output(**given), in_float64(given)
     torch.testing.assert_close(out.double(), want, rtol=2**-8, atol=1e-6)
     assert torch.equal(out.view(3, 8, 80)[..., :16], given["x"][..., 432:448])
@@ -95,7 +95,7 @@ def test_strided_weights_scales_and_positions(device):
     weight = given["weight"].view(torch.uint8).repeat(1, 2, 2).view(FP8)[:, 128:, 1024:]
     strided = {
         "weight": weight,
-        "scale": given["scale"].permute(2, 1, 0).contiguous().permute(2, 1, 0),
+        "weight_scale": given["weight_scale"].permute(2, 1, 0).contiguous().permute(2, 1, 0),
         "positions": given["positions"].int().repeat_interleave(2)[::2],
         "cos_sin": given["cos_sin"].repeat(1, 2)[:, 64:],
     }
@@ -198,7 +198,7 @@ def test_bench_takes_a_batch_through_both_projections():
 @pytest.mark.parametrize("device", ["emulated"], indirect=True)
 def test_bad_input_is_named(device):
     given = inputs(device, 2)
-    x, weight, scale, cos_sin = (given[name] for name in ("x", "weight", "scale", "cos_sin"))
+    x, weight, scale, cos_sin = (given[name] for name in ("x", "weight", "weight_scale", "cos_sin"))
     for message, change in {
         r"x: expected shape \[tokens, heads, width\]": {"x": x.flatten(1)},
         r"weight: expected shape \[groups, rank, inputs\]": {"weight": weight[0]},
@@ -207,8 +207,8 @@ def test_bad_input_is_named(device):
         "weight: expected dtype torch.float8_e4m3fn,": {
             "weight": weight.view(torch.float8_e4m3fnuz)
         },
-        "scale: expected dtype": {"scale": scale.to(torch.uint8)},
-        r"scale: expected shape \[1, 1, 8\]": {"scale": scale[0]},
+        "weight_scale: expected dtype": {"weight_scale": scale.to(torch.uint8)},
+        r"weight_scale: expected shape \[1, 1, 8\]": {"weight_scale": scale[0]},
         r"positions: expected shape \[2\]": {"positions": given["positions"][:1]},
         "cos_sin: expected dtype": {"cos_sin": cos_sin.bfloat16()},
         "cos_sin: expected one row": {"cos_sin": cos_sin[:0]},
@@ -267,7 +267,7 @@ def test_it_is_more_precise_than_vllm_on_the_weights_as_vllm_holds_them(device, 
     from vllm.models.deepseek_v4.nvidia.ops import o_proj
 
     given = inputs(device, tokens, groups=2, group_heads=8, rank=1024)
-    exponents = (given["scale"].log2().round() + 127).to(torch.uint8)
+    exponents = (given["weight_scale"].log2().round() + 127).to(torch.uint8)
     wo_a = torch.nn.Module()
     wo_a.weight, wo_a.weight_scale_inv = fp8_utils.deepgemm_post_process_fp8_weight_block(
         given["weight"].flatten(0, 1),
@@ -277,7 +277,7 @@ def test_it_is_more_precise_than_vllm_on_the_weights_as_vllm_holds_them(device, 
         is_bmm=True,
         bmm_batch_size=2,
     )
-    given |= {"weight": wo_a.weight, "scale": wo_a.weight_scale_inv}
+    given |= {"weight": wo_a.weight, "weight_scale": wo_a.weight_scale_inv}
     recipe, aligned = o_proj.compute_fp8_einsum_recipe()
     theirs = o_proj.deep_gemm_fp8_o_proj(
         given["x"],

@@ -41,4 +41,4 @@ def check(x: Tensor, rotary: Rotary, *, weight: Tensor, scale: Tensor) -> None:
     if inputs % BLOCK:
         raise mismatch("weight", f"a multiple of {BLOCK} inputs a group", inputs)
     blocks = groups, -(-rank // BLOCK), inputs // BLOCK
-    expect("scale", scale, blocks, (torch.float32,), device, dense=False)
+    expect("weight_scale", scale, blocks, (torch.float32,), device, dense=False)

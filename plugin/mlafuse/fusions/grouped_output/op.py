@@ -21,7 +21,7 @@ OP = Op(
 def grouped_output(
     x: Tensor,
     weight: Tensor,
-    scale: Tensor,
+    weight_scale: Tensor,
     *,
     positions: Tensor,
     cos_sin: Tensor,
@@ -32,7 +32,8 @@ def grouped_output(
 
     RoPE is in interleaved pairs at the end of each head. A row of the float32 `cos_sin` holds a
     position's cosines, then its sines. `weight` [groups, rank, inputs] is FP8, with a float32
-    `scale` [groups, rank / 128, inputs / 128] for each block. It returns [tokens, groups x rank].
+    `weight_scale` [groups, rank / 128, inputs / 128] for each block. The result is
+    [tokens, groups x rank].
 
     With `settled` the caller promises that no kernel which may still be running writes any input
     but `x`. The rest is then read while that kernel ends. `overlap_next` lets the next kernel start
@@ -42,7 +43,7 @@ def grouped_output(
     return _GROUPED_OUTPUT(
         x=x,
         weight=weight,
-        scale=scale,
+        weight_scale=weight_scale,
         positions=positions,
         cos_sin=cos_sin,
         settled=settled,
@@ -53,20 +54,20 @@ def grouped_output(
 def _build(
     x: Tensor,
     weight: Tensor,
-    scale: Tensor,
+    weight_scale: Tensor,
     positions: Tensor,
     cos_sin: Tensor,
     settled: bool,
     overlap_next: bool,
 ) -> Built:
     rotary = Rotary(positions, cos_sin, neox=False)
-    check(x, rotary, weight=weight, scale=scale)
+    check(x, rotary, weight=weight, scale=weight_scale)
     out = x.new_empty(x.shape[0], weight.shape[0] * weight.shape[1])
     call = GroupedOutput(
         x=x,
         rotary=rotary,
         weight=weight,
-        scale=scale,
+        scale=weight_scale,
         out=out,
         settled=settled,
         overlap_next=overlap_next,
