@@ -5,6 +5,7 @@ from mlafuse.fusions.attention.call import Context
 from mlafuse.fusions.attention.op import decode_attention
 from mlafuse.fusions.concat_k.op import concat_k
 from mlafuse.fusions.gather_kv.op import gather_kv
+from mlafuse.fusions.grouped_output.op import grouped_output
 from mlafuse.fusions.hyper.op import hyper_connection
 from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
@@ -18,8 +19,11 @@ from mlafuse.fusions.projections.op import decode_prologue
 from mlafuse.fusions.rope_store.op import rope_store
 from mlafuse.fusions.silu_quant.op import silu_quant
 from mlafuse.fusions.store_kv.op import store_kv
+from mlafuse.fusions.window_attention.call import CacheRows
+from mlafuse.fusions.window_attention.op import window_attention
 
 __all__ = [
+    "CacheRows",
     "Context",
     "Index",
     "Mlp",
@@ -29,6 +33,7 @@ __all__ = [
     "decode_prologue",
     "gather_kv",
     "hyper_connection",
+    "grouped_output",
     "indexer",
     "linear",
     "mlp",
@@ -39,4 +44,5 @@ __all__ = [
     "silu_quant",
     "sparse_attention",
     "store_kv",
+    "window_attention",
 ]

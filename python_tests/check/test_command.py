@@ -70,8 +70,7 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     assert "The triton back end cannot run: no Triton." in report
     passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
     hoppers = {"decode_prologue", "moe_block", "mlp", "Mlp", "Routing"}
-    hoppers |= {"decode_attention", "sparse_attention", "linear", "Context", "Index"}
-    hoppers |= {"hyper_connection"}
+    hoppers |= {"decode_attention", "sparse_attention", "linear", "Context", "Index", "CacheRows"}
     previews = {fusion.spec.folder for fusion in Fusion}
     previews -= {fusion.spec.folder for fusion in Fusion if fusion.spec.has_run}
     assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers - previews

@@ -6,7 +6,15 @@ import pytest
 import torch
 
 import layers
-from fusions import test_attention, test_hyper, test_linear, test_moe, test_sparse_attention
+from fusions import (
+    test_attention,
+    test_grouped_output,
+    test_hyper,
+    test_linear,
+    test_moe,
+    test_sparse_attention,
+    test_window_attention,
+)
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.formats import CacheLayout, Quant
@@ -208,6 +216,11 @@ def every_argument(name):
         return given | {"lengths": ones(3, dtype=torch.int32)}
     if name == "hyper_connection":
         return test_hyper.inputs(torch.device("cpu"), tokens=2) | {"out": ones(2, 4, 512)}
+    if name == "window_attention":
+        given = test_window_attention.inputs(torch.device("cpu"), [9, 3], [5, 70], selected=32)
+        return given | {"out": ones(2, 8, 512)}
+    if name == "grouped_output":
+        return test_grouped_output.inputs(torch.device("cpu"), tokens=2)
     if name == "linear":
         x, projection = test_linear.inputs(torch.device("cpu"), Quant.FP8_GROUP128, tokens=2)
         return {"x": x, "projection": projection}

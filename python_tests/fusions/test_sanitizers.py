@@ -11,11 +11,13 @@ import torch
 
 from fusions import (
     test_attention,
+    test_grouped_output,
     test_hyper,
     test_index_projections,
     test_linear,
     test_moe,
     test_sparse_attention,
+    test_window_attention,
 )
 from fusions.test_decode_prologue import BLOCK, PLAIN, TOKEN, inputs, run
 from layers import DEEPSEEK, GLM_5, GLM_FLASH
@@ -98,6 +100,18 @@ def launch_hyper_connection():
     torch.cuda.synchronize()
 
 
+def launch_window_attention():
+    """Clusters of each size, with and without rows in their inboxes; then wo_a."""
+    device, tests = torch.device("cuda", 0), test_window_attention
+    for tokens, selected in product((1, 9, 20, 33), (0, 512)):
+        pooled = [3000] + [7] * (tokens - 1)
+        given = tests.inputs(device, [128] * tokens, pooled, heads=16, selected=selected)
+        tests.run(given, settled=True)
+    for tokens in 1, 9, 31:
+        ops.grouped_output(**test_grouped_output.inputs(device, tokens, groups=2, group_heads=8))
+    torch.cuda.synchronize()
+
+
 def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
@@ -145,3 +159,9 @@ def test_the_tool_finds_nothing_in_sparse_attention(tool):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_the_hyper_connection(tool):
     assert sanitise(tool, "launch_hyper_connection()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_window_attention_and_wo_a(tool):
+    assert sanitise(tool, "launch_window_attention()") == 0

@@ -8,6 +8,7 @@ from typing import Any
 from mlafuse.fusions.attention import spec as attention_spec
 from mlafuse.fusions.concat_k import spec as concat_k_spec
 from mlafuse.fusions.gather_kv import spec as gather_kv_spec
+from mlafuse.fusions.grouped_output import spec as grouped_output_spec
 from mlafuse.fusions.hyper import spec as hyper_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
 from mlafuse.fusions.linear import spec as linear_spec
@@ -19,6 +20,8 @@ from mlafuse.fusions.projections import spec as projections_spec
 from mlafuse.fusions.rope_store import spec as rope_store_spec
 from mlafuse.fusions.silu_quant import spec as silu_quant_spec
 from mlafuse.fusions.store_kv import spec as store_kv_spec
+from mlafuse.fusions.window_attention import spec as window_attention_spec
+from mlafuse.model.layer import Attention
 from mlafuse.plan.spec import Spec
 
 
@@ -46,6 +49,8 @@ class Fusion(StrEnum):
     DECODE_ATTENTION = attention_spec.DECODE_ATTENTION
     SPARSE_ATTENTION = prefill_spec.SPARSE_ATTENTION
     O_PROJ = linear_spec.O_PROJ
+    WINDOW_ATTENTION = window_attention_spec.WINDOW_ATTENTION
+    GROUPED_OUTPUT = grouped_output_spec.GROUPED_OUTPUT
     MOE_BLOCK = moe_spec.MOE_BLOCK
     DENSE_MLP = moe_spec.DENSE_MLP
     MOE_NORM_QUANT = norm_quant_spec.MOE_NORM_QUANT
@@ -59,9 +64,8 @@ AROUND_EXPERTS = frozenset({Fusion.MOE_NORM_QUANT, Fusion.MOE_SILU_QUANT, Fusion
 OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK}
 AFTER_ATTENTION = OF_EXPERTS | {Fusion.DENSE_MLP}
 ATTENTION = frozenset({Fusion.DECODE_ATTENTION, Fusion.SPARSE_ATTENTION})
-PROLOGUE = (
-    frozenset(Fusion) - AFTER_ATTENTION - ATTENTION - {Fusion.O_PROJ, Fusion.HYPER_CONNECTION}
-)
+WINDOWED = frozenset(fusion for fusion in Fusion if fusion.spec.only_in == Attention.WINDOWED)
+PROLOGUE = frozenset(Fusion) - AFTER_ATTENTION - ATTENTION - WINDOWED - {Fusion.O_PROJ}
 
 
 def specs(*fusions: Fusion) -> tuple[Spec, ...]:
