@@ -89,7 +89,8 @@ def _rows(store: Store) -> View:
     return View(rows.data, rows.outer * cache.itemsize, rows.inner * cache.itemsize)
 
 
-def _cache(store: Store) -> Cache:
+def cache_of(store: Store) -> Cache:
+    """Where a call's keys go, as the kernels take it."""
     cache, ownership = store.cache, store.ownership
     blocks, block_size, _ = cache.shape
     capacity = blocks * block_size * ownership.ranks
@@ -117,7 +118,7 @@ def keys_of(call: RopeStore, *, latent: View, rope: View) -> Keys:
         latent_out=view("latent_out", call.latent_out),
         rope_out=view("rope_out", call.rope_out),
         weight=aligned("weight", call.weight),
-        cache=_cache(call.store) if call.store else Cache(),
+        cache=cache_of(call.store) if call.store else Cache(),
         epsilon=call.eps,
         width=call.latent.shape[1],
         round_latent=call.round_latent,

@@ -64,9 +64,10 @@ def store_kv(
     )
 
 
-def _v4_store(
+def v4_store(
     cache: Tensor, slots: Tensor, ue8m0: bool, ownership: Ownership, floor: float
 ) -> Store:
+    """The arguments for DeepSeek-V4's cache, as one value."""
     if not ue8m0:
         raise mismatch("ue8m0", f"True for {PageLayout.DS_V4}, whose scales are exponents", ue8m0)
     if not 1e-30 <= floor <= 1e30:  # Every scale and its reciprocal are then normal in float32.
@@ -89,7 +90,7 @@ def _build(
     magnitude_floor: float,
 ) -> Built:
     store = (
-        _v4_store(cache, slots, ue8m0, Ownership(*ownership), magnitude_floor)
+        v4_store(cache, slots, ue8m0, Ownership(*ownership), magnitude_floor)
         if layout == PageLayout.DS_V4
         else store_of(cache, slots, layout, scale, ue8m0, fast_math, ownership)
     )
