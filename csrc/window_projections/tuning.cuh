@@ -10,11 +10,11 @@ constexpr int kMaxInputRowTiles = 2;
 template <int kTiles>
 constexpr int kInputRowTiles = kTiles == 1 ? 1 : kMaxInputRowTiles;
 
-// With one or two tiles, an SM's share of those blocks leaves room for one of the query's.
+// With one tile, two of those blocks leave an SM room for one of the query's.
 template <int kTiles>
 constexpr int kInputBuffers = kTiles == 1 ? 4 : 3;
 template <int kTiles>
-constexpr int kInputRegisters = kTiles == 1 ? 72 : kTiles == 2 ? 96 : 168;
+constexpr int kInputRegisters = kTiles == 1 ? 64 : kTiles == 2 ? 96 : 168;
 
 // With an indexer, a rank of four of V4-Flash has 33 clusters. They are all resident only if an SM
 // holds three blocks. Two tiles would then spill a few registers, and a wider q latent has no room.
