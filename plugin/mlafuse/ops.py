@@ -21,6 +21,7 @@ from mlafuse.fusions.silu_quant.op import silu_quant
 from mlafuse.fusions.store_kv.op import store_kv
 from mlafuse.fusions.window_attention.call import CacheRows
 from mlafuse.fusions.window_attention.op import window_attention
+from mlafuse.fusions.window_projections.op import input_projections, window_query
 
 __all__ = [
     "CacheRows",
@@ -32,9 +33,10 @@ __all__ = [
     "decode_attention",
     "decode_prologue",
     "gather_kv",
-    "hyper_connection",
     "grouped_output",
+    "hyper_connection",
     "indexer",
+    "input_projections",
     "linear",
     "mlp",
     "moe_block",
@@ -45,4 +47,5 @@ __all__ = [
     "sparse_attention",
     "store_kv",
     "window_attention",
+    "window_query",
 ]

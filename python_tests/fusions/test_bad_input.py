@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import layers
+import v4_prologues
 from fusions import (
     test_attention,
     test_grouped_output,
@@ -221,6 +222,10 @@ def every_argument(name):
         return given | {"out": ones(2, 8, 512)}
     if name == "grouped_output":
         return test_grouped_output.inputs(torch.device("cpu"), tokens=2)
+    if name == "input_projections":
+        return v4_prologues.input_arguments("cpu", tokens=2, hidden=128)
+    if name == "window_query":
+        return v4_prologues.query_arguments("cpu", tokens=2, q_latent=128)
     if name == "linear":
         x, projection = test_linear.inputs(torch.device("cpu"), Quant.FP8_GROUP128, tokens=2)
         return {"x": x, "projection": projection}
@@ -285,7 +290,8 @@ def test_so_is_none_where_it_is_no_choice(name, parameter):
 @pytest.mark.parametrize(
     ("name", "parameter"),
     [("decode_prologue", part) for part in (*NORMS, "a_proj", "q_b_proj")]
-    + [("linear", "projection")],
+    + [("linear", "projection"), ("input_projections", "wqa_wkv")]
+    + [("window_query", "wq_b"), ("window_query", "index_wq_b")],
 )
 def test_so_is_a_list_within_a_norm_or_a_projection(name, parameter):
     given = every_argument(name)

@@ -9,6 +9,7 @@ from itertools import product
 import pytest
 import torch
 
+import v4_prologues
 from fusions import (
     test_attention,
     test_grouped_output,
@@ -112,6 +113,17 @@ def launch_window_attention():
     torch.cuda.synchronize()
 
 
+def launch_window_projections():
+    """Rings that are filled once and that go round, then each kernel of the query."""
+    device = torch.device("cuda", 0)
+    for tokens, (hidden, q_latent) in product((1, 13, 27), ((1024, 1024), (7168, 1536))):
+        first = v4_prologues.input_arguments(device, tokens, hidden, rows=q_latent + 512)
+        latents = ops.input_projections(**first, overlap_next=True)[0]
+        second = v4_prologues.query_arguments(device, tokens, q_latent, heads=2, ue8m0=True)
+        ops.window_query(**second | {"latents": latents}, padded_heads=5, settled=True)
+    torch.cuda.synchronize()
+
+
 def sanitise(tool, call):
     if not shutil.which("compute-sanitizer") or torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("it takes compute-sanitizer and an sm90 GPU")
@@ -165,3 +177,9 @@ def test_the_tool_finds_nothing_in_the_hyper_connection(tool):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_window_attention_and_wo_a(tool):
     assert sanitise(tool, "launch_window_attention()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_window_projections(tool):
+    assert sanitise(tool, "launch_window_projections()") == 0

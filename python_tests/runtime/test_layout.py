@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from devices import ROOT
+from mlafuse.fusions.window_projections.launch import InputParams
 from mlafuse.runtime.layout import layout_of
 from mlafuse.runtime.library import Stream
 
@@ -48,6 +49,11 @@ def params_of(unit):
 @pytest.mark.parametrize("unit", UNITS, ids=lambda unit: unit.stem)
 def test_every_field_is_where_the_kernel_reads_it(unit):
     assert complaints(unit, params_of(unit), (Stream, "Stream")) == ""
+
+
+def test_so_is_every_field_of_a_units_second_entry():
+    unit = ROOT / "csrc/window_projections/window_projections.cu"
+    assert complaints(unit, (InputParams, "InputProjections")) == ""
 
 
 def test_two_fields_that_trade_places_are_noticed():

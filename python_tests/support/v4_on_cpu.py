@@ -219,9 +219,13 @@ def _step_metadata(attention, decodes, tokens):
         )
     }
     if attention.compressor:
-        caches[attention] = random_pages(scratch, pages=64, page_size=256 // attention.compress_ratio)
+        caches[attention] = random_pages(
+            scratch, pages=64, page_size=256 // attention.compress_ratio
+        )
         pooled = (seen // attention.compress_ratio).clamp(max=SELECTED).int()
-        chosen = scratch.shuffled(128)[:SELECTED].where(torch.arange(SELECTED) < pooled[:, None], -1)
+        chosen = scratch.shuffled(128)[:SELECTED].where(
+            torch.arange(SELECTED) < pooled[:, None], -1
+        )
         attention.topk_indices_buffer[:decodes] = chosen
         metadata[attention.prefix] = SimpleNamespace(
             block_size=256,

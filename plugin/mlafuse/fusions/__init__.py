@@ -21,6 +21,7 @@ from mlafuse.fusions.rope_store import spec as rope_store_spec
 from mlafuse.fusions.silu_quant import spec as silu_quant_spec
 from mlafuse.fusions.store_kv import spec as store_kv_spec
 from mlafuse.fusions.window_attention import spec as window_attention_spec
+from mlafuse.fusions.window_projections import spec as window_projections_spec
 from mlafuse.model.layer import Attention
 from mlafuse.plan.spec import Spec
 
@@ -35,6 +36,8 @@ class Fusion(StrEnum):
         member._value_, member.spec = spec.name, spec
         return member
 
+    HYPER_CONNECTION = hyper_spec.HYPER_CONNECTION
+    WINDOW_PROJECTIONS = window_projections_spec.WINDOW_PROJECTIONS
     INPUT_NORM_QUANT = norm_quant_spec.INPUT_NORM_QUANT
     INPUT_NORM = norm_quant_spec.INPUT_NORM
     Q_NORM_QUANT = norm_quant_spec.Q_NORM_QUANT
@@ -56,7 +59,6 @@ class Fusion(StrEnum):
     MOE_NORM_QUANT = norm_quant_spec.MOE_NORM_QUANT
     MOE_SILU_QUANT = silu_quant_spec.MOE_SILU_QUANT
     MOE_SUM = moe_sum_spec.MOE_SUM
-    HYPER_CONNECTION = hyper_spec.HYPER_CONNECTION
 
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})

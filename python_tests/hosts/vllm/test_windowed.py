@@ -41,7 +41,11 @@ FAULTS = {
     "a transposed mix": ("hyper_connection", _swap_streams, Fusion.HYPER_CONNECTION),
     "another slot": ("window_query", _changing("slots", abs), Fusion.WINDOW_PROJECTIONS),
     "no sink": ("window_attention", _changing("sinks", lambda s: s - 9), Fusion.WINDOW_ATTENTION),
-    "no rotation": ("grouped_output", _changing("positions", lambda p: 0 * p), Fusion.GROUPED_OUTPUT),
+    "no rotation": (
+        "grouped_output",
+        _changing("positions", lambda p: 0 * p),
+        Fusion.GROUPED_OUTPUT,
+    ),
 }
 
 

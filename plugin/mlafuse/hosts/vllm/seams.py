@@ -17,6 +17,7 @@ from mlafuse.fusions import (
     Fusion,
 )
 from mlafuse.hosts.seams import Host, Seam
+from mlafuse.hosts.vllm import seams_windowed
 from mlafuse.hosts.vllm.rules.launch import NORMS
 from mlafuse.hosts.vllm.rules.sparse import BUNDLE
 
@@ -24,7 +25,9 @@ _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
 _QUANTISING = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 _PROJECTIONS, _MOE_NORM = frozenset({Fusion.PROJECTIONS}), frozenset({Fusion.MOE_NORM_QUANT})
 _O_PROJ = frozenset({Fusion.O_PROJ})
-_READING = _PROJECTIONS | _O_PROJ | AFTER_ATTENTION  # These multiply by a linear layer's weights.
+_OF_V4 = frozenset({Fusion.WINDOW_PROJECTIONS, Fusion.GROUPED_OUTPUT})
+# These multiply by a linear layer's weights.
+_READING = _PROJECTIONS | _O_PROJ | _OF_V4 | AFTER_ATTENTION
 _FEEDING = _QUANTISING | _READING  # These quantise in a linear layer's place.
 _DENSE, _SPARSE = "MultiHeadLatentAttentionWrapper", "DeepseekV32Attention"
 
@@ -437,6 +440,7 @@ HOST = Host(
     [
         *(*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS),
         *(*_DECODE_SEAMS, *_MLP_SEAMS, *_AROUND_EXPERTS_SEAMS, *_linear_seams()),
+        *seams_windowed.SEAMS,
     ],
     Path(__file__).with_name("fingerprints.json"),
 )
