@@ -1,4 +1,4 @@
-"""Steps through vLLM's real layers of DeepSeek-V4, posing as an H100. Our kernels run on the CPU."""
+"""Steps through vLLM's real layers of DeepSeek-V4, posing as an H100, with csrc on the CPU."""
 
 from collections import Counter
 from pathlib import Path

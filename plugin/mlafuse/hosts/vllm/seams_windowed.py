@@ -73,6 +73,7 @@ SEAMS = [
         code={
             f"{_V4}.attention": [f"{_BASE}.forward"],
             f"{PACKAGE}.flashmla": [f"{ATTENTION}._o_proj"],
+            "vllm.model_executor.layers.linear": ["RowParallelLinear.forward"],
             f"{PACKAGE}.ops.o_proj": ["deep_gemm_fp8_o_proj"],
             f"{_V4}.common.grouped_wo_a": ["DeepseekV4GroupedWoA"],
             f"{_OPS}.fused_inv_rope_fp8_quant": ["fused_inv_rope_fp8_quant"],

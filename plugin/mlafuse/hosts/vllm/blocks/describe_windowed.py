@@ -57,6 +57,10 @@ def describe_layer(decoder: Any, index: int, dtype: torch.dtype) -> Layer:
     )
 
 
+def _outputs(linear: Any) -> int:
+    return linears.size_of(getattr(linear, "base_layer", linear))[0]  # LoRA wraps it.
+
+
 def _windowed(attention: Any) -> Windowed:
     def projection(name: str) -> Any:
         return linears.describe_projection(name, attrgetter(name)(attention))
@@ -77,7 +81,7 @@ def _windowed(attention: Any) -> Windowed:
         wq_b=projection("wq_b"),
         wo_a=projection("wo_a"),
         wo_b=projection("wo_b"),
-        side_widths=tuple(linears.size_of(side)[0] for side in side_linears(attention).values()),
+        side_widths=tuple(map(_outputs, side_linears(attention).values())),
         indexer=indexer and Indexer(indexer.n_head, indexer.head_dim, projection("indexer.wq_b")),
         selected=indexer.topk_tokens if indexer else 0,
     )
@@ -105,7 +109,7 @@ def _prologue_faults(attention: Any) -> Iterator[str | None]:
         "fused_wqa_wkv": (rank + attention.head_dim, hidden),
         "wq_b": (attention.n_local_heads * attention.head_dim, rank),
     }
-    sizes |= {name: (side.output_size, hidden) for name, side in side_linears(attention).items()}
+    sizes |= {name: (_outputs(side), hidden) for name, side in side_linears(attention).items()}
     if indexer:
         sizes["indexer.wq_b"] = indexer.n_head * indexer.head_dim, rank
         yield foreign.hooked(indexer, "_wq_b_proj", "_q_rope_quant")

@@ -26,7 +26,7 @@ def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device
     """Each hook of each layer by itself, so that one step's rounding hides no fault of another."""
     kinds = Kinds()
     for decoder, planned in zip(decoders, plan.layers, strict=True):
-        if layer := planned.layer.windowed and planned.layer:
+        if (layer := planned.layer).windowed:
             kind = layer.inputs, layer.windowed, layer.draft
             sizes = batches(kinds, kind, config, device)
             yield from _of_layer(decoder, planned, sizes)
@@ -40,7 +40,7 @@ def _of_layer(decoder: Any, planned: LayerPlan, sizes: Sequence[Batch]) -> Itera
         step: str, run: Callable[[Any, Batch], Results], allowed: float, *fusions: Fusion, most: int
     ) -> Iterator[Case]:
         name = f"the {step} of {'draft ' * layer.draft}layer {layer.index}"
-        for batch in dict.fromkeys(size.cut(most) for size in sizes):
+        for batch in {min(size.tokens, most): size.cut(most) for size in sizes}.values():
             label = f"{name} with {batch.tokens} tokens"
             yield Case(label, frozenset(fusions), allowed, partial(run, decoder, batch))
 
