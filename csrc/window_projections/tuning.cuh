@@ -1,5 +1,5 @@
 // The tuning of DeepSeek-V4's prologue. It is reasoned from an H100's budgets, and not measured.
-// `tiles` counts a batch's tiles of eight tokens: 1, 2 or 4.
+// kTiles counts a batch's tiles of eight tokens: 1, 2 or 4.
 #pragma once
 
 namespace mlafuse::window_projections {

@@ -30,13 +30,13 @@ def query_arguments(device, tokens, q_latent=1024, heads=1, index_heads=4, **opt
 
 
 def exact_arguments(device, tokens, **options):
-    """Small whole numbers under a norm whose factor is 1, so that no order of a sum matters."""
+    """Whole numbers under a norm whose factor is 1. Float32 holds their sums, and bfloat16 not."""
     given = query_arguments(device, tokens, ue8m0=True, **options) | {"eps": 0.0}
     given["latents"] = torch.where(given["latents"] < 0, -1, 1).bfloat16()
     given["q_norm"] = given["q_norm"].round()
     for name in {"wq_b", "index_wq_b"} & given.keys():
         weight, *rest = given[name]
-        given[name] = weight.float().round().to(weight.dtype), *rest
+        given[name] = (16 * weight.float()).round().to(weight.dtype), *rest
     return given
 
 
