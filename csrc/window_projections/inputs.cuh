@@ -91,6 +91,7 @@ struct InputBlock {
     Ring::Cursor cursor(kBuffers, steps);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, cursor.advance()) {
+      if (cursor.lap) memory.ring.empty[cursor.index].wait(~cursor.lap & 1);
       Mbarrier& full = memory.ring.full[cursor.index];
       full.arrive_expect_tx(kRows * kSliceBytes);
       const uint8_t* from = weights_at(0, step);

@@ -35,7 +35,7 @@ CONFIG = {
     "q_lora_rank": 1024,
     "o_groups": 2,
     "o_lora_rank": 128,
-    "index_n_heads": 4,
+    "index_n_heads": 32,
     "index_topk": SELECTED,
     "n_routed_experts": 8,
     "moe_intermediate_size": 128,

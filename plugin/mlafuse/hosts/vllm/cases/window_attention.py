@@ -19,9 +19,12 @@ _SCHEDULES = ("tile_sched_swaonly", "tile_sched_c4a", "tile_sched_c128a")
 
 
 def _lists(scratch: Scratch, *, tokens: int, width: int, rows: int) -> tuple[Tensor, Tensor]:
-    """For each token some of so many rows, followed by -1, and their number. The first has most."""
+    """For each token some of so many rows, followed by -1, and their number.
+
+    The first token has them all. Every second one has so few that its heads' sinks weigh as much.
+    """
     places, order = scratch.tensor(range(width)), scratch.tensor(range(tokens))
-    lengths = width - order * 37 % width
+    lengths = torch.where(order % 2 == 0, width - order * 37 % width, 1 + order // 8)
     chosen = scratch.shuffled(rows)[(places + 101 * order[:, None]) % rows]
     return chosen.where(places < lengths[:, None], -1).int(), lengths.int()
 
