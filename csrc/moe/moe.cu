@@ -25,14 +25,6 @@ GateUpKernel find_gate_up_kernel(int hidden) {
   else return find_gate_up_kernel<Format, kIndex + 1>(hidden);
 }
 
-inline const char* launch_router(const Block& p, const Stream& stream) {
-  const int warps = p.hidden / kRouterSplits / kRouterWarpColumns;
-  const int tiles = p.router.experts / kRouterRows * ceil_div(p.tokens, kTileTokens);
-  const int bytes = warps * kRouterSums * sizeof(float);
-  const LaunchShape shape{tiles * kRouterSplits, warps * kWarpSize, bytes};
-  return launch_max_shared(router_kernel, shape, stream, p);
-}
-
 // The ring takes the shared memory that the gate-up kernel leaves, so that it can fill early. With
 // fewer SMs than blocks it must leave room for a second block too.
 template <class Format>

@@ -9,7 +9,9 @@ namespace mlafuse::moe {
 constexpr int kRouterRows = 8, kRouterWarpColumns = 256;
 constexpr int kRouterSums = kRouterRows * kTileTokens;
 
-__global__ void __maxnreg__(kRouterRegisters) router_kernel(const __grid_constant__ Block p) {
+// Each kind of MoE block has a copy, as each is a translation unit.
+static __global__ void __maxnreg__(kRouterRegisters)
+    router_kernel(const __grid_constant__ Block p) {
   if constexpr (MLAFUSE_FOR_SM90) {
     const Router& router = p.router;
     const int warp = warp_index(), quad = threadIdx.x % kWarpSize / 4, part = threadIdx.x % 4;
@@ -55,6 +57,14 @@ __global__ void __maxnreg__(kRouterRegisters) router_kernel(const __grid_constan
     const int expert = first_expert + threadIdx.x % kRouterRows;
     router.logits[(out_token * kRouterSplits + split) * router.experts + expert] = sum;
   }
+}
+
+static inline const char* launch_router(const Block& p, const Stream& stream) {
+  const int warps = p.hidden / kRouterSplits / kRouterWarpColumns;
+  const int tiles = p.router.experts / kRouterRows * ceil_div(p.tokens, kTileTokens);
+  const int bytes = warps * kRouterSums * sizeof(float);
+  const LaunchShape shape{tiles * kRouterSplits, warps * kWarpSize, bytes};
+  return launch_max_shared(router_kernel, shape, stream, p);
 }
 
 }  // namespace mlafuse::moe

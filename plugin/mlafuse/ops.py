@@ -11,6 +11,8 @@ from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
+from mlafuse.fusions.moe_int4.call import PlainMlp
+from mlafuse.fusions.moe_int4.op import int4_moe_block
 from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
 from mlafuse.fusions.prefill.op import sparse_attention
@@ -28,6 +30,7 @@ __all__ = [
     "Context",
     "Index",
     "Mlp",
+    "PlainMlp",
     "Routing",
     "concat_k",
     "decode_attention",
@@ -37,6 +40,7 @@ __all__ = [
     "hyper_connection",
     "indexer",
     "input_projections",
+    "int4_moe_block",
     "linear",
     "mlp",
     "moe_block",

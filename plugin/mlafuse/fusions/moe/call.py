@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats.moe import BLOCK, Routing
-from mlafuse.runtime.checks import expect, mismatch
+from mlafuse.runtime.checks import HALVES, expect, mismatch
 from mlafuse.runtime.quantiser import FP8_DTYPES
 
 
 class Mlp(NamedTuple):
-    """Block-FP8 weights, each with a float32 scale for 128 x 128 of them.
+    """Quantised weights. In block FP8, each has a float32 scale for 128 x 128 of them.
 
     `gate_up` is [2 x width, hidden], the gate's rows first, and `down` is [hidden, width]. Routed
-    experts have one more dimension in front.
+    experts have one more dimension in front. `int4_moe_block` has a layout of its own.
     """
 
     gate_up: Tensor
@@ -60,13 +60,26 @@ def check_mlp(name: str, mlp: Mlp, *, x: Tensor, width: int, experts: tuple[int,
         expect(f"{name}.{part}_scale", scale, blocks, (torch.float32,), device, dense=False)
 
 
-def check_router(router: Router, *, x: Tensor) -> None:
-    """Vet all but the weight's shape, from which the number of experts comes."""
-    (tokens, _), experts, device = x.shape, router.weight.shape[0], x.device
-    expect("bias", router.bias, (experts,), (torch.float32,), device)
-    if fault := router.routing.fault(experts):
+def new_router(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    routing: Routing,
+    *,
+    is_padding: Tensor | None,
+    real_tokens: Tensor | None,
+) -> Router:
+    """Vet `x` and all that chooses its experts, whose number comes from `weight`."""
+    device = x.device
+    expect("x", x, ("tokens", "hidden"), HALVES, device)
+    expect("router", weight, ("experts", x.shape[1]), (x.dtype,), device)
+    tokens, experts = x.shape[0], weight.shape[0]
+    expect("bias", bias, (experts,), (torch.float32,), device)
+    if fault := routing.fault(experts):
         raise mismatch("routing", "a choice that can be made", f"that {fault}")
-    if router.is_padding is not None:
-        expect("is_padding", router.is_padding, (tokens,), (torch.bool,), device)
-    if (count := router.real_tokens) is not None:
+    if is_padding is not None:
+        expect("is_padding", is_padding, (tokens,), (torch.bool,), device)
+    if (count := real_tokens) is not None:
         expect("real_tokens", count, (1,) * count.dim(), (torch.int32,), device, dense=False)
+    ids = x.new_empty(tokens, routing.top_k, dtype=torch.int32)
+    return Router(weight, bias, routing, is_padding=is_padding, real_tokens=real_tokens, ids=ids)

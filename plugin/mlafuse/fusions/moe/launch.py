@@ -86,7 +86,8 @@ def _experts(name: str, mlp: calls.Mlp | None) -> Experts:
     )
 
 
-def _router(router: calls.Router, *, x: Tensor, width: int) -> Router:
+def router_of(router: calls.Router, *, x: Tensor, width: int) -> Router:
+    """The router as the kernels take it, with scratch for its logits."""
     experts = len(router.weight)
     require(moe.routing_refusal(router.routing, experts=experts, width=width))
     return Router(
@@ -110,7 +111,7 @@ def moe_block(call: calls.Block, target: Target) -> Launch:
     require(moe.kernel_refusal(architecture=architecture, dtype=dtype, hidden=hidden, width=width))
     if tokens > moe.MAX_TOKENS:
         raise mismatch("x", f"at most {moe.MAX_TOKENS} tokens", tokens)
-    router = _router(call.router, x=x, width=width) if call.router else Router()
+    router = router_of(call.router, x=x, width=width) if call.router else Router()
     visits = -(-tokens // moe.TILE_TOKENS) + tokens * router.top_k
     slice_width = next(size for size in _SLICE_WIDTHS if width % size == 0)
     columns = min(tokens, moe.TILE_TOKENS)

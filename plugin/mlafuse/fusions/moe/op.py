@@ -1,13 +1,13 @@
 """`moe_block` and `mlp`: from a small batch's normed input to its summed, unreduced output."""
 
 from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from mlafuse.formats.moe import Routing
 from mlafuse.fusions.moe import launch, reference
-from mlafuse.fusions.moe.call import Block, Mlp, Router, check_mlp, check_router
+from mlafuse.fusions.moe.call import Block, Mlp, check_mlp, new_router
 from mlafuse.runtime import arguments, checks
 from mlafuse.runtime.op import Op
 from mlafuse.runtime.registry import Built, TorchOp
@@ -39,11 +39,10 @@ def moe_block(
     or from the int32 `real_tokens` on. It reads no expert, and gives zeros and ids of -1.
     """
     arguments.tensor("x", x)
-    _vet_weights("experts", experts)
+    vet_weights("experts", experts)
     if shared is not None:
-        _vet_weights("shared", shared)
-    if not isinstance(routing, Routing):
-        raise checks.mismatch("routing", "a Routing", type(routing).__name__)
+        vet_weights("shared", shared)
+    vet_routing(routing)
     return _MOE_BLOCK(
         x=x,
         router=router,
@@ -70,14 +69,22 @@ def moe_block(
 def mlp(x: Tensor, weights: Mlp) -> Tensor:
     """`x` [tokens, hidden] through a dense MLP: down(silu(gate(x)) * up(x))."""
     arguments.tensor("x", x)
-    _vet_weights("weights", weights)
+    vet_weights("weights", weights)
     gate_up, gate_up_scale, down, down_scale = weights
     return _MLP(x=x, gate_up=gate_up, gate_up_scale=gate_up_scale, down=down, down_scale=down_scale)
 
 
-def _vet_weights(name: str, weights: Sequence[object]) -> None:
-    if not isinstance(weights, tuple | list) or len(weights) != len(Mlp._fields):
-        raise checks.mismatch(name, f"an Mlp of {', '.join(Mlp._fields)}", type(weights).__name__)
+def vet_routing(routing: object) -> None:
+    """Its fields are vetted as the op's arguments."""
+    if not isinstance(routing, Routing):
+        raise checks.mismatch("routing", "a Routing", type(routing).__name__)
+
+
+def vet_weights(name: str, weights: Sequence[object], kind: Any = Mlp) -> None:
+    """`weights` must have a tensor for each field of `kind`."""
+    if not isinstance(weights, tuple | list) or len(weights) != len(kind._fields):
+        wanted = f"{'an' if kind is Mlp else 'a'} {kind.__name__} of {', '.join(kind._fields)}"
+        raise checks.mismatch(name, wanted, type(weights).__name__)
     for weight in weights:
         arguments.tensor(name, weight)
 
@@ -103,20 +110,16 @@ def _build_block(
     is_padding: Tensor | None,
     real_tokens: Tensor | None,
 ) -> Built:
-    checks.expect("x", x, ("tokens", "hidden"), checks.HALVES, x.device)
-    checks.expect("router", router, ("experts", x.shape[1]), (x.dtype,), x.device)
+    routing = Routing(top_k, groups, top_groups, renormalise, scale, round_logits)
+    chooser = new_router(x, router, bias, routing, is_padding=is_padding, real_tokens=real_tokens)
     routed, width = Mlp(gate_up, gate_up_scale, down, down_scale), _width(down)
     check_mlp("experts", routed, x=x, width=width, experts=(router.shape[0],))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale
     given = [part for part in parts if part is not None]
     if shared := Mlp(*given) if given else None:
         check_mlp("shared", shared, x=x, width=width)
-    routing = Routing(top_k, groups, top_groups, renormalise, scale, round_logits)
-    ids = x.new_empty(x.shape[0], max(top_k, 0), dtype=torch.int32)
-    chooser = Router(router, bias, routing, is_padding=is_padding, real_tokens=real_tokens, ids=ids)
-    check_router(chooser, x=x)
     call = Block(x, chooser, routed=routed, shared=shared, width=width, out=x.new_empty(x.shape))
-    return Built(call, size=x.shape[0], result=(call.out, ids))
+    return Built(call, size=x.shape[0], result=(call.out, chooser.ids))
 
 
 def _build_mlp(

@@ -60,6 +60,17 @@ def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
     return ids, gains * routing.scale
 
 
+def finish(total: Tensor, ids: Tensor, router: Router) -> None:
+    """Hand out the chosen experts. A padded row gets none, and a total of zero."""
+    padded = torch.zeros(len(ids), dtype=torch.bool, device=ids.device)
+    if router.is_padding is not None:
+        padded |= router.is_padding
+    if router.real_tokens is not None:
+        padded |= torch.arange(len(ids), device=ids.device) >= router.real_tokens.view(1)
+    router.ids.copy_(ids.masked_fill(padded[:, None], -1))
+    total.masked_fill_(padded[:, None], 0)
+
+
 def _expert_rows(weight: Tensor, ids: Tensor) -> Tensor:
     return weight.view(torch.uint8)[ids].view(weight.dtype) if weight.itemsize == 1 else weight[ids]
 
@@ -75,11 +86,5 @@ def moe_block(call: Block) -> None:
             total[token] += _through(experts, x[token, None], gains[token, :, None, None]).sum(
                 (0, 1)
             )
-        padded = torch.zeros(len(x), dtype=torch.bool, device=x.device)
-        if router.is_padding is not None:
-            padded |= router.is_padding
-        if router.real_tokens is not None:
-            padded |= torch.arange(len(x), device=x.device) >= router.real_tokens.view(1)
-        router.ids.copy_(ids.masked_fill(padded[:, None], -1))
-        total.masked_fill_(padded[:, None], 0)
+        finish(total, ids, router)
     call.out.copy_(total)

@@ -1,6 +1,6 @@
 """How `moe_block` and `mlp` are tried, so that every kernel behind them runs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -29,21 +29,27 @@ _MODELS = (
 )
 
 
+def overlapping(
+    draw: Callable[..., Tensor], experts: int | None, rows: int, columns: int, **options: Any
+) -> Tensor:
+    """A matrix for each expert, or without experts just one, from `draw(count, **options)`."""
+    values = draw(rows * columns + _SHIFT * (experts or 0), **options)
+    matrices = values.as_strided((experts or 1, rows, columns), (_SHIFT, columns, 1))
+    return matrices if experts else matrices[0]
+
+
 def random_mlp(scratch: Scratch, *, hidden: int, width: int, experts: int | None = None) -> Mlp:
     """Weights that keep the size of their input. No two experts, and no two blocks, are alike."""
 
-    def overlapping(values: Tensor, rows: int, columns: int) -> Tensor:
-        matrices = values.as_strided((experts or 1, rows, columns), (_SHIFT, columns, 1))
-        return matrices if experts else matrices[0]
+    def scales(count: int, inputs: int) -> Tensor:
+        draws = scratch.random(count, dtype=torch.float32)
+        return (0.5 + draws.abs() / 2) / (_FP8_SPREAD * inputs**0.5)
 
-    tensors, spare = list[Tensor](), _SHIFT * (experts or 0)
+    tensors, fp8 = list[Tensor](), {"dtype": scratch.fp8, "spread": _FP8_SPREAD}
     for rows, columns in (2 * width, hidden), (hidden, width):
-        weights = scratch.random(rows * columns + spare, dtype=scratch.fp8, spread=_FP8_SPREAD)
-        scales = scratch.random(rows * columns // BLOCK**2 + spare, dtype=torch.float32)
-        scales = (0.5 + scales.abs() / 2) / (_FP8_SPREAD * columns**0.5)
         tensors += (
-            overlapping(weights, rows, columns),
-            overlapping(scales, rows // BLOCK, columns // BLOCK),
+            overlapping(scratch.random, experts, rows, columns, **fp8),
+            overlapping(scales, experts, rows // BLOCK, columns // BLOCK, inputs=columns),
         )
     return Mlp(*tensors)
 
@@ -53,11 +59,28 @@ def random_tokens(scratch: Scratch, tokens: int, hidden: int) -> Tensor:
     return (scratch.random(tokens, hidden) * 16).round() / 16
 
 
-def random_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
-    """The weights that `moe_block` takes, by name."""
+def random_router(scratch: Scratch, *, hidden: int, experts: int) -> dict[str, Any]:
+    """Its weight and its bias, by name."""
     return {
         "router": random_tokens(scratch, experts, hidden) / 64,
         "bias": scratch.random(experts, dtype=torch.float32) / 16,
+    }
+
+
+def tried_batch(scratch: Scratch, layer: dict[str, Any]) -> dict[str, Any]:
+    """`layer` with one token; then with enough for rounds of top-k, and experts visited twice."""
+    tokens = _CROWD if scratch.full else 1
+    if scratch.full:
+        layer["bias"][:_FAVOURITES] += 1
+    return layer | {
+        "is_padding": scratch.tensor(range(tokens)) % 7 == 3,
+        "x": random_tokens(scratch, tokens, layer["router"].shape[1]),
+    }
+
+
+def random_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
+    """The weights that `moe_block` takes, by name."""
+    return random_router(scratch, hidden=hidden, experts=experts) | {
         "experts": random_mlp(scratch, hidden=hidden, width=width, experts=experts),
         "shared": random_mlp(scratch, hidden=hidden, width=width),
     }
@@ -66,15 +89,9 @@ def random_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> 
 def try_moe_block(
     scratch: Scratch, hidden: int, width: int, experts: int, routing: Routing
 ) -> list[Tensor]:
-    """One token; then enough for several rounds of top-k, and for experts with several visits."""
+    """The output and the chosen experts."""
     layer = random_layer(scratch, hidden=hidden, width=width, experts=experts)
-    tokens = _CROWD if scratch.full else 1
-    if scratch.full:
-        layer["bias"][:_FAVOURITES] += 1
-    is_padding = scratch.tensor(range(tokens)) % 7 == 3
-    x = random_tokens(scratch, tokens, hidden)
-    out, ids = map(scratch.read, moe_block(x, routing=routing, is_padding=is_padding, **layer))
-    return [out, ids]
+    return list(map(scratch.read, moe_block(routing=routing, **tried_batch(scratch, layer))))
 
 
 def try_mlp(scratch: Scratch, hidden: int, width: int) -> list[Tensor]:
