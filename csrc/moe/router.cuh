@@ -8,6 +8,8 @@ namespace mlafuse::moe {
 // A block multiplies 8 experts by 8 tokens over one split, and each of its warps takes 256 columns.
 constexpr int kRouterRows = 8, kRouterWarpColumns = 256;
 constexpr int kRouterSums = kRouterRows * kTileTokens;
+// A thread finishes each sum, so a block needs that many.
+constexpr int kMinRouterHidden = kRouterSums / kWarpSize * kRouterWarpColumns * kRouterSplits;
 
 // Each kind of MoE block has a copy, as each is a translation unit.
 static __global__ void __maxnreg__(kRouterRegisters)

@@ -15,7 +15,8 @@ inline const char* int4_moe_block(const Int4MoeBlock& p, const Stream& stream) {
   using namespace moe::int4;
   using moe::kThreads;
   constexpr int kStep = kClusterWarps * kGroup;
-  if (p.hidden % kStep || p.hidden > kMaxWarpGroups * kStep || p.tokens > kMaxInt4MoeTokens) {
+  if (p.hidden % kStep || p.hidden < moe::kMinRouterHidden || p.hidden > kMaxWarpGroups * kStep ||
+      p.tokens > kMaxInt4MoeTokens) {
     return "there is no kernel for this shape";
   }
   if (p.tokens == 0) return nullptr;

@@ -17,7 +17,7 @@ SMALL = Routing(top_k=2, scale=1.8)
 ROUNDING = 0.004  # of the activations and of the result, to bfloat16
 
 
-def inputs(device, tokens, *, hidden=1024, width=64, experts=16, routing=SMALL):
+def inputs(device, tokens, *, hidden=2048, width=64, experts=16, routing=SMALL):
     scratch = Scratch(device, torch.bfloat16, torch.float8_e4m3fn)
     layer = trial.random_layer(scratch, hidden=hidden, width=width, experts=experts)
     return {"x": random_tokens(scratch, tokens, hidden), "routing": routing, **layer}
@@ -76,7 +76,7 @@ def test_the_trials_weights_hold_every_code():
     [
         (1, KIMI | {"routing": Routing(top_k=1)}),
         (1, {"routing": Routing(top_k=8), "width": 320}),
-        (2, {"hidden": 2048, "width": 128, "experts": 64, "routing": Routing(3, 8, top_groups=2)}),
+        (2, {"hidden": 3072, "width": 128, "experts": 64, "routing": Routing(3, 8, top_groups=2)}),
         (13, {}),
         (32, {"experts": 8}),
     ],
@@ -158,7 +158,7 @@ def test_kimi_at_each_tensor_parallel_size_with_the_same_bits(device, by_referen
             lambda it: {"experts": it["experts"]._replace(down=it["experts"].down.float())},
             "experts.down: expected dtype torch.int32",
         ),
-        (lambda it: inputs(it["x"].device, 2, hidden=512), "a multiple of 1024"),
+        (lambda it: inputs(it["x"].device, 2, hidden=1024), "of 1024, from 2048"),
     ],
 )
 def test_bad_input_is_refused(device, change, message):

@@ -10,7 +10,7 @@ TILED_EXPERTS = "INT4 experts in Marlin's tiles"
 
 # These are also in csrc.
 MAX_TOKENS = 32
-_HIDDEN_STEP, _MAX_HIDDEN = 1024, 7168
+_HIDDEN_STEP, _MIN_HIDDEN, _MAX_HIDDEN = 1024, 2048, 7168
 
 
 def kernel_refusal(*, architecture: str, dtype: str, hidden: int, width: int) -> str | None:
@@ -20,8 +20,8 @@ def kernel_refusal(*, architecture: str, dtype: str, hidden: int, width: int) ->
         return f"{name} exist for {moe.ARCHITECTURE} alone, not {architecture}"
     if dtype != "bfloat16":
         return f"{name} need bfloat16, got {dtype}"
-    if hidden % _HIDDEN_STEP or not 0 < hidden <= _MAX_HIDDEN:
-        wanted = f"a multiple of {_HIDDEN_STEP}, up to {_MAX_HIDDEN}"
+    if hidden % _HIDDEN_STEP or not _MIN_HIDDEN <= hidden <= _MAX_HIDDEN:
+        wanted = f"a multiple of {_HIDDEN_STEP}, from {_MIN_HIDDEN} to {_MAX_HIDDEN}"
         return f"{name} need a hidden size that is {wanted}, got {hidden}"
     if width % TILE_OUTPUTS or not width:
         return f"{name} need a width a rank that is a multiple of {TILE_OUTPUTS}, got {width}"

@@ -60,6 +60,13 @@ def check_mlp(name: str, mlp: Mlp, *, x: Tensor, width: int, experts: tuple[int,
         expect(f"{name}.{part}_scale", scale, blocks, (torch.float32,), device, dense=False)
 
 
+def count_experts(x: Tensor, router: Tensor) -> int:
+    """Vet `x` and the router's weight, which has a row for each expert."""
+    expect("x", x, ("tokens", "hidden"), HALVES, x.device)
+    expect("router", router, ("experts", x.shape[1]), (x.dtype,), x.device)
+    return router.shape[0]
+
+
 def new_router(
     x: Tensor,
     weight: Tensor,
@@ -69,11 +76,8 @@ def new_router(
     is_padding: Tensor | None,
     real_tokens: Tensor | None,
 ) -> Router:
-    """Vet `x` and all that chooses its experts, whose number comes from `weight`."""
-    device = x.device
-    expect("x", x, ("tokens", "hidden"), HALVES, device)
-    expect("router", weight, ("experts", x.shape[1]), (x.dtype,), device)
-    tokens, experts = x.shape[0], weight.shape[0]
+    """Vet the rest of what chooses the experts, after `count_experts`."""
+    tokens, experts, device = x.shape[0], weight.shape[0], x.device
     expect("bias", bias, (experts,), (torch.float32,), device)
     if fault := routing.fault(experts):
         raise mismatch("routing", "a choice that can be made", f"that {fault}")

@@ -28,10 +28,11 @@ class Block(NamedTuple):
     out: Tensor
 
 
-def check_weights(call: Block) -> None:
+def check_weights(
+    routed: Mlp, shared: PlainMlp | None, *, x: Tensor, width: int, experts: int
+) -> None:
     """Vet the experts' weights."""
-    x, width, routed, shared = call.x, call.width, call.routed, call.shared
-    hidden, experts, device = x.shape[1], call.router.weight.shape[0], x.device
+    hidden, device = x.shape[1], x.device
     if hidden % TILE_OUTPUTS or width % TILE_OUTPUTS or not width:
         wanted = f"a hidden size and a width that are multiples of {TILE_OUTPUTS}"
         raise mismatch("experts", wanted, f"{hidden} and {width}")

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from mlafuse.formats.int4 import GROUP
 from mlafuse.formats.moe import Routing
-from mlafuse.fusions.moe.call import Mlp, new_router
+from mlafuse.fusions.moe.call import Mlp, count_experts, new_router
 from mlafuse.fusions.moe.op import vet_routing, vet_weights
 from mlafuse.fusions.moe_int4 import launch, reference
 from mlafuse.fusions.moe_int4.call import Block, PlainMlp, check_weights
@@ -83,17 +83,15 @@ def _build(
     real_tokens: Tensor | None,
 ) -> Built:
     routing = Routing(top_k, groups, top_groups, renormalise, scale, round_logits)
-    chooser = new_router(x, router, bias, routing, is_padding=is_padding, real_tokens=real_tokens)
     given = [part for part in (shared_gate_up, shared_down) if part is not None]
-    call = Block(
-        x=x,
-        router=chooser,
-        routed=Mlp(gate_up, gate_up_scale, down, down_scale),
-        shared=PlainMlp(*given) if given else None,
-        width=down_scale.shape[1] * GROUP if down_scale.dim() > 1 else 0,
-        out=x.new_empty(x.shape),
+    routed, shared = (
+        Mlp(gate_up, gate_up_scale, down, down_scale),
+        PlainMlp(*given) if given else None,
     )
-    check_weights(call)
+    width = down_scale.shape[1] * GROUP if down_scale.dim() > 1 else 0
+    check_weights(routed, shared, x=x, width=width, experts=count_experts(x, router))
+    chooser = new_router(x, router, bias, routing, is_padding=is_padding, real_tokens=real_tokens)
+    call = Block(x, chooser, routed=routed, shared=shared, width=width, out=x.new_empty(x.shape))
     return Built(call, size=x.shape[0], result=(call.out, chooser.ids))
 
 

@@ -13,7 +13,8 @@ def widened(tiles: Tensor, scales: Tensor) -> Tensor:
     """One expert's matrix [outputs, inputs] in float32."""
     outputs = scales.shape[1]
     nibbles = tiles[..., None] >> torch.arange(0, 32, 4, device=tiles.device) & 15
-    # An input is 16 rows + 8 later + 2 pair + odd. An output is 64 block + 16 word + 8 lower + quad.
+    # An input is 16 rows + 8 later + 2 pair + odd.
+    # An output is 64 block + 16 word + 8 lower + quad.
     rows, block, quad, pair, word, odd, lower, later = range(8)
     nibbles = nibbles.view(len(tiles), outputs // TILE_OUTPUTS, 8, 4, 4, 2, 2, 2)
     codes = nibbles.permute(block, word, lower, quad, rows, later, pair, odd)

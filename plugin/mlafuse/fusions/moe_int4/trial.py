@@ -19,15 +19,15 @@ from mlafuse.runtime.scratch import Scratch
 from mlafuse.runtime.trial import Trial
 
 _CODE_SPREAD = 4.6  # of nibbles that are all as likely
+_DRAWN_BYTES = 65521  # They repeat. As this is prime, no two tiles are alike.
 
 
 def random_experts(scratch: Scratch, *, hidden: int, width: int, experts: int) -> Mlp:
     """Weights that keep the size of their input. No two experts, and no two groups, are alike."""
 
     def words(count: int) -> Tensor:
-        """The low bytes of random floats are as good as uniform."""
-        draws = scratch.random(4 * count, dtype=torch.float32).mul(1 / 3).view(torch.uint8)
-        return draws[::4].contiguous().view(torch.int32)
+        draws = scratch.shuffled(_DRAWN_BYTES).to(torch.uint8)
+        return draws.repeat(4 * count // _DRAWN_BYTES + 1)[: 4 * count].view(torch.int32)
 
     tensors = list[Tensor]()
     for outputs, inputs in (2 * width, hidden), (hidden, width):
