@@ -21,7 +21,7 @@ struct alignas(16) Visit {
 // The shared expert's visits come first. The others follow in the order of their first tokens.
 struct Routing {
   struct alignas(16) OfToken {
-    int16_t experts[kMaxTopK];  // -1 where there is none
+    int16_t experts[kMaxTopK];  // negative where there is none to visit
     float gains[kMaxTopK];
   };
 
@@ -47,9 +47,9 @@ struct Routing {
 
   // The whole block calls this once the logits are complete. It returns the number of visits. Each
   // warp calls `meanwhile` as soon as it has no token left to route.
-  template <class Work>
-  MLAFUSE_DEVICE int route(int warp, Work meanwhile) const {
-    if (p.router.experts) choose_experts(warp);
+  template <class Work, class Chooser = BestScores<Sigmoid>>
+  MLAFUSE_DEVICE int route(int warp, Work meanwhile, Chooser choose = {}) const {
+    if (p.router.experts) choose_experts(warp, choose);
     meanwhile();
     if (!p.router.experts) return p.shared_visits();
     __syncthreads();
@@ -70,15 +70,15 @@ struct Routing {
   }
 
  private:
-  MLAFUSE_DEVICE void choose_experts(int warp) const {
+  template <class Chooser>
+  MLAFUSE_DEVICE void choose_experts(int warp, Chooser choose) const {
     const Router& router = p.router;
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
     for (int token = warp; warp < kWarps && token < p.tokens; token += kWarps) {
       const bool masked = router.is_padding && router.is_padding[token];
       const int real_tokens = router.real_tokens ? *router.real_tokens : p.tokens;
-      const Choice choice = router.experts > 8 * kWarpSize ? TopK<12>{router}.choose(token)
-                                                           : TopK<8>{router}.choose(token);
+      const Choice choice = choose(router, token);
       if (lane >= kMaxTopK) continue;
       tokens[token].experts[lane] = masked || token >= real_tokens ? -1 : choice.expert;
       tokens[token].gains[lane] = choice.gain;

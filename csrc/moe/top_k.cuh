@@ -11,7 +11,26 @@ struct Choice {
   float gain = 0;
 };
 
-template <int kPerLane>
+// The usual way to turn a logit into a score, and the only one whose experts may be in groups.
+struct Sigmoid {
+  static constexpr bool kHasGroups = true;
+
+  static MLAFUSE_DEVICE float of(float logit) { return sigmoid(logit); }
+};
+
+template <class Score>
+MLAFUSE_DEVICE float score_of(const Router& router, float logit) {
+  if (router.round_logits) logit = unpack(Bf16{}, pack(Bf16{}, 0, logit)).y;
+  return Score::of(logit);
+}
+
+// The whole warp calls this with the scores of its choices, or 0 in a lane that has none.
+MLAFUSE_DEVICE float gain_of(const Router& router, float score) {
+  const float total = reduce_lanes<kMaxTopK>(score, Sum{});
+  return score * (router.scale * (router.renormalise ? fast_reciprocal(total + 1e-20f) : 1.0f));
+}
+
+template <int kPerLane, class Score>
 struct TopK {
   // Keys order as their scores do. This one lies below every score's.
   static constexpr uint32_t kExcluded = 0;
@@ -26,7 +45,8 @@ struct TopK {
   MLAFUSE_DEVICE Choice choose(int token) const {
     float scores[kPerLane], biased[kPerLane];
     read_scores(token, scores, biased);
-    const bool allowed = (router.groups == 1 || in_best_groups(biased)) && present;
+    const bool allowed =
+        (!Score::kHasGroups || router.groups == 1 || in_best_groups(biased)) && present;
     uint64_t ranked[kPerLane];  // a key, and then the complement of its expert
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) {
@@ -51,8 +71,7 @@ struct TopK {
       const float score = shuffle(scores[i], max(choice.expert, 0) / kPerLane);
       if (choice.expert % kPerLane == i) choice.gain = score;
     }
-    const float total = reduce_lanes<kMaxTopK>(choice.gain, Sum{});
-    choice.gain *= router.scale * (router.renormalise ? fast_reciprocal(total + 1e-20f) : 1.0f);
+    choice.gain = gain_of(router, choice.gain);
     return choice;
   }
 
@@ -94,8 +113,7 @@ struct TopK {
       float logit = parts[i / 4][0].value[i % 4];
 #pragma unroll
       for (int split = 1; split < kRouterSplits; ++split) logit += parts[i / 4][split].value[i % 4];
-      if (router.round_logits) logit = unpack(Bf16{}, pack(Bf16{}, 0, logit)).y;
-      scores[i] = sigmoid(logit);
+      scores[i] = score_of<Score>(router, logit);
       biased[i] = scores[i] + bias[i / 4].value[i % 4];
     }
   }
@@ -124,6 +142,15 @@ struct TopK {
       better += group < router.groups && (theirs > own || (theirs == own && earlier));
     }
     return better < router.top_groups;
+  }
+};
+
+// Chooses a token's experts by their biased scores.
+template <class Score>
+struct BestScores {
+  MLAFUSE_DEVICE Choice operator()(const Router& router, int token) const {
+    return router.experts > 8 * kWarpSize ? TopK<12, Score>{router}.choose(token)
+                                          : TopK<8, Score>{router}.choose(token);
   }
 };
 

@@ -1,6 +1,6 @@
 """The fused ops. They trace under torch.compile, replay in CUDA graphs and accept zero tokens."""
 
-from mlafuse.formats.moe import Routing
+from mlafuse.formats.moe import Routing, Scoring
 from mlafuse.fusions.attention.call import Context
 from mlafuse.fusions.attention.op import decode_attention
 from mlafuse.fusions.concat_k.op import concat_k
@@ -11,8 +11,8 @@ from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
-from mlafuse.fusions.moe_int4.call import PlainMlp
-from mlafuse.fusions.moe_int4.op import int4_moe_block
+from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp
+from mlafuse.fusions.moe_4bit.op import int4_moe_block, mxfp4_moe_block
 from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
 from mlafuse.fusions.prefill.op import sparse_attention
@@ -30,8 +30,10 @@ __all__ = [
     "Context",
     "Index",
     "Mlp",
+    "Mxfp4Experts",
     "PlainMlp",
     "Routing",
+    "Scoring",
     "concat_k",
     "decode_attention",
     "decode_prologue",
@@ -45,6 +47,7 @@ __all__ = [
     "mlp",
     "moe_block",
     "moe_sum",
+    "mxfp4_moe_block",
     "norm_quant",
     "rope_store",
     "silu_quant",

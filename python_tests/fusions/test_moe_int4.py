@@ -7,7 +7,7 @@ from devices import native, on_gpu
 from mlafuse import ops
 from mlafuse.errors import InputError
 from mlafuse.fusions.moe.trial import random_tokens
-from mlafuse.fusions.moe_int4 import reference, trial
+from mlafuse.fusions.moe_4bit import reference, trial
 from mlafuse.ops import Mlp, PlainMlp, Routing
 from mlafuse.runtime.readback import relative_error
 from mlafuse.runtime.scratch import Scratch
@@ -19,7 +19,7 @@ ROUNDING = 0.004  # of the activations and of the result, to bfloat16
 
 def inputs(device, tokens, *, hidden=2048, width=64, experts=16, routing=SMALL):
     scratch = Scratch(device, torch.bfloat16, torch.float8_e4m3fn)
-    layer = trial.random_layer(scratch, hidden=hidden, width=width, experts=experts)
+    layer = trial.int4_layer(scratch, hidden=hidden, width=width, experts=experts)
     return {"x": random_tokens(scratch, tokens, hidden), "routing": routing, **layer}
 
 
@@ -42,7 +42,7 @@ def codes_and_scales(device, outputs=128, inputs=256):
 
 def assert_reads(tiles, tiled_scales, codes, scales):
     want = (codes - 8) * scales.float().repeat_interleave(32, 1)
-    assert torch.equal(reference.widened(tiles, tiled_scales), want)
+    assert torch.equal(reference.widened_int4(tiles, tiled_scales), want)
 
 
 @pytest.mark.vllm

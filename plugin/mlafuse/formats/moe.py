@@ -1,10 +1,11 @@
 """The shapes of an MLP or MoE block, and where `moe_block` and `mlp` have kernels."""
 
 import math
+from enum import StrEnum
 from typing import NamedTuple
 
 ARCHITECTURE = "sm90"
-MAX_TOKENS = 64
+MAX_TOKENS, MAX_4BIT_TOKENS = 64, 32
 TILE_TOKENS = 8  # that share one pass over an expert's weights
 ROUTER_SPLITS = 4  # A logit is the sum of this many parts.
 BLOCK = 128  # rows, and columns, of block-FP8 weights that share a scale
@@ -16,8 +17,15 @@ _MAX_EXPERT_WIDTH = 1024  # The scales of a batch's experts must fit shared memo
 _MAX_DENSE_WIDTH = 32768
 
 
+class Scoring(StrEnum):
+    """What turns a logit into a score, by the hosts' names."""
+
+    SIGMOID = "sigmoid"
+    SQRT_SOFTPLUS = "sqrtsoftplus"
+
+
 class Routing(NamedTuple):
-    """How a token chooses `top_k` experts, by the sigmoid of their logits plus a bias.
+    """How a token chooses `top_k` experts, by the scores of their logits plus a bias.
 
     It chooses within its best `top_groups` of `groups`, each judged by the sum of its best two.
     An expert's output counts by its score without the bias, times `scale`. With `renormalise` the
@@ -30,6 +38,7 @@ class Routing(NamedTuple):
     renormalise: bool = True
     scale: float = 1.0
     round_logits: bool = False
+    scoring: Scoring = Scoring.SIGMOID
 
     def fault(self, experts: int) -> str | None:
         """Why this is no way to choose among so many experts."""
@@ -75,6 +84,8 @@ def routing_refusal(routing: Routing, *, experts: int, width: int) -> str | None
             f"the fused experts take up to {_MAX_GROUPS} groups of {' or '.join(map(str, sizes))}, "
             f"got {routing.groups} of {experts // routing.groups}"
         )
+    if routing.groups > 1 and routing.scoring != Scoring.SIGMOID:
+        return f"the fused experts have no groups with {routing.scoring} scores"
     if routing.top_k > _MAX_TOP_K:
         return f"the fused experts take a top-k of up to {_MAX_TOP_K}, got {routing.top_k}"
     if width > _MAX_EXPERT_WIDTH:

@@ -13,7 +13,7 @@ from mlafuse.fusions.hyper import spec as hyper_spec
 from mlafuse.fusions.indexer import spec as indexer_spec
 from mlafuse.fusions.linear import spec as linear_spec
 from mlafuse.fusions.moe import spec as moe_spec
-from mlafuse.fusions.moe_int4 import spec as moe_int4_spec
+from mlafuse.fusions.moe_4bit import spec as moe_4bit_spec
 from mlafuse.fusions.moe_sum import spec as moe_sum_spec
 from mlafuse.fusions.norm_quant import spec as norm_quant_spec
 from mlafuse.fusions.prefill import spec as prefill_spec
@@ -56,7 +56,8 @@ class Fusion(StrEnum):
     WINDOW_ATTENTION = window_attention_spec.WINDOW_ATTENTION
     GROUPED_OUTPUT = grouped_output_spec.GROUPED_OUTPUT
     MOE_BLOCK = moe_spec.MOE_BLOCK
-    INT4_MOE_BLOCK = moe_int4_spec.INT4_MOE_BLOCK
+    INT4_MOE_BLOCK = moe_4bit_spec.INT4_MOE_BLOCK
+    MXFP4_MOE_BLOCK = moe_4bit_spec.MXFP4_MOE_BLOCK
     DENSE_MLP = moe_spec.DENSE_MLP
     MOE_NORM_QUANT = norm_quant_spec.MOE_NORM_QUANT
     MOE_SILU_QUANT = silu_quant_spec.MOE_SILU_QUANT
@@ -65,7 +66,7 @@ class Fusion(StrEnum):
 
 AROUND_ATTENTION = frozenset({Fusion.ROPE_STORE, Fusion.DECODE_QUERY})
 AROUND_EXPERTS = frozenset({Fusion.MOE_NORM_QUANT, Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM})
-OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK, Fusion.INT4_MOE_BLOCK}
+OF_EXPERTS = AROUND_EXPERTS | {Fusion.MOE_BLOCK, Fusion.INT4_MOE_BLOCK, Fusion.MXFP4_MOE_BLOCK}
 AFTER_ATTENTION = OF_EXPERTS | {Fusion.DENSE_MLP}
 ATTENTION = frozenset({Fusion.DECODE_ATTENTION, Fusion.SPARSE_ATTENTION})
 WINDOWED = frozenset(fusion for fusion in Fusion if fusion.spec.only_in == Attention.WINDOWED)

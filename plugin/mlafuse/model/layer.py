@@ -101,6 +101,8 @@ class Mlp:
     projections: tuple[Projection, ...]
     experts: int = 0
     routing: Routing | None = None  # None if the experts are chosen in some other way
+    swiglu_limit: float | None = None  # at which the gate and the up projection are clamped
+    by_token_id: bool = False  # whether a table names each token's experts, which it only scores
 
     @property
     def shared(self) -> tuple[Projection, ...]:

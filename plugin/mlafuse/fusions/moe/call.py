@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats.moe import BLOCK, Routing
-from mlafuse.runtime.checks import HALVES, expect, mismatch
+from mlafuse.runtime.checks import HALVES, INDEX_DTYPES, expect, mismatch
 from mlafuse.runtime.quantiser import FP8_DTYPES
 
 
@@ -14,7 +14,7 @@ class Mlp(NamedTuple):
     """Quantised weights. In block FP8, each has a float32 scale for 128 x 128 of them.
 
     `gate_up` is [2 x width, hidden], the gate's rows first, and `down` is [hidden, width]. Routed
-    experts have one more dimension in front. `int4_moe_block` has a layout of its own.
+    experts have one more dimension in front. INT4 experts have a layout of their own.
     """
 
     gate_up: Tensor
@@ -23,15 +23,23 @@ class Mlp(NamedTuple):
     down_scale: Tensor
 
 
+class ExpertsById(NamedTuple):
+    """A table [vocabulary, top_k] that names the experts of each of `token_ids`."""
+
+    table: Tensor
+    token_ids: Tensor
+
+
 class Router(NamedTuple):
-    """What chooses the experts, and `ids`, which receives them."""
+    """What chooses the experts, and `ids`, which receives them. It has `bias` or `by_id`."""
 
     weight: Tensor
-    bias: Tensor
+    bias: Tensor | None
     routing: Routing
     is_padding: Tensor | None
     real_tokens: Tensor | None
     ids: Tensor
+    by_id: ExpertsById | None
 
 
 class Block(NamedTuple):
@@ -70,20 +78,30 @@ def count_experts(x: Tensor, router: Tensor) -> int:
 def new_router(
     x: Tensor,
     weight: Tensor,
-    bias: Tensor,
+    bias: Tensor | None,
     routing: Routing,
     *,
     is_padding: Tensor | None,
     real_tokens: Tensor | None,
+    by_id: ExpertsById | None = None,
 ) -> Router:
     """Vet the rest of what chooses the experts, after `count_experts`."""
     tokens, experts, device = x.shape[0], weight.shape[0], x.device
-    expect("bias", bias, (experts,), (torch.float32,), device)
     if fault := routing.fault(experts):
         raise mismatch("routing", "a choice that can be made", f"that {fault}")
+    if by_id:
+        expect("tid2eid", by_id.table, ("vocabulary", routing.top_k), (torch.int32,), device)
+        expect("input_ids", by_id.token_ids, (tokens,), INDEX_DTYPES, device, dense=False)
+        bias = None
+    elif bias is None:
+        raise mismatch("bias", "a tensor where there is no tid2eid", "None")
+    else:
+        expect("bias", bias, (experts,), (torch.float32,), device)
     if is_padding is not None:
         expect("is_padding", is_padding, (tokens,), (torch.bool,), device)
     if (count := real_tokens) is not None:
         expect("real_tokens", count, (1,) * count.dim(), (torch.int32,), device, dense=False)
     ids = x.new_empty(tokens, routing.top_k, dtype=torch.int32)
-    return Router(weight, bias, routing, is_padding=is_padding, real_tokens=real_tokens, ids=ids)
+    return Router(
+        weight, bias, routing, is_padding=is_padding, real_tokens=real_tokens, ids=ids, by_id=by_id
+    )

@@ -77,7 +77,8 @@ def _matrices(name: str, weight: Tensor, scale: Tensor) -> Matrices:
     )
 
 
-def _experts(name: str, mlp: calls.Mlp | None) -> Experts:
+def block_fp8(name: str, mlp: calls.Mlp | None) -> Experts:
+    """Weights in block FP8 as the kernels take them, or absent ones."""
     if mlp is None:
         return Experts()
     return Experts(
@@ -88,8 +89,8 @@ def _experts(name: str, mlp: calls.Mlp | None) -> Experts:
 
 def router_of(router: calls.Router, *, x: Tensor, width: int) -> Router:
     """The router as the kernels take it, with scratch for its logits."""
-    experts = len(router.weight)
-    require(moe.routing_refusal(router.routing, experts=experts, width=width))
+    experts, routing = len(router.weight), router.routing
+    require(moe.routing_refusal(routing, experts=experts, width=width))
     return Router(
         weights=view("router", router.weight),
         bias=aligned("bias", router.bias),
@@ -98,7 +99,12 @@ def router_of(router: calls.Router, *, x: Tensor, width: int) -> Router:
         ids_out=router.ids,
         logits=x.new_empty(len(x), moe.ROUTER_SPLITS, experts, dtype=torch.float32),
         experts=experts,
-        **router.routing._asdict(),
+        top_k=routing.top_k,
+        groups=routing.groups,
+        top_groups=routing.top_groups,
+        renormalise=routing.renormalise,
+        round_logits=routing.round_logits,
+        scale=routing.scale,
     )
 
 
@@ -120,8 +126,8 @@ def moe_block(call: calls.Block, target: Target) -> Launch:
         x=view("x", x),
         out=view("out", call.out),
         router=router,
-        routed=_experts("experts", call.routed),
-        shared=_experts("shared" if call.router else "weights", call.shared),
+        routed=block_fp8("experts", call.routed),
+        shared=block_fp8("shared" if call.router else "weights", call.shared),
         activations=activations,
         tokens=tokens,
         hidden=hidden,

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from mlafuse.formats.moe import Routing
+from mlafuse.formats.moe import Routing, Scoring
 from mlafuse.fusions.moe import launch, reference
 from mlafuse.fusions.moe.call import Block, Mlp, check_mlp, count_experts, new_router
 from mlafuse.runtime import arguments, checks
@@ -74,16 +74,19 @@ def mlp(x: Tensor, weights: Mlp) -> Tensor:
     return _MLP(x=x, gate_up=gate_up, gate_up_scale=gate_up_scale, down=down, down_scale=down_scale)
 
 
-def vet_routing(routing: object) -> None:
-    """Its fields are vetted as the op's arguments."""
+def vet_routing(routing: object, scoring: Scoring = Scoring.SIGMOID) -> None:
+    """An op has kernels for one `scoring`. The other fields are vetted as the op's arguments."""
     if not isinstance(routing, Routing):
         raise checks.mismatch("routing", "a Routing", type(routing).__name__)
+    if routing.scoring != scoring:
+        raise checks.mismatch("routing", f"{scoring} scores", routing.scoring)
 
 
 def vet_weights(name: str, weights: Sequence[object], kind: Any = Mlp) -> None:
     """`weights` must have a tensor for each field of `kind`."""
     if not isinstance(weights, tuple | list) or len(weights) != len(kind._fields):
-        wanted = f"{'an' if kind is Mlp else 'a'} {kind.__name__} of {', '.join(kind._fields)}"
+        article = "an" if kind.__name__.startswith("M") else "a"
+        wanted = f"{article} {kind.__name__} of {', '.join(kind._fields)}"
         raise checks.mismatch(name, wanted, type(weights).__name__)
     for weight in weights:
         arguments.tensor(name, weight)

@@ -2,15 +2,20 @@
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, silu
+from torch.nn.functional import pad, silu, softplus
 
-from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.formats.moe import BLOCK, Routing, Scoring
 from mlafuse.fusions.moe.call import Block, Mlp, Router
 
 
-def _project(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+def dequantised(weight: Tensor, scale: Tensor) -> Tensor:
+    """Block FP8 in float32."""
     blocks = weight.float().unflatten(-1, (-1, BLOCK)).unflatten(-3, (-1, BLOCK))
-    return x.float() @ blocks.mul_(scale[..., None, :, None]).view(weight.shape).mT
+    return blocks.mul_(scale[..., None, :, None]).view(weight.shape)
+
+
+def _project(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return x.float() @ dequantised(weight, scale).mT
 
 
 def _through(mlp: Mlp, x: Tensor, gain: Tensor | float = 1.0) -> Tensor:
@@ -26,7 +31,9 @@ def _best(scores: Tensor, count: int) -> Tensor:
 
 def _scores(x: Tensor, weight: Tensor, routing: Routing) -> Tensor:
     logits = x.float() @ weight.float().T
-    return (logits.to(x.dtype).float() if routing.round_logits else logits).sigmoid()
+    if routing.round_logits:
+        logits = logits.to(x.dtype).float()
+    return logits.sigmoid() if routing.scoring == Scoring.SIGMOID else softplus(logits).sqrt()
 
 
 def _in_best_groups(biased: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
@@ -50,10 +57,14 @@ def margins(x: Tensor, weight: Tensor, bias: Tensor, routing: Routing) -> Tensor
 
 
 def route(x: Tensor, router: Router) -> tuple[Tensor, Tensor]:
-    """Each token's experts, the best first, and the gains of their outputs."""
+    """Each token's experts, the best first or as the table has them, and their outputs' gains."""
     routing, scores = router.routing, _scores(x, router.weight, router.routing)
-    biased, _ = _in_best_groups(scores + router.bias, routing)
-    ids = _best(biased, routing.top_k)
+    if router.by_id:
+        table, token_ids = router.by_id
+        ids = table[token_ids.clamp(0, len(table) - 1)].clamp(0, len(router.weight) - 1).long()
+    else:
+        assert router.bias is not None
+        ids = _best(_in_best_groups(scores + router.bias, routing)[0], routing.top_k)
     gains = scores.gather(1, ids)
     if routing.renormalise:
         gains = gains / (gains.sum(1, keepdim=True) + 1e-20)
@@ -67,6 +78,9 @@ def finish(total: Tensor, ids: Tensor, router: Router) -> None:
         padded |= router.is_padding
     if router.real_tokens is not None:
         padded |= torch.arange(len(ids), device=ids.device) >= router.real_tokens.view(1)
+    if router.by_id:
+        table, token_ids = router.by_id
+        padded |= (token_ids < 0) | (token_ids >= len(table))
     router.ids.copy_(ids.masked_fill(padded[:, None], -1))
     total.masked_fill_(padded[:, None], 0)
 

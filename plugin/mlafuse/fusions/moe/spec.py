@@ -1,6 +1,9 @@
 """`moe_block` and `dense_mlp`: what follows the post-attention norm, for a small batch."""
 
+from collections.abc import Sequence
+
 from mlafuse.formats import Quant, moe
+from mlafuse.formats.moe import Scoring
 from mlafuse.formats.shape import norm_refusal
 from mlafuse.model.layer import Attention, Layer, Mlp, Projection
 from mlafuse.model.obstacles import Trait
@@ -13,38 +16,62 @@ from mlafuse.settings import Backend
 MOE_TOKENS, DENSE_TOKENS = 32, 8
 _UNKNOWN = Decision(False, "mlafuse does not hook this model's MLP or experts")
 _DENSE = "the layer has no experts"
-_OTHER_ROUTING = "the fused experts are chosen by sigmoid scores with a bias"
+_LIMITED = "this fusion does not clamp the activations at swiglu_limit"
 
 
 def _not_block_fp8(projection: Projection) -> str:
     return f"the weights of {projection.name} are not in DeepSeek's block FP8"
 
 
-def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
-    for projection in mlp.projections:
-        if projection.quant != Quant.FP8_GROUP128:
-            return _not_block_fp8(projection)
-    against = moe.kernel_refusal(
-        architecture=context.gpu.architecture,
-        dtype=layer.dtype,
-        hidden=layer.hidden_size,
-        width=mlp.width,
-    )
-    for projection in mlp.projections:
+def format_refusal(projections: Sequence[Projection]) -> str | None:
+    """Which of them is not in block FP8."""
+    others = [projection for projection in projections if projection.quant != Quant.FP8_GROUP128]
+    return _not_block_fp8(others[0]) if others else None
+
+
+def layout_refusal(projections: Sequence[Projection], context: Context) -> str | None:
+    """Which of them has a GEMM that may have laid its weights out in its own way."""
+    for projection in projections:
         if projection.gemm not in context.launch.readable_gemms:
-            against = against or f"mlafuse does not read the weights of {projection.gemm}"
+            return f"mlafuse does not read the weights of {projection.gemm}"
+    return None
+
+
+def _refusal(layer: Layer, mlp: Mlp, context: Context) -> str | None:
+    against = (
+        format_refusal(mlp.projections)
+        or moe.kernel_refusal(
+            architecture=context.gpu.architecture,
+            dtype=layer.dtype,
+            hidden=layer.hidden_size,
+            width=mlp.width,
+        )
+        or layout_refusal(mlp.projections, context)
+    )
     if context.backend == Backend.TRITON:
         against = against or "only the native kernels include the MLP and the experts"
     return against
 
 
-def routed_refusal(layer: Layer) -> str | None:
-    """Why the layer has no experts that are chosen as we know."""
+def scoring_refusal(layer: Layer, scoring: Scoring) -> str | None:
+    """Why the layer has no experts that are scored like this."""
     if not (mlp := layer.mlp):
         return _UNKNOWN.reason
-    if not (mlp.experts and mlp.routing):
-        return _OTHER_ROUTING if mlp.experts else _DENSE
+    if not mlp.experts:
+        return _DENSE
+    if not mlp.routing or mlp.routing.scoring != scoring:
+        return f"the fused experts are chosen by {scoring} scores with a bias"
     return None
+
+
+def routed_refusal(layer: Layer) -> str | None:
+    """Why the layer has no experts that are chosen, and activated, as DeepSeek-V3's are."""
+    if against := scoring_refusal(layer, Scoring.SIGMOID):
+        return against
+    assert layer.mlp
+    if layer.mlp.by_token_id:
+        return "this fusion does not choose experts by token id"
+    return None if layer.mlp.swiglu_limit is None else _LIMITED
 
 
 def around_refusal(layer: Layer, context: Context) -> str | None:
@@ -85,7 +112,7 @@ def _guard_dense(layer: Layer, context: Context) -> Decision:
         return _UNKNOWN
     if mlp.experts:
         return Decision(False, "the layer has experts")
-    against = _refusal(layer, mlp, context)
+    against = _refusal(layer, mlp, context) if mlp.swiglu_limit is None else _LIMITED
     return unless(against, f"batches of up to {DENSE_TOKENS} tokens")
 
 

@@ -1,0 +1,87 @@
+"""One call of `int4_moe_block` or `mxfp4_moe_block`, and the checks for every back end."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from mlafuse.formats import int4, mxfp4
+from mlafuse.fusions.moe.call import Mlp, Router
+from mlafuse.fusions.moe_4bit.limits import INT4_WIDTH_STEP, MXFP4_WIDTH_STEP
+from mlafuse.runtime.checks import expect, mismatch
+
+_EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
+
+
+class PlainMlp(NamedTuple):
+    """16-bit weights: [2 x width, hidden] with the gate's rows first, and [hidden, width]."""
+
+    gate_up: Tensor
+    down: Tensor
+
+
+class Mxfp4Experts(NamedTuple):
+    """MXFP4 experts as Humming packs them on Hopper for FP8 activations in groups of 128.
+
+    A matrix is int32 [experts, inputs / 64, 8 x outputs], the gate's outputs first. Its scales are
+    exponents of a byte each, [experts, inputs / 32, outputs]. Its factor, which Humming calls the
+    second scale, is float32 [experts] or bfloat16 [experts, outputs].
+    """
+
+    gate_up: Tensor
+    gate_up_scale: Tensor
+    gate_up_factor: Tensor
+    down: Tensor
+    down_scale: Tensor
+    down_factor: Tensor
+
+
+class Block(NamedTuple):
+    """`x` through the shared expert and the routed ones, into `out`."""
+
+    x: Tensor
+    router: Router
+    routed: Mlp | Mxfp4Experts
+    shared: PlainMlp | Mlp | None
+    width: int
+    out: Tensor
+    limit: float = math.inf  # on the gate from above, and on the up projection from both sides
+
+
+def _sizes(*, hidden: int, width: int, step: int) -> dict[str, tuple[int, int]]:
+    """The outputs and inputs of each matrix, which must be multiples of `step`."""
+    if hidden % step or width % step or not width:
+        wanted = f"a hidden size and a width that are multiples of {step}"
+        raise mismatch("experts", wanted, f"{hidden} and {width}")
+    return {"gate_up": (2 * width, hidden), "down": (hidden, width)}
+
+
+def check_int4(
+    routed: Mlp, shared: PlainMlp | None, *, x: Tensor, width: int, experts: int
+) -> None:
+    """Vet INT4 experts, and the shared one beside them."""
+    device, sizes = x.device, _sizes(hidden=x.shape[1], width=width, step=INT4_WIDTH_STEP)
+    for part, (outputs, inputs) in sizes.items():
+        tiles, scales = getattr(routed, part), getattr(routed, f"{part}_scale")
+        size = experts, inputs // int4.TILE_INPUTS, 2 * outputs
+        expect(f"experts.{part}", tiles, size, (torch.int32,), device)
+        size = experts, inputs // int4.GROUP, outputs
+        expect(f"experts.{part}_scale", scales, size, (x.dtype,), device)
+        if shared:
+            expect(f"shared.{part}", getattr(shared, part), (outputs, inputs), (x.dtype,), device)
+
+
+def check_mxfp4(routed: Mxfp4Experts, *, x: Tensor, width: int, experts: int) -> None:
+    """Vet MXFP4 experts."""
+    device, sizes = x.device, _sizes(hidden=x.shape[1], width=width, step=MXFP4_WIDTH_STEP)
+    for part, (outputs, inputs) in sizes.items():
+        words, scales, factor = (getattr(routed, part + end) for end in ("", "_scale", "_factor"))
+        size = experts, inputs // mxfp4.TILE_INPUTS, 8 * outputs
+        expect(f"experts.{part}", words, size, (torch.int32,), device)
+        size = experts, inputs // mxfp4.GROUP, outputs
+        expect(f"experts.{part}_scale", scales, size, _EXPONENT_DTYPES, device)
+        if factor.dim() == 2:
+            expect(f"experts.{part}_factor", factor, (experts, outputs), (torch.bfloat16,), device)
+        else:
+            expect(f"experts.{part}_factor", factor, (experts,), (torch.float32,), device)
