@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import humming_packing
 from devices import native, on_gpu
 from mlafuse import ops
 from mlafuse.errors import InputError
@@ -33,11 +34,11 @@ def check(given, by_reference):
     return out, ids
 
 
-def codes_and_scales(device, outputs=128, inputs=256):
+def codes_and_scales(outputs=128, inputs=256):
     generator = torch.Generator().manual_seed(0)
     codes = torch.randint(16, (outputs, inputs), generator=generator, dtype=torch.int32)
     scales = torch.randn(outputs, inputs // 32, generator=generator).bfloat16()
-    return codes.to(device), scales.to(device)
+    return codes, scales
 
 
 def assert_reads(tiles, tiled_scales, codes, scales):
@@ -49,20 +50,23 @@ def assert_reads(tiles, tiled_scales, codes, scales):
 def test_the_reference_reads_the_tiles_of_marlins_own_packing():
     from vllm.model_executor.layers.quantization.utils import marlin_utils, marlin_utils_test
 
-    codes, scales = codes_and_scales("cpu")
+    codes, scales = codes_and_scales()
     order = marlin_utils_test.get_weight_perm(4)
     tiles = marlin_utils_test.marlin_weights(codes.T, 256, 128, 4, order)
     assert_reads(tiles, marlin_utils.marlin_permute_scales(scales.T, 256, 128, 32), codes, scales)
 
 
-@pytest.mark.gpu
 @pytest.mark.vllm
 def test_and_those_of_hummings():
     from humming import dtypes, transform
 
-    codes, scales = codes_and_scales("cuda")
-    tiles = transform.transform_humming_weight(codes, dtypes.uint4, dtypes.bfloat16)
-    assert_reads(tiles, transform.transform_humming_weight_scale(scales), codes, scales)
+    codes, scales = codes_and_scales()
+    words = (codes[:, ::2] + 16 * codes[:, 1::2]).to(torch.uint8).view(torch.int32)
+    with humming_packing.on_the_cpu():
+        tiles = transform.transform_humming_weight(
+            words, dtypes.uint4, dtypes.bfloat16, packed=True
+        )
+        assert_reads(tiles, transform.transform_humming_weight_scale(scales), codes, scales)
 
 
 def test_the_trials_weights_hold_every_code():

@@ -1,4 +1,4 @@
-"""Packs MXFP4 weights with Humming's own code, as vLLM calls it for DeepSeek-V4 on Hopper.
+"""Packs 4-bit weights with Humming's own code, as vLLM calls it on Hopper.
 
 Without a GPU, the two CUDA kernels that it needs are compiled for the CPU from Humming's headers.
 """
@@ -39,14 +39,15 @@ constexpr uint32_t static_next_power_of_2(uint32_t n) { return n <= 4 ? 4 : 8; }
 # they find shared memory complete.
 _ENTRIES = """
 extern "C" void repack(uint32_t* in, uint32_t* out, uint32_t experts, uint32_t n, uint32_t k,
-                       uint32_t interleave) {
+                       uint32_t interleave, bool for_fp8) {
+  const auto kernel = for_fp8 ? weight_repack_nk<4, 8, true, false, false, false, 0, true>
+                              : weight_repack_nk<4, 16, true, false, false, false, 0, false>;
   blockDim = {32}, gridDim = {n / 64, k / 64, experts};
   for (uint32_t block = 0; block < n / 64 * (k / 64) * experts; ++block) {
     blockIdx = {block % gridDim.x, block / gridDim.x % gridDim.y, block / gridDim.x / gridDim.y};
     for (int i = 0; i < 2 * 32; ++i) {
       threadIdx.x = i % 32;
-      weight_repack_nk<4, 8, true, false, false, false, 0, true, false>(
-          in, out, nullptr, n, k, n, k, interleave);
+      kernel(in, out, nullptr, n, k, n, k, interleave);
     }
   }
 }
@@ -60,10 +61,8 @@ extern "C" void rescale(uint4* in, uint4* out, uint8_t* shifts, uint32_t groups)
 """
 # The options that give the template arguments above.
 _COMPILED_FOR = {
-    **{"weight_bits": 4, "activation_bits": 8, "is_weight_packed": True, "group_size_zp": 0},
-    **dict.fromkeys(("use_fused_e8m0_scale", "use_packed_k_layout"), True),
+    **{"weight_bits": 4, "is_weight_packed": True, "group_size_zp": 0, "use_native_dequant": False},
     **dict.fromkeys(("should_preprocess_for_int2fp", "should_preprocess_with_zp"), False),
-    "use_native_dequant": False,
 }
 
 
@@ -89,11 +88,14 @@ def _addresses(*tensors):
     return [ctypes.c_void_p(tensor.data_ptr()) for tensor in tensors]
 
 
-def _repack(inputs, interleave_mode, **options):
-    assert options.items() >= _COMPILED_FOR.items()
+def _repack(inputs, activation_bits, interleave_mode, **options):
+    for_fp8, row_inputs = {8: (True, 64), 16: (False, 16)}[activation_bits]
+    layout = dict.fromkeys(("use_fused_e8m0_scale", "use_packed_k_layout"), for_fp8)
+    assert options.items() >= (_COMPILED_FOR | layout).items()
     experts, outputs, words = inputs.shape
-    out = inputs.new_empty(experts, words // 8, 8 * outputs)
-    _kernels().repack(*_addresses(inputs, out), experts, outputs, 8 * words, interleave_mode)
+    out = inputs.new_empty(experts, 8 * words // row_inputs, outputs * row_inputs // 8)
+    sizes = experts, outputs, 8 * words
+    _kernels().repack(*_addresses(inputs, out), *sizes, interleave_mode, for_fp8)
     return out
 
 
@@ -119,7 +121,7 @@ def on_the_cpu():
 
 
 def packed(codes, scales):
-    """Humming's config and tensors for a checkpoint's bytes: [experts, outputs, inputs / 2] of
+    """Humming's config and tensors for MXFP4 in bytes: [experts, outputs, inputs / 2] of
     codes, and [experts, outputs, inputs / 32] of e8m0. A dense layer has no experts."""
     from humming import transform
     from humming.schema import BaseWeightSchema
