@@ -14,7 +14,7 @@ constexpr Model kDeepSeek{7168, 1536, 128}, kGlm5{6144, 2048, 192}, kGlmFlash{20
 constexpr Model kModels[] = {kDeepSeek, kGlm5, kGlmFlash};
 
 // The MoE block has kernels for the same hidden sizes.
-constexpr int kMaxMoeTokens = 64, kMaxInt4MoeTokens = 32, kMaxTopK = 8, kMaxExpertGroups = 8;
+constexpr int kMaxMoeTokens = 64, kMax4BitMoeTokens = 32, kMaxTopK = 8, kMaxExpertGroups = 8;
 
 // Decode attention needs the latent and RoPE widths above. `linear` takes any that fill its tiles.
 constexpr int kMaxAttentionTokens = 128, kMaxAttentionHeads = 32, kMaxLinearTokens = 32;

@@ -5,7 +5,10 @@
 // can be had, the Shared expert's format, and what chooses the experts.
 #pragma once
 
+#include <algorithm>
+
 #include "../moe/router.cuh"
+#include "../sm90/clusters.cuh"
 #include "down.cuh"
 #include "gate_up.cuh"
 
@@ -22,13 +25,18 @@ template <class Model>
 const char* launch_block(const Params& params, const Stream& stream) {
   using Weights = typename Model::Weights;
   const Block& p = params.block;
-  // A cluster lies within one GPC, whose SMs need not divide by its size. So one is left out.
-  const int clusters = (p.multiprocessors - 1) / kClusterBlocks;
   if (p.hidden % kClusterInputs || p.hidden < kMinRouterHidden ||
-      p.hidden > kMaxUnitSteps * kClusterInputs || p.tokens > kMaxInt4MoeTokens) {
+      p.hidden > kMaxUnitSteps * kClusterInputs || p.tokens > kMax4BitMoeTokens) {
     return "there is no kernel for this shape";
   }
   if (p.tokens == 0) return nullptr;
+  // As many clusters as fit with an SM for each block. One that had to wait would double the time.
+  const LaunchShape alone{kClusterBlocks, kThreads, kMaxSharedBytes, kClusterBlocks};
+  int clusters = 0;
+  if (const char* error = allow_large_clusters<gate_up_kernel<Model>>(alone, stream, clusters)) {
+    return error;
+  }
+  clusters = std::min(clusters, p.multiprocessors / kClusterBlocks);
   const int bytes = GateUpMemory<Weights>(p).layout.bytes;
   const LaunchShape shape{clusters * kClusterBlocks, kThreads, bytes, kClusterBlocks};
   if (const char* error = launch_router(p, stream)) return error;

@@ -72,6 +72,7 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     hoppers = {"decode_prologue", "moe_block", "mlp", "Mlp", "Routing"}
     hoppers |= {"decode_attention", "sparse_attention", "linear", "Context", "Index", "CacheRows"}
     hoppers |= {"hyper_connection", "input_projections", "window_query"}
+    hoppers |= {"int4_moe_block", "mxfp4_moe_block", "PlainMlp", "Mxfp4Experts", "Scoring"}
     previews = {fusion.spec.folder for fusion in Fusion}
     previews -= {fusion.spec.folder for fusion in Fusion if fusion.spec.has_run}
     assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers - previews

@@ -15,6 +15,13 @@ from fusions import (
     test_moe,
     test_sparse_attention,
     test_window_attention,
+from fusions import (
+    test_attention,
+    test_linear,
+    test_moe,
+    test_moe_int4,
+    test_moe_mxfp4,
+    test_sparse_attention,
 )
 from mlafuse import ops
 from mlafuse.errors import InputError
@@ -209,6 +216,10 @@ def every_argument(name):
         block = test_moe.inputs(torch.device("cpu"), tokens=2, hidden=128)
         padding = {"is_padding": ones(2).bool(), "real_tokens": torch.tensor(1).int()}
         return {"x": block["x"], "weights": block["shared"]} if name == "mlp" else block | padding
+    if name == "int4_moe_block":
+        return test_moe_int4.inputs(torch.device("cpu"), tokens=2, hidden=128)
+    if name == "mxfp4_moe_block":
+        return test_moe_mxfp4.inputs(torch.device("cpu"), tokens=2, hidden=128, by_id=True)
     if name == "decode_attention":
         given = test_attention.inputs(torch.device("cpu"), lengths=[9, 3], layout=CacheLayout.FP8)
         return given | {"scale": scales["scale"], "out": ones(2, 2, 128)}

@@ -9,7 +9,16 @@ import pytest
 
 import mlafuse.plan
 from mlafuse import ops
-from mlafuse.formats import Activation, CacheLayout, MlaShape, PageLayout, Quant, WindowedShape
+from mlafuse.formats import (
+    Activation,
+    CacheLayout,
+    MlaShape,
+    PageLayout,
+    Quant,
+    WindowedShape,
+    int4,
+    mxfp4,
+)
 from mlafuse.fusions import Fusion, specs
 from mlafuse.fusions.steps import Ours, Steps
 from mlafuse.hardware import CPU, GPUS
@@ -31,6 +40,7 @@ from mlafuse.plan import Decision, Kernels, Launch, decide
 from mlafuse.plan.report import summary
 from mlafuse.plan.spec import Spec, nothing
 from mlafuse.prove import trials
+from mlafuse.runtime.op import Op
 from mlafuse.settings import Backend, Settings
 
 GEMM, HOPPER = "a GEMM", GPUS["sm90"]
@@ -52,7 +62,21 @@ def layer_for(fusion):
         cache = Cache(CacheLayout.DS_MLA, "asked for")
     mla = Mla(shape, cache, fp8, Indexer(64, 128, fp8), o_proj=fp8, sparse=True)
     mlp = Mlp(2304, (fp8,)) if fusion == Fusion.DENSE_MLP else Mlp(256, (fp8,), 256, ops.Routing(8))
+    if fusion == Fusion.INT4_MOE_BLOCK:
+        mlp = replace(mlp, projections=(Projection("experts", gemm=int4.TILED_EXPERTS),))
+    if fusion == Fusion.MXFP4_MOE_BLOCK:
+        experts = Projection("experts", gemm=mxfp4.PACKED_EXPERTS)
+        mlp = Mlp(384, (experts, fp8, fp8), 384, ops.Routing(6, scoring=ops.Scoring.SQRT_SOFTPLUS))
+        windowed = Windowed(WindowedShape(16, 1536, 512, 64, 128, 1, 2, 1024), cache, fp8, fp8, fp8)
+        return Layer(0, 7168, "bfloat16", (reader,), mlp=mlp, windowed=windowed)
     return Layer(0, 7168, "bfloat16", (reader,), mla, mlp=mlp)
+
+
+def op_of(fusion):
+    """The op of its folder, or among several the one of its name."""
+    module = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op")
+    named = {op.name: op for op in vars(module).values() if isinstance(op, Op)}
+    return named.get(fusion) or module.OP
 
 
 def plan_for(fusion, layer=None, gpu=HOPPER, launch=LAUNCH, **settings):
@@ -86,7 +110,7 @@ def test_whatever_is_unknown_or_in_the_way_turns_it_off(fusion):
 
 @each_fusion
 def test_its_op_is_public_and_is_tried_at_start_up_and_by_check(fusion):
-    op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
+    op = op_of(fusion)
     assert op.name in ops.__all__
     assert op in {trial.op for trial in trials.of_plan(plan_for(fusion))}
     assert op in {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE, EVERYTHING)}
@@ -94,7 +118,7 @@ def test_its_op_is_public_and_is_tried_at_start_up_and_by_check(fusion):
 
 @each_fusion
 def test_kernels_that_have_never_run_are_launched_only_on_request(fusion):
-    op = importlib.import_module(f"mlafuse.fusions.{fusion.spec.folder}.op").OP
+    op = op_of(fusion)
     checked = {trial.op for trial in trials.every_kernel(HOPPER, Backend.NATIVE, Settings())}
     by_default = verdict(fusion, preview=frozenset())
     siblings = [other.spec for other in Fusion if other.spec.folder == fusion.spec.folder]

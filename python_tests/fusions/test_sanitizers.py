@@ -17,6 +17,8 @@ from fusions import (
     test_index_projections,
     test_linear,
     test_moe,
+    test_moe_int4,
+    test_moe_mxfp4,
     test_sparse_attention,
     test_window_attention,
 )
@@ -68,6 +70,11 @@ def launch_experts():
         ops.moe_block(**given, is_padding=torch.arange(tokens, device=device) == 2)
     given = test_moe.inputs(device, 11, width=1152)
     ops.mlp(given["x"], given["shared"])
+    for tokens, hidden in product((1, 27), (4096, 7168)):
+        shape = {"hidden": hidden, "width": 640}
+        ops.int4_moe_block(**test_moe_int4.inputs(device, tokens, **shape))
+        shape |= {"top_k": 6, "by_id": hidden == 4096, "by_output": tokens == 1}
+        ops.mxfp4_moe_block(**test_moe_mxfp4.inputs(device, tokens, **shape))
     torch.cuda.synchronize()
 
 

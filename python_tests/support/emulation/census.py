@@ -14,10 +14,10 @@ ENTRY = "emulation_take_launched"
 
 
 def _symbols(path):
-    """Each function's offset, by its C++ name."""
+    """Each function's C++ name, by its offset. Several units may each have a copy of one."""
     listing = subprocess.check_output(["nm", "--defined-only", "--demangle", path], text=True)
     found = re.findall(r"^(\w+) [tTW] (.*)$", listing, re.MULTILINE)
-    return {name: int(offset, 16) for offset, name in found}
+    return {int(offset, 16): name for offset, name in found}
 
 
 class Census(Library):
@@ -28,14 +28,15 @@ class Census(Library):
         self._take = getattr(ctypes.CDLL(str(path)), ENTRY)
         self._take.restype = ctypes.c_void_p
         symbols = _symbols(path)
-        base = ctypes.cast(self._take, ctypes.c_void_p).value - symbols[ENTRY]
+        entry = next(offset for offset, name in symbols.items() if name == ENTRY)
+        base = ctypes.cast(self._take, ctypes.c_void_p).value - entry
         kernel = re.compile(
-            r"(?:void )?mlafuse::((?:\w+::)?\w+_kernel\w*(<[^()]*(\(mlafuse[^()]*\)[^()]*)*>)?)"
+            r"(?:void )?mlafuse::((?:\w+::)*\w+_kernel\w*(<[^()]*(\(mlafuse[^()]*\)[^()]*)*>)?)"
             r"\([^()]*\)"
         )
         self._names = {
             base + offset: match[1].replace("mlafuse::", "")
-            for name, offset in symbols.items()
+            for offset, name in symbols.items()
             if (match := kernel.fullmatch(name))
         }
         self.kernels = frozenset(self._names.values())

@@ -83,6 +83,6 @@ def fuse_boundaries(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
         key = norms.invite(attention.fused_wqa_wkv, form, edits)
         edits.set(attention, _fused_wqa_wkv_gemm=partial(_latents, attention, key))
     projected = projection_limits.MAX_TOKENS if plan.has(Fusion.WINDOW_PROJECTIONS) else 0
-    routed = MOE_TOKENS if plan.has("mxfp4_moe_block") else 0
+    routed = MOE_TOKENS if plan.has(Fusion.MXFP4_MOE_BLOCK) else 0
     edits.set(decoder.hc_attn_fn, mlafuse_reader=_Reader(projected, form or _PLAIN))
     edits.set(decoder.hc_ffn_fn, mlafuse_reader=_Reader(routed))
