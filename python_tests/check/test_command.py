@@ -9,7 +9,6 @@ import torch
 from distorting import distorted
 from mlafuse import ops
 from mlafuse.check import command
-from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant import trial as norm_trial
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Kernels
@@ -69,13 +68,11 @@ def test_every_kernel_is_reported(on_an_amd_gpu, capsys):
     assert report.splitlines()[0].endswith("gfx942")
     assert "The triton back end cannot run: no Triton." in report
     passed = set(re.findall(r"^(\w+)\(.*\) +\w+ +ok$", report, re.MULTILINE))
-    hoppers = {"decode_prologue", "moe_block", "mlp", "Mlp", "Routing"}
-    hoppers |= {"decode_attention", "sparse_attention", "linear", "Context", "Index", "CacheRows"}
-    hoppers |= {"hyper_connection", "input_projections", "window_query"}
-    hoppers |= {"int4_moe_block", "mxfp4_moe_block", "PlainMlp", "Mxfp4Experts", "Scoring"}
-    previews = {fusion.spec.folder for fusion in Fusion}
-    previews -= {fusion.spec.folder for fusion in Fusion if fusion.spec.has_run}
-    assert passed >= {*ops.__all__, "every_fp8", "every_fp4"} - hoppers - previews
+    hoppers = {"decode_prologue", "moe_block", "mlp", "decode_attention", "sparse_attention"}
+    hoppers |= {"linear", "hyper_connection", "input_projections", "window_query"}
+    hoppers |= {"window_attention", "grouped_output", "int4_moe_block", "mxfp4_moe_block"}
+    functions = {name for name in ops.__all__ if name.islower()}
+    assert passed >= {*functions, "every_fp8", "every_fp4"} - hoppers
 
 
 def test_a_kernel_that_the_layer_does_not_use_fails_the_report(on_an_amd_gpu, capsys):

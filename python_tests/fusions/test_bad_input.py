@@ -13,15 +13,10 @@ from fusions import (
     test_hyper,
     test_linear,
     test_moe,
-    test_sparse_attention,
-    test_window_attention,
-from fusions import (
-    test_attention,
-    test_linear,
-    test_moe,
     test_moe_int4,
     test_moe_mxfp4,
     test_sparse_attention,
+    test_window_attention,
 )
 from mlafuse import ops
 from mlafuse.errors import InputError

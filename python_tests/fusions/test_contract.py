@@ -55,7 +55,10 @@ def layer_for(fusion):
     if fusion.spec.only_in == Attention.WINDOWED:
         widths = WindowedShape(16, 1024, 512, 64, 128, 1, 2, 1024)
         windowed = Windowed(widths, Cache(PageLayout("fp8_ds_v4"), "the model's"), fp8, fp8, fp8)
-        return Layer(0, 4096, "bfloat16", (fp8,), windowed=windowed, hyper=HyperConnections(4, 20))
+        experts = Projection("experts", gemm=mxfp4.PACKED_EXPERTS)
+        mlp = Mlp(512, (experts, fp8, fp8), 256, ops.Routing(6, scoring=ops.Scoring.SQRT_SOFTPLUS))
+        blocks = {"mlp": mlp, "windowed": windowed, "hyper": HyperConnections(4, 20)}
+        return Layer(0, 4096, "bfloat16", (fp8,), **blocks)
     reader = Projection("a_proj") if fusion == Fusion.INPUT_NORM else fp8
     shape, cache = MlaShape(16, 1536, 512, 128, 64, 128), Cache(CacheLayout.FP8, "asked for")
     if fusion == Fusion.SPARSE_ATTENTION:
@@ -64,11 +67,6 @@ def layer_for(fusion):
     mlp = Mlp(2304, (fp8,)) if fusion == Fusion.DENSE_MLP else Mlp(256, (fp8,), 256, ops.Routing(8))
     if fusion == Fusion.INT4_MOE_BLOCK:
         mlp = replace(mlp, projections=(Projection("experts", gemm=int4.TILED_EXPERTS),))
-    if fusion == Fusion.MXFP4_MOE_BLOCK:
-        experts = Projection("experts", gemm=mxfp4.PACKED_EXPERTS)
-        mlp = Mlp(384, (experts, fp8, fp8), 384, ops.Routing(6, scoring=ops.Scoring.SQRT_SOFTPLUS))
-        windowed = Windowed(WindowedShape(16, 1536, 512, 64, 128, 1, 2, 1024), cache, fp8, fp8, fp8)
-        return Layer(0, 7168, "bfloat16", (reader,), mlp=mlp, windowed=windowed)
     return Layer(0, 7168, "bfloat16", (reader,), mla, mlp=mlp)
 
 

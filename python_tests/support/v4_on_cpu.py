@@ -1,8 +1,8 @@
 """vLLM's real layers of DeepSeek-V4, which compute on the CPU while `posing` as an H100.
 
-Its Triton kernels are interpreted, and its hyper-connections are its own PyTorch ones. PyTorch
-stands in for its other compiled kernels. The compressors, the scoring and the experts, which the
-hooks in attention only call, are recorded instead of run.
+Its hyper-connections are its own PyTorch ones, and its small Triton kernels are interpreted.
+PyTorch stands in for the other kernels, and leaves a GEMM's input in 16 bits, so that FP8 rounding
+hides no fault. The compressors, the scoring and the experts are recorded instead of run.
 """
 
 import contextlib
@@ -19,7 +19,6 @@ import v4_rows
 import vllm_on_cpu
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.readback import read_v4_cache
-from moe_blocks import quantised
 
 HIDDEN, SELECTED = 4096, 64
 # A rank of eight of V4-Flash, with less of whatever our kernels take in any amount.
@@ -69,12 +68,28 @@ def _deep_gemm(x, weight, out, **_):
     out.copy_(_ready_gemm(x[0], weight[0], x[1], weight[1]))
 
 
-def _quantising_gemm(x, weight, scales, *_):
-    return (quantised(x) @ _widened(weight, scales, 128).T).bfloat16()
+def _gemm(x, weight, scales, *_):
+    return (x.float() @ _widened(weight, scales, 128).T).bfloat16()
+
+
+def _unrotated(heads, positions, cos_sin, *, n_groups, **_):
+    angles = cos_sin[positions, None] * torch.tensor([1, -1]).repeat_interleave(32)
+    return _rotated(heads, angles).reshape(len(heads), n_groups, -1), None
 
 
 def _einsum(equation, x, weight, out, recipe):
-    out.copy_(torch.einsum(equation, _widened(*x), _widened(*weight, 128)))
+    out.copy_(torch.einsum(equation, x[0].float(), _widened(*weight, 128)))
+
+
+def _index_query(positions, query, cos_sin, weights, softmax_scale, head_scale, use_fp4):
+    query = _rotated(query, cos_sin[positions, None]).float()
+    scales = (query.abs().amax(-1) / 448).log2().ceil().exp2()
+    values = (query / scales[..., None]).to(torch.float8_e4m3fn)
+    return values, weights * scales * softmax_scale * head_scale
+
+
+def _product_in_float32(product, left, right, out_dtype=None):
+    return product(left.float(), right.float()) if out_dtype else product(left, right)
 
 
 def _boundary(x, residual, post_mix, res_mix, *mixer, norm_weight, norm_eps, **_):
@@ -121,8 +136,7 @@ def stand_in():
     """For the rest of the process."""
     from vllm.model_executor.kernels.linear.fp8 import flashinfer
     from vllm.model_executor.layers.quantization.utils import fp8_utils
-    from vllm.models.deepseek_v4 import compressor
-    from vllm.models.deepseek_v4.common.ops import fused_indexer_q, fused_inv_rope_fp8_quant
+    from vllm.models.deepseek_v4 import attention
     from vllm.models.deepseek_v4.nvidia import flashmla, model
     from vllm.models.deepseek_v4.nvidia.ops import o_proj
     from vllm.v1.attention.ops import flashmla as library
@@ -130,22 +144,16 @@ def stand_in():
     from mlafuse.hosts.vllm.blocks import block_gemm
 
     vllm_on_cpu.stand_in_for_kernels()
-    flashinfer._dynamic_flashinfer_deepgemm_blockscale_gemm_op = _quantising_gemm
+    flashinfer._dynamic_flashinfer_deepgemm_blockscale_gemm_op = _gemm
     block_gemm.flashinfer_fp8_blockscale_gemm, block_gemm.fp8_gemm_nt = _ready_gemm, _deep_gemm
     fp8_utils.transform_sf_into_required_layout = lambda sf, **_: sf  # as on Hopper
     o_proj.fp8_einsum, flashmla.flash_mla_with_kvcache = _einsum, _flash_mla
     library.get_mla_metadata = lambda: (object(), None)
-    fused_indexer_q.has_cutedsl = lambda: False
+    o_proj.fused_inv_rope_fp8_quant, attention.fused_indexer_q_rope_quant = _unrotated, _index_query
     model.mhc_pre_tilelang = _first_boundary
     model.mhc_fused_post_pre_tilelang = model.mhc_fused_post_pre_tilelang_reuse_residual = _boundary
-    compressor.DeepseekV4CompressorKVScoreLinear.forward.__code__ = (
-        lambda self, x: x.float() @ self.weight.float().T
-    ).__code__
+    torch.mm = partial(_product_in_float32, torch.mm)
     torch.ops._C.fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert = _query_and_store
-    import sys
-
-    rotation = sys.modules[fused_inv_rope_fp8_quant.__module__]
-    torch.ops.vllm.fused_inv_rope_fp8_quant_kernel = rotation._fused_inv_rope_fp8_quant_kernel_impl
     patch.multiple(torch.cuda, Stream=object, Event=object).start()
 
 

@@ -17,8 +17,8 @@ from mlafuse.settings import Backend, Settings
 
 pytestmark = pytest.mark.vllm
 
-HOOKED = WINDOWED | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
-PREVIEW = Settings(backend=Backend.REFERENCE, preview=WINDOWED)
+HOOKED = WINDOWED - {Fusion.MXFP4_MOE_BLOCK} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
+PREVIEW = Settings(backend=Backend.REFERENCE, preview=HOOKED)
 PROLOGUE = {"input_projections": 3, "window_query": 3, "grouped_output": 3, "linear": 3}
 # Name: the decoding tokens, all tokens, and our launches. The first boundary is the host's.
 STEPS = {
@@ -115,8 +115,8 @@ def test_a_step_gives_the_hosts_output_around_the_same_steps_of_its_own(found, n
     attention, residual = found[name]["errors"]
     assert found[name]["launches"] == STEPS[name][2]
     assert found[name]["same calls"] >= 4
-    # Stock rounds to FP8 four times in each attention, by 2.7% each time.
-    assert attention < 0.1 and residual < 0.1
+    # In the largest batch our norms round to FP8 twice in each layer, by 2.7% each time.
+    assert max(attention, residual) < (0.02 if "norm_quant" not in STEPS[name][2] else 0.08)
 
 
 @pytest.mark.parametrize("fault", FAULTS)

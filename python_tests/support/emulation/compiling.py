@@ -1,5 +1,6 @@
 """Compiles csrc for the CPU. A unit is compiled again only when it or a header of it changes."""
 
+import functools
 import subprocess
 from pathlib import Path
 
@@ -9,6 +10,7 @@ HERE = Path(__file__).parent
 _FLAGS = "-std=c++17 -fPIC -fvisibility=hidden -ffp-contract=off -fno-strict-aliasing"
 
 
+@functools.cache
 def compile_library(name, *options):
     """The path of a library of all of csrc. Each set of `options` needs a `name` of its own."""
     command = ["c++", *_FLAGS.split(), *options, f"-I{HERE}", "-xc++"]
