@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from configs import llama, model, write
+from configs import llama, model, windowed, write
 from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
@@ -53,9 +53,10 @@ def test_the_table_shows_losses_and_what_is_missing():
 
 
 def test_the_chart_names_each_op_and_contender(tmp_path):
-    report.plot(REPORT, tmp_path / "chart.svg")
+    more = [REPORT["results"][0] | {"op": f"step_{index}"} for index in range(9)]
+    report.plot(REPORT | {"results": REPORT["results"] + more}, tmp_path / "chart.svg")
     chart = (tmp_path / "chart.svg").read_text()
-    assert all(name in chart for name in ("store_kv", "indexer", "mlafuse", "FlashInfer"))
+    assert all(name in chart for name in ("store_kv", "step_8", "mlafuse", "FlashInfer"))
 
 
 @pytest.mark.parametrize(
@@ -67,6 +68,7 @@ def test_the_chart_names_each_op_and_contender(tmp_path):
         (["--plot", "absent/chart.png"], "a folder that exists"),
         ([llama()], "no MLA layer"),
         ([model(kv_lora_rank=516)], "kv_lora_rank"),
+        ([windowed(0, 4), "--tensor-parallel-size", "2"], "off without MLAFUSE_PREVIEW"),
     ],
 )
 def test_bad_input_is_refused(flags, message, tmp_path, capsys):
@@ -140,7 +142,7 @@ def test_the_peers_steps_around_the_experts_are_ours():
 
 
 def test_attention_and_o_proj_are_timed_where_they_have_kernels():
-    layer = command._layer(None, 8, "fp8")
+    layer = command._layer(None, 8, "fp8", Settings())[0]
     for gpu, count in ("sm90", 2), ("sm100", 0):
         assert len(command._offered(layer, Quant.FP8_GROUP128, GPUS[gpu], Settings())) == count
 

@@ -186,3 +186,39 @@ def first(config, *args, **options):
     """The first layer's facts, and the verdict on its input norm."""
     plan = explained(config, *args, **options).plan.layers[0]
     return plan.layer, plan.fusions[Fusion.INPUT_NORM_QUANT]
+
+
+# A rank of eight of V4-Flash, with less of whatever our kernels take in any amount.
+V4 = {
+    "architectures": ["DeepseekV4ForCausalLM"],
+    "model_type": "deepseek_v4",
+    "dtype": "bfloat16",
+    "vocab_size": 256,
+    "hidden_size": 4096,
+    "num_attention_heads": 8,
+    "head_dim": 512,
+    "qk_rope_head_dim": 64,
+    "q_lora_rank": 1024,
+    "o_groups": 2,
+    "o_lora_rank": 128,
+    "index_n_heads": 32,
+    "index_topk": 64,
+    "n_routed_experts": 8,
+    "moe_intermediate_size": 128,
+    "num_experts_per_tok": 6,
+    "topk_method": "noaux_tc",
+    "scoring_func": "sqrtsoftplus",
+    "max_position_embeddings": 4096,
+    "expert_dtype": "fp4",
+    "quantization_config": {
+        "quant_method": "fp8",
+        "activation_scheme": "dynamic",
+        "scale_fmt": "ue8m0",
+        "weight_block_size": [128, 128],
+    },
+}
+
+
+def windowed(*ratios, **changes):
+    """DeepSeek-V4, with a layer that pools by each ratio."""
+    return V4 | {"num_hidden_layers": len(ratios), "compress_ratios": list(ratios)} | changes

@@ -17,43 +17,11 @@ from torch.nn.functional import pad
 import posing
 import v4_rows
 import vllm_on_cpu
+from configs import V4, windowed
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.readback import read_v4_cache
 
-HIDDEN, SELECTED = 4096, 64
-# A rank of eight of V4-Flash, with less of whatever our kernels take in any amount.
-CONFIG = {
-    "architectures": ["DeepseekV4ForCausalLM"],
-    "model_type": "deepseek_v4",
-    "dtype": "bfloat16",
-    "vocab_size": 256,
-    "hidden_size": HIDDEN,
-    "num_attention_heads": 8,
-    "head_dim": 512,
-    "qk_rope_head_dim": 64,
-    "q_lora_rank": 1024,
-    "o_groups": 2,
-    "o_lora_rank": 128,
-    "index_n_heads": 32,
-    "index_topk": SELECTED,
-    "n_routed_experts": 8,
-    "moe_intermediate_size": 128,
-    "num_experts_per_tok": 6,
-    "topk_method": "noaux_tc",
-    "scoring_func": "sqrtsoftplus",
-    "max_position_embeddings": 4096,
-    "expert_dtype": "fp4",
-    "quantization_config": {
-        "quant_method": "fp8",
-        "activation_scheme": "dynamic",
-        "scale_fmt": "ue8m0",
-        "weight_block_size": [128, 128],
-    },
-}
-
-
-def config_of(*ratios):
-    return CONFIG | {"num_hidden_layers": len(ratios), "compress_ratios": ratios}
+HIDDEN, SELECTED = V4["hidden_size"], V4["index_topk"]
 
 
 def _widened(values, scales, rows=1):
@@ -164,7 +132,7 @@ def load(folder, *ratios, most_tokens):
     from vllm.v1.worker.workspace import init_workspace_manager
 
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config_of(*ratios)))
+    (folder / "config.json").write_text(json.dumps(windowed(*ratios)))
     sizes = {"max_model_len": 1024, "max_num_batched_tokens": most_tokens, "max_num_seqs": 1}
     lazy = {"enable_jit_warmup": False}
     config = posing.engine_config(folder, enforce_eager=True, kernel_config=lazy, **sizes)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 OURS = "mlafuse"
+_PANELS_A_LINE = 4
 
 
 def verdict(times: dict[str, Any]) -> tuple[float | None, bool]:
@@ -31,11 +32,11 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
     yield f"A copy moves {report['copy_gb_per_s']:.0f} GB/s. Times are µs: median ± spread."
     yield "The ratio is the best peer's time over ours. The prologue is not a whole model.\n"
     yield (
-        f"{'op':<11}{'tokens':>7}" + "".join(f"{name:>17}" for name in rows[0]["times"]) + "  ratio"
+        f"{'op':<18}{'tokens':>7}" + "".join(f"{name:>17}" for name in rows[0]["times"]) + "  ratio"
     )
     gaps = {}
     for row in rows:
-        line = f"{row['op']:<11}{row['tokens']:>7}"
+        line = f"{row['op']:<18}{row['tokens']:>7}"
         for name, time in row["times"].items():
             if "missing" in time:
                 gaps[f"{name}, {row['op']}"] = time["missing"]
@@ -53,8 +54,9 @@ def plot(report: dict[str, Any], path: Path) -> None:
     from matplotlib.figure import Figure
 
     ops = {op: list(rows) for op, rows in groupby(report["results"], lambda row: row["op"])}
-    figure = Figure(figsize=(12, 6), layout="constrained")
-    panels = list(figure.subplots(2, 4, sharex=True).flat)
+    lines = -(-len(ops) // _PANELS_A_LINE)
+    figure = Figure(figsize=(3 * _PANELS_A_LINE, 3 * lines), layout="constrained")
+    panels = list(figure.subplots(lines, _PANELS_A_LINE, sharex=True).flat)
     for panel, (op, rows) in zip(panels, ops.items(), strict=False):
         for colour, name in enumerate(rows[0]["times"]):
             timed = [row for row in rows if "median" in row["times"][name]]

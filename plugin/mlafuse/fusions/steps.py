@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from mlafuse.fusions import modules
+from mlafuse.fusions import WINDOWED, modules
 from mlafuse.runtime.workload import Workload
 
 _MODULES = modules("bench")
@@ -19,4 +19,5 @@ Ours: Any = _joined("Ours")
 
 def ops_of(work: Workload) -> list[str]:
     """The methods of Steps that this layer has a use for."""
-    return [name for module in _MODULES for name in module.timed(work)]
+    folders = modules("bench", sorted(WINDOWED)) if work.layer and work.layer.windowed else _MODULES
+    return [name for module in folders for name in module.timed(work)]

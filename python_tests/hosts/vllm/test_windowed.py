@@ -5,14 +5,21 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+from torch.utils._pytree import tree_leaves
 
 import attention_kernels
 import posing
 import v4_on_cpu
 import vllm_on_cpu
+from configs import windowed, write
 from mlafuse import ops
+from mlafuse.bench import command
 from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.fusions.steps import Ours, ops_of
+from mlafuse.hardware import GPUS
+from mlafuse.runtime import backends
 from mlafuse.runtime.readback import relative_error
+from mlafuse.runtime.workload import Inputs
 from mlafuse.settings import Backend, Settings
 
 pytestmark = pytest.mark.vllm
@@ -93,10 +100,28 @@ def with_faults(folder):
     return found | {"left": sorted(hooks & {*vars(decoder.attn), *vars(decoder.hc_attn_fn)})}
 
 
+def beside_the_peer(folder):
+    """How far the steps that `mlafuse bench` times of vLLM are from ours."""
+    from mlafuse.hosts.vllm.peer_windowed import WindowedSteps
+
+    layer, planned = command._layer(write(folder, windowed(4)), 1, "fp8", PREVIEW)
+    place = {"gpu": GPUS["sm90"], "backend": Backend.NATIVE, "device": vllm_on_cpu.CPU}
+    work, errors = command._workload(layer, planned, **place, settings=PREVIEW), {}
+    for name in ops_of(work):
+        given = Inputs(work, tokens=2)
+        with backends.using(Backend.REFERENCE, work.device):
+            ours, theirs = (getattr(steps(work), name)(given) for steps in (Ours, WindowedSteps))
+        if name != "window_prologue":  # which only calls two of the others
+            pairs = zip(tree_leaves(ours), tree_leaves(theirs), strict=False)
+            errors[name] = max(relative_error(*pair) for pair in pairs)
+    return errors
+
+
 def everything(folder):
     posing.pose_as_cuda(90)
     v4_on_cpu.stand_in()
-    return {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
+    found = {"faults": with_faults(Path(folder, "faults"))}
+    return found | {"peer": beside_the_peer(Path(folder, "peer"))} | served(Path(folder, "served"))
 
 
 @pytest.fixture(scope="module")
@@ -123,3 +148,8 @@ def test_a_step_gives_the_hosts_output_around_the_same_steps_of_its_own(found, n
 def test_a_planted_fault_is_caught_and_the_hook_withdrawn(found, fault):
     assert "of layer 0 with" in found["faults"][FAULTS[fault][2]]
     assert not found["faults"]["left"]
+
+
+def test_the_benchmarks_peer_does_the_work_that_we_do(found):
+    assert len(found["peer"]) == 5
+    assert max(found["peer"].values()) < 0.02

@@ -12,7 +12,7 @@ from mlafuse.formats.indexer import WIDTH
 from mlafuse.fusions.attention.bench import SOFTMAX_SCALE
 from mlafuse.fusions.moe_sum.bench import SCALE
 from mlafuse.fusions.silu_quant.spec import GROUP
-from mlafuse.fusions.steps import Steps
+from mlafuse.hosts.vllm.peer_windowed import WindowedSteps
 from mlafuse.runtime.workload import EPS, Inputs
 
 
@@ -22,7 +22,7 @@ def _experts(x: Tensor, weights: list[Tensor], gains: Tensor, ids: Tensor) -> Te
     return fused_experts(x, gate_up, down, gains, ids, quant_config=config)
 
 
-class Separate(Steps):
+class Separate(WindowedSteps):
     """One kernel a step."""
 
     def norm(self, x: Tensor, weight: Tensor, residual: Tensor | None = None) -> Tensor:
