@@ -81,6 +81,7 @@ def _build(command, gpu):
         posing.building(config),
         patch("torch.cuda.current_device", return_value="meta"),
         patch("torch.accelerator.current_device_index", return_value=0),
+        patch.multiple(torch.cuda, Stream=object, Event=object),
     ):
         model, speculation = initialize_model(config), config.speculative_config
         drafts = bool(speculation and speculation.method == "mtp")
@@ -94,7 +95,7 @@ def _build(command, gpu):
         (module for module in model.modules() if isinstance(module, MLAAttention)), None
     )
     plan = decide([*found.layers.values()], gpu, found.launch, PREVIEW, Kernels())
-    cache = attention and cache_of(attention.kv_cache_dtype).layout
+    cache = cache_of(attention.kv_cache_dtype).layout if attention else plan.kv_cache()["layout"]
     return _facts(plan, found.attention_backend, drafts) | {"cache": cache}
 
 
@@ -113,12 +114,11 @@ def _facts(plan, backend, drafts):
         if layer.draft and not drafts:
             continue
         indexer = mla and mla.indexer
-        readers = (
-            *layer.inputs,
-            mla and mla.q_b_proj,
-            indexer and indexer.wq_b,
-            mla and mla.o_proj,
-        )
+        readers = (*layer.inputs, *layer.query_readers, mla and mla.o_proj)
+        if block := layer.windowed:
+            readers += block.wo_a, block.wo_b
+            widths = block.shape, block.side_widths, block.selected, layer.hyper
+            facts[f"{layer.index} windowed"], indexer = str(widths), block.indexer
         for projection in filter(None, readers):
             # The prediction names the kernel only for FP8.
             gemm = projection.gemm if projection.quant.is_fp8 else ""

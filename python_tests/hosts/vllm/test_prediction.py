@@ -18,6 +18,7 @@ from configs import (
     names,
     quark,
     rotated,
+    windowed,
     write,
 )
 from hosts.vllm.prediction_support import compare
@@ -83,6 +84,7 @@ LING |= {"use_bias": False, "use_qkv_bias": False, "short_conv_kernel_size": 4}
 LONGCAT = {"architectures": ["LongcatFlashForCausalLM"], "model_type": "longcat_flash"}
 LONGCAT |= {"num_layers": 1, "expert_ffn_hidden_size": 256, "moe_topk": 2, "zero_expert_num": 4}
 LONGCAT |= {"zero_expert_type": "identity", "mla_scale_q_lora": True, "mla_scale_kv_lora": True}
+MTP = '{"method": "mtp", "num_speculative_tokens": 1}'
 AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True}
 ON_HOPPER = {
     "rotated-input": (model(compressed("token", transform_config=rotated("re:.*a_proj"))), {}),
@@ -92,6 +94,13 @@ ON_HOPPER = {
     ),
     "auto-round": (model(auto_round([*LAYER_1, r"1\.self_attn\.q_b"])), {}),
     "awq": (model(AWQ | {"modules_to_not_convert": ["ers.1.self"]}), {}),
+    "v4": (windowed(4, 128), {}),
+    "v4-mtp": (
+        windowed(0, 4, num_nextn_predict_layers=1),
+        {"speculative_config": MTP, "tensor_parallel_size": 2},
+    ),
+    "v4-default-layers": (windowed(0, 0, compress_ratios=None), {"linear_backend": "deep_gemm"}),
+    "v4-lora": (windowed(4, 0), {"enable_lora": True}),
     "ling": (model(**LING), {}),
     "longcat-eager": (model(fp8(), **LONGCAT), {"enforce_eager": True}),
 }

@@ -77,7 +77,7 @@ def _windowed(attention: Any) -> Windowed:
             o_groups=attention.n_local_groups,
             o_lora_rank=attention.o_lora_rank,
         ),
-        cache=rules.CACHE,
+        cache=rules.cache_of(attention.kv_cache_dtype),
         wq_b=projection("wq_b"),
         wo_a=projection("wo_a"),
         wo_b=projection("wo_b"),

@@ -103,7 +103,9 @@ class Vllm(Prediction):
     def attention(self) -> Attention:
         model, options = self.model, self.options
         if self.is_windowed():
-            return Attention(windowed.BACKEND, windowed.CACHE)
+            if not options.kv_cache_dtype.startswith(("auto", "fp8")):
+                self.refusal = f"vLLM will not start: {windowed.BACKEND} needs an FP8 KV cache"
+            return Attention(windowed.BACKEND, windowed.cache_of(windowed.STORED_DTYPE))
         if model.family in _OWN_CACHES:
             return Attention(None, _OWN_CACHES[model.family])
         declared = self.method.kv_cache if self.method else None

@@ -8,14 +8,19 @@ from mlafuse.model.layer import Cache
 
 DECODER, ATTENTION = "DeepseekV4DecoderLayer", "DeepseekV4FlashMLAAttention"
 PACKAGE = "vllm.models.deepseek_v4.nvidia"  # V4.1 and other GPUs have classes of the same names.
-BACKEND = "FLASHMLA_SPARSE_DSV4"
-CACHE = Cache(PageLayout.DS_V4, f"{BACKEND} keeps the window and the pooled rows in it")
+BACKEND, STORED_DTYPE = "FLASHMLA_SPARSE_DSV4", "fp8_ds_mla"
 # What else reads the input norm, in 16 bits: the modules' paths within attention.
 SIDE_PROJECTIONS = (
     "compressor.fused_wkv_wgate",
     "indexer.compressor.fused_wkv_wgate",
     "indexer.weights_proj",
 )
+
+
+def cache_of(kv_cache_dtype: str) -> Cache:
+    """The cache of a layer whose own `kv_cache_dtype` is this. ATTENTION turns any FP8 into it."""
+    layout = PageLayout.DS_V4 if kv_cache_dtype == STORED_DTYPE else kv_cache_dtype
+    return Cache(layout, f"the layer's KV cache dtype is {kv_cache_dtype}")
 
 
 def is_hooked(model: Model, gpu: Gpu, attention_backend: str) -> bool:
