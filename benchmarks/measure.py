@@ -28,7 +28,10 @@ def choose_jobs(host: str, *, models: Sequence[str], launches: Sequence[str]) ->
             raise ValueError(f"{entry} is not for one of the models {', '.join(models)}")
         for chosen in [model] if model else models:
             rank, launch = RANKS[chosen], known[name]
-            if model or launch.suits(rank):
+            if rank.only_in not in (None, host):
+                if model:
+                    raise ValueError(f"{model} is timed only in {rank.only_in}")
+            elif model or launch.suits(rank):
                 job = Job(host=host, model_name=chosen, launch_name=name, rank=rank, launch=launch)
                 jobs[job.name] = job
     if not jobs:

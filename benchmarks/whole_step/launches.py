@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from whole_step.ranks import Rank
+from whole_step.ranks import Rank, Trait
 
 # The launch whose figures are the headline: the plugin on, and no other flag.
 HEADLINE = "mlafuse"
@@ -22,11 +22,11 @@ class Launch:
     plugin: bool = False
     arguments: Mapping[str, Any] = field(default_factory=dict)
     environment: Mapping[str, str] = field(default_factory=dict)
-    sparse: bool | None = None  # If set, the launch is only for sparse, or only for dense models.
+    needs: tuple[Trait, ...] = ()
 
     def suits(self, rank: Rank) -> bool:
         """Whether the launch is timed for this model."""
-        return self.sparse in (None, rank.sparse)
+        return rank.traits.issuperset(self.needs)
 
 
 @dataclass(frozen=True)
@@ -40,12 +40,14 @@ class Host:
 
 _DEFAULT = Launch(title="Default")
 _MLAFUSE = Launch(title="mlafuse", plugin=True)
-_DEEP_GEMM = Launch(title="DeepGEMM", arguments={"linear_backend": "deep_gemm"})
+_DEEP_GEMM = Launch(
+    title="DeepGEMM", arguments={"linear_backend": "deep_gemm"}, needs=(Trait.FP8_LINEARS,)
+)
 # These fusions are compiler passes, and vLLM does not compile sparse models. They need DeepGEMM
 # because Hopper's default block GEMM hides its quantiser from them.
 _OPT_IN = Launch(
     title="Opt-in fusions, DeepGEMM",
-    sparse=False,
+    needs=(Trait.DENSE,),
     arguments={
         "linear_backend": "deep_gemm",
         "compilation_config": {
@@ -60,16 +62,17 @@ _OPT_IN = Launch(
         },
     },
 )
-_GEMV = Launch(title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"})
+_GEMV = Launch(
+    title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"}, needs=(Trait.FP8_LINEARS,)
+)
 
 
 def _with_an_fp8_cache(dtype: str) -> dict[str, Launch]:
     """The host chooses the attention back end."""
-    arguments = {"kv_cache_dtype": dtype}
-    return {
-        HEADLINE_FP8: Launch(title="mlafuse, FP8 cache", plugin=True, arguments=arguments),
-        "fp8": Launch(title="FP8 cache", arguments=arguments),
-    }
+    stock = Launch(
+        title="FP8 cache", arguments={"kv_cache_dtype": dtype}, needs=(Trait.CHOICE_OF_CACHE,)
+    )
+    return {HEADLINE_FP8: replace(stock, title="mlafuse, FP8 cache", plugin=True), "fp8": stock}
 
 
 HOSTS = {
@@ -89,10 +92,20 @@ HOSTS = {
                 title="mlafuse's prologue alone, opt-in fusions, DeepGEMM",
                 plugin=True,
                 environment={"MLAFUSE_DISABLE": "moe_block,dense_mlp,decode_attention,o_proj"},
+                needs=(Trait.DENSE, Trait.FP8_LINEARS),
             ),
             "deep-gemm": _DEEP_GEMM,
             "mlafuse-deep-gemm": replace(
-                _DEEP_GEMM, title="mlafuse, DeepGEMM", plugin=True, sparse=True
+                _DEEP_GEMM,
+                title="mlafuse, DeepGEMM",
+                plugin=True,
+                needs=(Trait.SPARSE, Trait.FP8_LINEARS),
+            ),
+            # On Hopper, Humming multiplies these by default.
+            "marlin": Launch(
+                title="Marlin's experts",
+                arguments={"moe_backend": "marlin"},
+                needs=(Trait.FOUR_BIT_EXPERTS,),
             ),
         },
     ),
@@ -107,16 +120,19 @@ HOSTS = {
             "triton-prefill": Launch(
                 title="Triton's sparse prefill, 4 tokens together",
                 arguments={"dsa_prefill_backend": "triton_sparse_mla", "dsa_triton_union": 4},
-                sparse=True,
+                needs=(Trait.SPARSE,),
             ),
             "mlafuse-gemv": replace(_GEMV, title="mlafuse, GEMV", plugin=True),
             # Beside its default, DeepGEMM, these are the block-FP8 GEMMs that it has for Hopper.
             "flashinfer-gemm": Launch(
                 title="FlashInfer's GEMM",
                 arguments={"fp8_gemm_runner_backend": "flashinfer_deepgemm"},
+                needs=(Trait.FP8_LINEARS,),
             ),
             "triton-gemm": Launch(
-                title="Triton's GEMM", arguments={"fp8_gemm_runner_backend": "triton"}
+                title="Triton's GEMM",
+                arguments={"fp8_gemm_runner_backend": "triton"},
+                needs=(Trait.FP8_LINEARS,),
             ),
         },
     ),

@@ -14,6 +14,7 @@ from whole_step.roles import Role, role_of
 
 
 class Part(StrEnum):
+    HYPER_CONNECTIONS = "Hyper-connections"
     PROLOGUE = "Prologue"
     SCORING = "Scoring, selection"
     ATTENTION = "Attention"

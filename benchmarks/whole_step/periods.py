@@ -20,16 +20,21 @@ class Share(NamedTuple):
     added_us: float
 
 
+def in_order(step: Sequence[Kernel]) -> list[Share]:
+    """By programmatic dependent launch a kernel may start parts ahead, but it ends in its own."""
+    step = sorted(step, key=lambda kernel: kernel.end_us)
+    return list(map(Share, (kernel.name for kernel in step), added_us(step)))
+
+
 def typical_layers(step: Sequence[Kernel]) -> list[list[Share]]:
     """Every sample of the commonest kind of layer. A sample is a cycle: it may start anywhere.
 
     The step is cut at each kernel's recurrences in turn. The right cut leaves most of the step in
     pieces that hold the same kernels, in any order, since those of two streams may swap.
     """
-    # By programmatic dependent launch a kernel may start parts ahead, but it ends in its own.
-    step = sorted(step, key=lambda kernel: kernel.end_us)
+    shares = in_order(step)
     # Inductor numbers the copies of a kernel.
-    names = [re.sub(r"^(triton_.*)_\d+$", r"\1", kernel.name) for kernel in step]
+    names = [re.sub(r"^(triton_.*)_\d+$", r"\1", share.name) for share in shares]
     positions = defaultdict(list)
     for position, name in enumerate(names):
         positions[name].append(position)
@@ -44,5 +49,4 @@ def typical_layers(step: Sequence[Kernel]) -> list[list[Share]]:
     best = max(candidates.values(), key=coverage, default=[])
     if 2 * coverage(best) <= len(step):
         raise SplitError("no repeated layer makes up most of the step")
-    shares = list(map(Share, (kernel.name for kernel in step), added_us(step)))
     return [shares[piece] for piece in best]

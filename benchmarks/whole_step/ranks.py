@@ -2,16 +2,15 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any
 
-from whole_step import cases
+from whole_step import cases, published
 
-_SHARDED = (
-    "num_attention_heads",
-    "num_key_value_heads",
-    "intermediate_size",
-    "moe_intermediate_size",
-)
+_SHARDED = ("num_attention_heads", "moe_intermediate_size")
+_SHARDED_WITH_MLA = (*_SHARDED, "num_key_value_heads", "intermediate_size")
+# DeepSeek-V4 has no dense layer, and every rank holds its one key head.
+_SHARDED_WITH_A_WINDOW = (*_SHARDED, "o_groups")
 _VOCABULARY_MULTIPLE = 64
 # Leaves room for the tokens that a request generates after the longest prompt.
 SPARE_TOKENS = 1024
@@ -19,6 +18,16 @@ SPARE_TOKENS = 1024
 _GENERATED_TOKENS = 256
 # How often a prefill is timed by the clock, and traced. It is also rehearsed once.
 TIMED_PREFILLS, TRACED_PREFILLS = 3, 2
+
+
+class Trait(Enum):
+    """What a model must have for a launch to make a difference."""
+
+    DENSE = auto()
+    SPARSE = auto()
+    FP8_LINEARS = auto()
+    FOUR_BIT_EXPERTS = auto()
+    CHOICE_OF_CACHE = auto()  # of 16 bits or FP8
 
 
 @dataclass(frozen=True)
@@ -35,11 +44,32 @@ class Rank:
     short_prefill_tokens: int = 256
     prefix_tokens: int = 0  # If set, a prefill is also timed after this many cached tokens.
     world_size: int = 8
+    only_in: str | None = None  # the one host in which it is timed
+    previews: bool = False  # whether the plugin's launches also ask for the fusions that are off
 
     @property
     def sparse(self) -> bool:
         """Whether an indexer selects the tokens that attention reads."""
         return "index_topk" in self.published
+
+    @property
+    def windowed(self) -> bool:
+        """Whether its layers are DeepSeek-V4's, with a window and hyper-connections."""
+        return "compress_ratios" in self.published
+
+    @property
+    def traits(self) -> frozenset[Trait]:
+        """These decide which launches are timed."""
+        method = self.published.get("quantization_config", {}).get("quant_method")
+        fp4 = self.published.get("expert_dtype") == "fp4"
+        found = {
+            Trait.DENSE: not self.sparse,
+            Trait.SPARSE: self.sparse,
+            Trait.FP8_LINEARS: method == "fp8",
+            Trait.FOUR_BIT_EXPERTS: fp4 or method == "compressed-tensors",
+            Trait.CHOICE_OF_CACHE: not self.windowed,
+        }
+        return frozenset(trait for trait, holds in found.items() if holds)
 
     @property
     def layers(self) -> int:
@@ -77,123 +107,19 @@ class Rank:
 
     def config(self) -> dict[str, Any]:
         """The config.json with which one GPU does this rank's work, less the all-reduces."""
-        shares = {key: self.published[key] // self.world_size for key in _SHARDED}
+        sharded = _SHARDED_WITH_A_WINDOW if self.windowed else _SHARDED_WITH_MLA
+        shares = {key: self.published[key] // self.world_size for key in sharded}
         # The published special tokens can lie outside this rank's vocabulary.
         tokens = {"vocab_size": self.vocabulary, "eos_token_id": 1, "pad_token_id": None}
         return {**self.published, **shares, **tokens}
 
-
-_BLOCK_FP8 = {
-    "quant_method": "fp8",
-    "fmt": "e4m3",
-    "activation_scheme": "dynamic",
-    "weight_block_size": [128, 128],
-}
-_COMMON = {
-    "attention_bias": False,
-    "attention_dropout": 0.0,
-    "ep_size": 1,
-    "first_k_dense_replace": 3,
-    "hidden_act": "silu",
-    "initializer_range": 0.02,
-    "kv_lora_rank": 512,
-    "moe_intermediate_size": 2048,
-    "moe_layer_freq": 1,
-    "n_routed_experts": 256,
-    "n_shared_experts": 1,
-    "norm_topk_prob": True,
-    "num_experts_per_tok": 8,
-    "num_nextn_predict_layers": 1,
-    "qk_rope_head_dim": 64,
-    "routed_scaling_factor": 2.5,
-    "scoring_func": "sigmoid",
-    "tie_word_embeddings": False,
-    "topk_method": "noaux_tc",
-    "use_cache": True,
-}
-_DEEPSEEK_R1 = _COMMON | {
-    "architectures": ["DeepseekV3ForCausalLM"],
-    "model_type": "deepseek_v3",
-    "torch_dtype": "bfloat16",
-    "transformers_version": "4.46.3",
-    "bos_token_id": 0,
-    "hidden_size": 7168,
-    "intermediate_size": 18432,
-    "max_position_embeddings": 163840,
-    "n_group": 8,
-    "num_attention_heads": 128,
-    "num_hidden_layers": 61,
-    "num_key_value_heads": 128,
-    "q_lora_rank": 1536,
-    "qk_nope_head_dim": 128,
-    "rms_norm_eps": 1e-6,
-    "rope_scaling": {
-        "type": "yarn",
-        "factor": 40,
-        "beta_fast": 32,
-        "beta_slow": 1,
-        "mscale": 1.0,
-        "mscale_all_dim": 1.0,
-        "original_max_position_embeddings": 4096,
-    },
-    "rope_theta": 10000,
-    "topk_group": 4,
-    "v_head_dim": 128,
-    "vocab_size": 129280,
-    "quantization_config": _BLOCK_FP8,
-}
-_DEEPSEEK_V3_2 = _DEEPSEEK_R1 | {
-    "architectures": ["DeepseekV32ForCausalLM"],
-    "model_type": "deepseek_v32",
-    "transformers_version": "4.44.2",
-    "index_head_dim": 128,
-    "index_n_heads": 64,
-    "index_topk": 2048,
-    "quantization_config": _BLOCK_FP8 | {"scale_fmt": "ue8m0"},
-}
-# The published list also names the norms, which no host quantises, and the MTP layer.
-_GLM_UNQUANTISED = [
-    "lm_head",
-    "model.embed_tokens",
-    *(f"model.layers.{layer}.self_attn.indexers_proj" for layer in range(78)),
-    *(f"model.layers.{layer}.mlp.gate" for layer in range(3, 78)),
-]
-_GLM_5_1 = _COMMON | {
-    "architectures": ["GlmMoeDsaForCausalLM"],
-    "model_type": "glm_moe_dsa",
-    "dtype": "bfloat16",
-    "transformers_version": "5.4.0",
-    "head_dim": 64,
-    "hidden_size": 6144,
-    "index_head_dim": 128,
-    "index_n_heads": 32,
-    "index_topk": 2048,
-    "indexer_rope_interleave": True,
-    "intermediate_size": 12288,
-    "max_position_embeddings": 202752,
-    "n_group": 1,
-    "num_attention_heads": 64,
-    "num_hidden_layers": 78,
-    "num_key_value_heads": 64,
-    "pretraining_tp": 1,
-    "q_lora_rank": 2048,
-    "qk_head_dim": 256,
-    "qk_nope_head_dim": 192,
-    "rms_norm_eps": 1e-5,
-    "rope_interleave": True,
-    "rope_parameters": {"rope_theta": 1000000, "rope_type": "default"},
-    "topk_group": 1,
-    "v_head_dim": 256,
-    "vocab_size": 154880,
-    "quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": _GLM_UNQUANTISED},
-}
 
 _LONG_CONTEXTS = (8192, 32768)
 _PREFIX_TOKENS = 28672
 RANKS = {
     "r1": Rank(
         title="DeepSeek-R1",
-        published=_DEEPSEEK_R1,
+        published=published.DEEPSEEK_R1,
         context_tokens=1024,
         batch_sizes=(1, 4, 16, 64),
         long_contexts=_LONG_CONTEXTS,
@@ -201,7 +127,7 @@ RANKS = {
     # A sparse model's context exceeds index_topk, or the indexer would have nothing to select.
     "glm-5.1": Rank(
         title="GLM-5.1",
-        published=_GLM_5_1,
+        published=published.GLM_5_1,
         context_tokens=4096,
         batch_sizes=(1, 4, 16),
         long_contexts=_LONG_CONTEXTS,
@@ -209,16 +135,44 @@ RANKS = {
     ),
     "v3.2": Rank(
         title="DeepSeek-V3.2",
-        published=_DEEPSEEK_V3_2,
+        published=published.DEEPSEEK_V3_2,
         context_tokens=4096,
         batch_sizes=(1, 4, 16),
         prefix_tokens=_PREFIX_TOKENS,
     ),
     "r1-mtp": Rank(
         title="DeepSeek-R1, MTP",
-        published=_DEEPSEEK_R1,
+        published=published.DEEPSEEK_R1,
         context_tokens=1024,
         batch_sizes=(1, 4),
         draft_tokens=3,
+    ),
+    "kimi-k2.5": Rank(
+        title="Kimi-K2.5",
+        published=published.KIMI_K2_5,
+        context_tokens=1024,
+        batch_sizes=(1, 4, 16, 64),
+        previews=True,
+    ),
+    # Its indexer selects 512 rows of 4 tokens each, which is half of this context.
+    "v4-flash": Rank(
+        title="DeepSeek-V4-Flash",
+        published=published.DEEPSEEK_V4_FLASH,
+        context_tokens=4096,
+        batch_sizes=(1, 4, 16),
+        prefix_tokens=_PREFIX_TOKENS,
+        world_size=4,
+        only_in="vllm",
+        previews=True,
+    ),
+    "v4-flash-mtp": Rank(
+        title="DeepSeek-V4-Flash, MTP",
+        published=published.DEEPSEEK_V4_FLASH,
+        context_tokens=4096,
+        batch_sizes=(1, 4, 16),
+        draft_tokens=3,
+        world_size=4,
+        only_in="vllm",
+        previews=True,
     ),
 }

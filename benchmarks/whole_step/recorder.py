@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from whole_step import evidence, results
+from whole_step import evidence, previews, results
 from whole_step.driver import Job
 from whole_step.process import EngineProcess
 from whole_step.results import Row, Run, Workload
@@ -73,6 +73,9 @@ class Recorder:
                 row.fused_layers = evidence.fused_layers(engine.plan_file)
             except (OSError, ValueError, LookupError, TypeError) as error:
                 self.failed(job, what="plan", reason=f"no plan shows the plugin on: {error}")
+            else:
+                fused = (fusion for fusion, layers in row.fused_layers.items() if layers)
+                row.previews = previews.off_by_default(fused)
 
     def _note(self, job: Job, event: str) -> None:
         results.save_timings(self.run, self._out)
@@ -86,7 +89,11 @@ def _rounded(samples_ms: list[float]) -> list[float]:
 def _empty_row(job: Job) -> Row:
     launch = job.launch
     return Row(
-        model=job.model_name, launch=job.launch_name, title=launch.title, plugin=launch.plugin
+        model=job.model_name,
+        launch=job.launch_name,
+        title=launch.title,
+        plugin=launch.plugin,
+        previews=previews.asked_for(job),
     )
 
 
@@ -104,4 +111,5 @@ def _workload(job: Job) -> Workload:
         draft_tokens=rank.draft_tokens,
         short_prefill_tokens=rank.short_prefill_tokens,
         prefix_tokens=rank.prefix_tokens,
+        windowed=rank.windowed,
     )

@@ -10,6 +10,7 @@ from enum import Enum, auto
 
 
 class Role(Enum):
+    HYPER_CONNECTION = auto()
     PROLOGUE = auto()
     SCORING = auto()
     ATTENTION = auto()
@@ -27,8 +28,9 @@ def _words(**patterns: str) -> dict[Role, re.Pattern[str]]:
 
 
 _NORM = "(?<!re)norm(?!al)"
-# In both tables the first match counts.
+# In each table the first match counts.
 _PLUGIN_WORDS = _words(
+    HYPER_CONNECTION="::hyper",
     EXPERTS="moe|expert|router|routing|silu",
     SCORING="scoring|score|select|logits",
     OUTPUT="(?<![a-z])(o_proj|w_uv|output)",
@@ -38,12 +40,20 @@ _PLUGIN_WORDS = _words(
     TOP_K="top_?k",
 )
 _HOST_WORDS = _words(
+    HYPER_CONNECTION="(?<![a-z])m?hc_",
+    PROLOGUE="compress",  # DeepSeek-V4's compressors, which are named after the attention they feed
     EXPERTS="moe|expert",
     SCORING="mqa_logits",
     ATTENTION="flash::|flash_fwd|attn|attention|fmha|BatchMLA|mla_(decode|combine|reduce)",
     NORM=_NORM,
     TOP_K="top_?k|convert_req_index|index_remap|transform_index",
     PLAIN="gem[mv]|nvjet|cublas|cutlass|quant|scale_1x128|at::native|mem(cpy|set)",
+)
+# All of a kernel's other words give way to these namespaces.
+_NAMESPACES = _words(
+    PROLOGUE="::window_projections::",
+    ATTENTION="::window(_attention)?::",
+    OUTPUT="::grouped(_output)?::",
 )
 _INDUCTOR = re.compile("triton_(poi|per|red|tem|for|unk)_")
 
@@ -63,7 +73,8 @@ def role_of(name: str, *, stock_names: Collection[str]) -> Role:
         # The reductions in a layer that are wide enough to loop are the norms.
         return Role.NORM if function.startswith("triton_red_") else Role.PLAIN
     ours = "mlafuse" in function
-    for role, words in (_PLUGIN_WORDS if ours else _HOST_WORDS).items():
+    tables = (_NAMESPACES, _PLUGIN_WORDS) if ours else (_HOST_WORDS,)
+    for role, words in (entry for table in tables for entry in table.items()):
         if words.search(function):
             also_norms = role == Role.EXPERTS and re.search(_NORM, function, re.IGNORECASE)
             return Role.EXPERTS_AND_NORM if also_norms else role

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from whole_step import ratios
+from whole_step import previews, ratios
 from whole_step.cases import Case
 from whole_step.launches import HEADLINE, HEADLINE_FP8
 from whole_step.parts import Part
@@ -17,6 +17,9 @@ _NO_ALL_REDUCE = (
     "**There is no all-reduce in these steps.** Under tensor parallelism every launch pays for two "
     "a layer, which brings the ratios closer to 1."
 )
+
+# DeepSeek-V4 has no W_UV, and its hyper-connections do the norms.
+_WINDOWED_TITLES = {Part.OUTPUT: "Output projections", Part.EXPERTS: "Router, experts"}
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -82,15 +85,17 @@ def prefill_headline(runs: list[Run]) -> str:
     rows = []
     for run in runs:
         for row in (row for model in run.models for row in run.rows_of(model)):
-            if row.launch not in caches or "plan" in row.errors:
+            if row.launch not in caches or "plan" in row.errors or ratios.is_preview(row):
                 continue
             kinds = ratios.figures, ratios.wall_clocks, ratios.wall_clocks_with_the_same_flags
             found = [kind(run, row) for kind in kinds]
             triples = [[_ratio(kind.get(case)) for kind in found] for case in cases]
             cells = ["" if set(triple) == {"-"} else " / ".join(triple) for triple in triples]
             if any(cells):
-                place = f"{run.host} {run.host_version}", run.models[row.model].title, run.gpu
-                rows.append([*place, caches[row.launch], *cells])
+                workload = run.models[row.model]
+                cache = "FP8" if workload.windowed else caches[row.launch]
+                host = f"{run.host} {run.host_version}"
+                rows.append([host, workload.title, run.gpu, cache, *cells])
     caption = (
         "A cell has three ratios. The first is in the GPU's busy time and the second by the wall "
         "clock, each to the fastest stock launch with either cache. The third is by the wall "
@@ -135,6 +140,18 @@ def _plans(rows: Sequence[Row], layers: int) -> list[str]:
     return notes
 
 
+def _previews(rows: Sequence[Row]) -> list[str]:
+    """A warning for each launch whose figures a user would not get."""
+    notes = []
+    for row in rows:
+        if names := ", ".join(f"`{name}`" for name in previews.off_by_default(row.previews)):
+            notes.append(
+                f"**{row.title} is a preview.** It was started with `MLAFUSE_PREVIEW`, without "
+                f"which these are off: {names}."
+            )
+    return notes
+
+
 def _gaps(rows: Sequence[Row]) -> list[str]:
     launches: dict[str, list[str]] = {}
     for row in rows:
@@ -161,7 +178,8 @@ def steps(run: Run, model: str) -> str:
         table.append(["mlafuse: FP8 against 16-bit cache", *cells, ""])
     if not any(row.memory_gib for row in rows):
         header, *table = (cells[:-1] for cells in (header, *table))
-    return _join([_table(header, table), _bullets([*_plans(rows, workload.layers), *_gaps(rows)])])
+    notes = [*_previews(rows), *_plans(rows, workload.layers), *_gaps(rows)]
+    return _join([_table(header, table), _bullets(notes)])
 
 
 def prefills(run: Run, model: str) -> str:
@@ -181,12 +199,13 @@ def _cost(cost: Cost | None) -> str:
     return f"{cost.time_us:.1f} ({cost.launches})" if cost else ""
 
 
-def _compared(run: Run, model: str, case: Case) -> list[tuple[Row, Split, float | None]]:
+def _compared(
+    run: Run, model: str, splits: dict[str, Split]
+) -> list[tuple[Row, Split, float | None]]:
     """The stock launch with the fastest layer, and the plugin's with a 16-bit cache.
 
     The last of each is the least time of any stock launch's MoE block, divided by its own.
     """
-    splits = split_model(run, model, case)
     traced = [(row, splits[row.name]) for row in run.rows_of(model) if row.name in splits]
     blocks = {
         row.name: split.parts[Part.EXPERTS].time_us
@@ -205,17 +224,26 @@ def _compared(run: Run, model: str, case: Case) -> list[tuple[Row, Split, float 
 
 def layer(run: Run, model: str) -> str:
     """The way through a MoE layer at each traced batch size."""
-    parts = [part for part in Part if part != Part.SCORING or run.models[model].sparse]
+    workload = run.models[model]
+    optional = {Part.SCORING: workload.sparse, Part.HYPER_CONNECTIONS: workload.windowed}
+    parts = [part for part in Part if optional.get(part, True)]
     table, notes = [], []
-    for size in run.models[model].batch_sizes:
-        for row, split, gain in _compared(run, model, Case(size)):
+    kinds = [
+        (size, kind, splits)
+        for size in workload.batch_sizes
+        for kind, splits in split_model(run, model, Case(size)).items()
+    ]
+    for size, kind, splits in kinds:
+        for row, split, gain in _compared(run, model, splits):
             costs = map(_cost, [*map(split.parts.get, parts), split.layer])
-            table.append([str(size), row.title, *costs, f"{gain:.2f}x" if gain else ""])
+            title = f"{row.title}: {kind}" if kind else row.title
+            table.append([str(size), title, *costs, f"{gain:.2f}x" if gain else ""])
             if split.refusal:
                 notes.append(f"{row.title} is not split at {size}: {split.refusal}.")
             elif Part.OUTPUT not in split.parts:
                 notes.append(f"{row.title}: attention's kernels also do W_UV and o_proj.")
-    header = ["Requests", "A layer, µs (launches)", *parts, "Layer", "MoE block"]
+    titles = [_WINDOWED_TITLES.get(part, part) if workload.windowed else part for part in parts]
+    header = ["Requests", "A layer, µs (launches)", *titles, "Layer", "MoE block"]
     return _join([_table(header, table), _bullets(dict.fromkeys(notes))]) if table else ""
 
 
@@ -229,6 +257,8 @@ def details(runs: list[Run]) -> str:
                 f"ranks, without all-reduces: {workload.layers} layers, and "
                 f"{workload.context_tokens:,} tokens of context."
             )
+            if workload.windowed:
+                setting += " The cache is FP8."
             if workload.draft_tokens:
                 setting += (
                     f" A step drafts {workload.draft_tokens} tokens a request and verifies them."
@@ -248,10 +278,12 @@ def kernels(run: Run) -> str:
     lines = []
     cases = [(model, size) for model in run.models for size in run.models[model].batch_sizes]
     for model, size in cases:
-        for name, split in split_model(run, model, Case(size)).items():
-            lines.append(f"\n{run.host}, {name}, {size} {split.refusal}")
-            lines += [
-                f"{part or '?':22}{share.added_us:7.1f}  {share.name[:110]}"
-                for part, share in split.example
-            ]
+        for kind, splits in split_model(run, model, Case(size)).items():
+            for name, split in splits.items():
+                about = filter(None, [run.host, name, str(size), kind, split.refusal])
+                lines.append(f"\n{', '.join(about)}")
+                lines += [
+                    f"{part or '?':22}{share.added_us:7.1f}  {share.name[:110]}"
+                    for part, share in split.example
+                ]
     return "\n".join(lines)

@@ -23,10 +23,15 @@ _TRACED_STEPS = 4
 _GATHERING_STEPS = 150
 # By default vLLM has CUDA graphs for the prefills of up to this many tokens.
 _MOST_GRAPHED_TOKENS = 512
+# A block of DeepSeek-V4-Flash has 1 MB. The compressors' states for two chunks of a prompt fill
+# 3,300 of them, and with 4 GiB the last cases find their prompts evicted.
+_WINDOWED_CACHE_BYTES = 5 << 30
 
 
 def _cache_bytes(rank: Rank) -> int:
     """What the tokens would take in a 16-bit cache whose layers did not overlap."""
+    if rank.windowed:
+        return _WINDOWED_CACHE_BYTES
     config = rank.published
     row_bytes = 2 * (config["kv_lora_rank"] + config["qk_rope_head_dim"])
     if rank.sparse:
@@ -61,9 +66,12 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         draft = {"method": "mtp", "num_speculative_tokens": rank.draft_tokens}
         # The draft model has a graph for every batch size up to this.
         arguments |= {"speculative_config": draft, "max_num_seqs": max(rank.batch_sizes)}
+    if rank.windowed:
+        arguments |= {"block_size": 256, "kv_cache_dtype": "fp8"}  # the only ones that it has
     if launch.plugin:
         arguments["additional_config"] = {"mlafuse": True}
-        compilation["compile_ranges_endpoints"] = [vllm_norms.most_tokens(rank)]
+        if not rank.windowed:
+            compilation["compile_ranges_endpoints"] = [vllm_norms.most_tokens(rank)]
     compilation |= launch.arguments.get("compilation_config", {})
     return {**arguments, **launch.arguments, "compilation_config": compilation}
 
@@ -102,6 +110,9 @@ class VllmDriver(Driver):
         # By the time that it loads weights, vLLM has imported what is changed here.
         @functools.cache
         def adapt() -> None:
+            # DeepSeek-V4's kinds of cache already share memory, and no all-reduce takes its norms.
+            if job.rank.windowed:
+                return
             overlap_caches(importlib.import_module(self.allocator))
             if job.launch.plugin:
                 vllm_norms.leave_to_the_host(job.rank)

@@ -3,7 +3,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import DEFAULT, patch
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ import torch
 import measure
 import posing
 from whole_step import sglang_driver, vllm_driver, vllm_norms, weights
-from whole_step.ranks import RANKS
+from whole_step.ranks import RANKS, Trait
 
 # The widths of attention are the real ones. Three MoE layers are the fewest that share experts.
 SHALLOW = {
@@ -23,6 +23,7 @@ SHALLOW = {
 }
 CACHES = "default", "fp8"
 BUILT = [f"{model}/{launch}" for launch in CACHES for model in ("r1", "glm-5.1", "v3.2")]
+FOUR_BIT = {"vllm": ["kimi-k2.5/default", "v4-flash/default"], "sglang": ["kimi-k2.5/default"]}
 
 
 def jobs(host, folder):
@@ -36,18 +37,45 @@ def jobs(host, folder):
 
 
 def check_weights(model):
-    parameters = dict(model.named_parameters())
-    with torch.no_grad():
-        for parameter in parameters.values():
-            if parameter.dim() and parameter.is_floating_point():
-                parameter.fill_(torch.nan)
+    kept = ("_zero_point", "_weight_shape", "attn_sink", "q_scale", "k_scale", "v_scale")
+    parameters = {name: it for name, it in model.named_parameters() if not name.endswith(kept)}
+    for parameter in parameters.values():
+        if parameter.dim() and parameter.is_floating_point():
+            parameter.data.view(torch.uint8).fill_(255)  # NaN in every format
     weights.randomise(model)
+    for layer in model.modules():
+        if hasattr(layer, "w2_weight_scale"):
+            check_four_bit_experts(layer)
+        if hasattr(layer, "attn_sink"):
+            assert layer.attn_sink.isfinite().tolist() == [True] * 16 + [False] * 48
     for name, parameter in parameters.items():
         assert parameter.float().isfinite().all(), name
         if parameter.dtype == torch.float8_e4m3fn:
-            assert 0 < parameters[f"{name}_scale_inv"].min() < 1e-3, name
-    experts = [value.data_ptr() for name, value in parameters.items() if name.endswith("w2_weight")]
+            assert 0 < parameters[f"{name}_scale_inv"].float().min() < 1e-3, name
+    downs = "w2_weight", "w2_weight_packed"
+    experts = [value.data_ptr() for name, value in parameters.items() if name.endswith(downs)]
     assert experts[0] == experts[2] != experts[1]
+
+
+def check_four_bit_experts(layer):
+    """The scales suit the inputs of each matrix, whichever way round the host holds it."""
+    with patch.object(type(layer.quant_method), "process_weights_after_loading") as repack:
+        layer.quant_method.process_weights_after_loading(layer)
+    repack.assert_called_once_with(layer)
+    is_fp4 = layer.w2_weight_scale.dtype == torch.uint8
+    width, spread = (512, 2.93) if is_fp4 else (256, 4.32)
+    for scales, wanted in (
+        (layer.w13_weight_scale, 1024**-0.5),
+        (layer.w2_weight_scale, 0.1 * width**-0.5),
+    ):
+        values = (scales.view(torch.float8_e8m0fnu) if is_fp4 else scales).float()
+        assert spread * values.mean() == pytest.approx(wanted, rel=0.1)
+
+
+def is_built(job):
+    """Both caches of a model with FP8 experts, and one of the others."""
+    four_bit = Trait.FOUR_BIT_EXPERTS in job.rank.traits
+    return job.launch_name in CACHES[: 2 - four_bit] and not job.rank.draft_tokens
 
 
 def check_sparse_norms():
@@ -91,8 +119,11 @@ def build_in_vllm(folder):
             assert 256 in config.compilation_config.prefill_cudagraph_capture_token_sizes
         if job.name == "r1/mlafuse":
             check_compiled_norms(config, job.rank)
-        if job.launch_name in CACHES and not job.rank.draft_tokens:
+        if job.rank.windowed:
+            assert len(config.compilation_config.get_compile_ranges()) <= 1
+        if is_built(job):
             with (
+                patch.multiple(torch.cuda, Stream=DEFAULT, Event=DEFAULT),
                 posing.building(config, "cpu"),
                 patch("torch.cuda.current_device", return_value="cpu"),
                 patch("torch.accelerator.current_device_index", return_value=0),
@@ -100,7 +131,7 @@ def build_in_vllm(folder):
             ):
                 check_weights(initialize_model(config))
                 is_fp8 = config.cache_config.cache_dtype.startswith("fp8")
-                assert is_fp8 == (job.launch_name == "fp8")
+                assert is_fp8 == (job.launch_name == "fp8" or job.rank.windowed)
                 if job.name == "glm-5.1/default":
                     check_sparse_norms()
             built.append(job.name)
@@ -109,7 +140,7 @@ def build_in_vllm(folder):
 
 @pytest.mark.vllm
 def test_vllm(tmp_path):
-    assert posing.run_in_subprocess(build_in_vllm, tmp_path) == BUILT
+    assert set(posing.run_in_subprocess(build_in_vllm, tmp_path)) == {*BUILT, *FOUR_BIT["vllm"]}
 
 
 def build_in_sglang(folder):
@@ -129,7 +160,7 @@ def build_in_sglang(folder):
     built = []
     for job, model in jobs("sglang", folder):
         sglang_posing.start(**sglang_driver.engine_arguments(job))
-        if job.launch_name in CACHES and not job.rank.draft_tokens:
+        if is_built(job):
             with weights.share_experts():
                 check_weights(sglang_posing.build(model)[1])
             built.append(job.name)
@@ -138,4 +169,4 @@ def build_in_sglang(folder):
 
 @pytest.mark.sglang
 def test_sglang(tmp_path):
-    assert posing.run_in_subprocess(build_in_sglang, tmp_path) == BUILT
+    assert set(posing.run_in_subprocess(build_in_sglang, tmp_path)) == {*BUILT, *FOUR_BIT["sglang"]}

@@ -1,10 +1,12 @@
 """The random weights are well scaled, repeatable, and shared between MoE layers."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from torch import nn
 
-from whole_step import weights
+from whole_step import fills, four_bit_experts, weights
 
 WIDTH = 512
 
@@ -55,3 +57,47 @@ def test_neighbouring_layers_never_share_their_experts():
         layers = [module(w13_weight=((2, 8, 8), torch.bfloat16)) for _ in range(4)]
     first, second, third, fourth = (layer.w13_weight.data_ptr() for layer in layers)
     assert first == third != second == fourth
+
+
+INT4 = torch.arange(16.0) - 8
+FP4 = torch.tensor([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+
+
+@pytest.mark.parametrize(("table", "dtype"), [(INT4, torch.bfloat16), (FP4, torch.float8_e8m0fnu)])
+def test_four_bit_weights_are_centred_and_have_the_spread_asked_for(table, dtype):
+    pairs, scales = torch.empty(64, 256, dtype=torch.uint8), torch.empty(64, 16, dtype=dtype)
+    four_bit_experts.fill(pairs, scales, torch.Generator().manual_seed(0), spread=0.02)
+    codes = table[torch.stack([pairs & 15, pairs >> 4], 2).flatten(1).long()]
+    values = codes * scales.float().repeat_interleave(32, 1)
+    assert codes.min() == -codes.max() and codes.unique().numel() == 15
+    assert values.std() == pytest.approx(0.02, rel=0.15)
+    assert values.mean().abs() < 5e-4
+
+
+def test_shared_experts_are_repacked_from_a_checkpoints_values_in_every_layer():
+    """As Humming does, this back end takes a factor out of the scales where they lie."""
+
+    def repack(layer):
+        layer.factor = int(layer.w2_weight_scale.min())
+        layer.w2_weight_scale.sub_(layer.factor)
+
+    shapes = dict.fromkeys(("w13_weight", "w2_weight"), ((2, 8, 32), torch.uint8))
+    shapes |= dict.fromkeys(four_bit_experts.SCALES, ((2, 8, 2), torch.uint8))
+    with weights.share_experts():
+        layers = nn.ModuleList(module(**shapes) for _ in range(3))
+    for layer in layers:
+        layer.quant_method = SimpleNamespace(process_weights_after_loading=repack)
+    weights.randomise(layers)
+    for layer in layers:
+        layer.quant_method.process_weights_after_loading(layer)
+        assert layer.quant_method.process_weights_after_loading is repack
+    first, _, third = layers
+    assert first.w2_weight_scale.data_ptr() == third.w2_weight_scale.data_ptr()
+    assert first.factor == third.factor > 100
+
+
+def test_routes_by_token_id_use_all_experts_and_none_twice():
+    table = torch.empty(2000, 6, dtype=torch.int32)
+    fills.routes(table, torch.Generator().manual_seed(0), experts=256)
+    assert table.sort().values.diff().min() > 0
+    assert table.flatten().bincount(minlength=256).min() > 20
