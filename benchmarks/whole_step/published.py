@@ -105,7 +105,7 @@ GLM_5_1 = _COMMON | {
     "quantization_config": _BLOCK_FP8 | {"modules_to_not_convert": _GLM_UNQUANTISED},
 }
 
-_INT4_IN_GROUPS = {
+_INT4_IN_GROUPS: dict[str, object] = {
     "quant_method": "compressed-tensors",
     "format": "pack-quantized",
     "quantization_status": "compressed",

@@ -18,7 +18,9 @@ def planted(fault):
     op = getattr(ops, name)
 
     def broken(*args, **options):
-        return op(*args, **options | {option: change(options[option])})
+        if options.get(option) is not None:  # Only a layer that routes by them is given the ids.
+            options[option] = change(options[option])
+        return op(*args, **options)
 
     return patch.object(ops, name, broken)
 

@@ -149,7 +149,8 @@ class _Tensors:
         else:
             tensors["gate.bias"] = stored_experts.router_bias(config, self.generator)
         for name, pairs, scales in stored_experts.matrices(
-            config, self.generator, names=("w1", "w3", "w2"), scale_dtype=torch.float8_e8m0fnu
+            config, self.generator, names=("w1", "w3", "w2"), scale_dtype=torch.uint8
         ):
-            tensors |= {f"{name}.weight": pairs.view(torch.int8), f"{name}.scale": scales}
+            tensors[f"{name}.weight"] = pairs.view(torch.int8)
+            tensors[f"{name}.scale"] = scales.view(torch.float8_e8m0fnu)
         return tensors
