@@ -102,31 +102,39 @@ def watching():
 
 
 def _wrong_expert(given):
-    down = given["experts"].down.view(torch.uint8).roll(1, 0).view(torch.float8_e4m3fn)
+    down = given["experts"].down
+    down = down.view(torch.uint8).roll(1, 0).view(down.dtype)
     return {"experts": given["experts"]._replace(down=down)}
+
+
+def _wrong_scales(given):
+    scales = given["experts"].down_scale
+    scales = (
+        (scales.view(torch.uint8) if scales.itemsize == 1 else scales).flip(1).view(scales.dtype)
+    )
+    return {"experts": given["experts"]._replace(down_scale=scales)}
+
+
+def wrong_scale(factor):
+    def wrong(given):
+        return {"routing": given["routing"]._replace(scale=given["routing"].scale * factor)}
+
+    return wrong, "times the host's"
 
 
 # Name: the wrong arguments that a hook gives the op, and what the proof must say.
 FAULTS = {
     "expert": (_wrong_expert, "output is off by"),
-    "routed scale": (
-        lambda given: {"routing": given["routing"]._replace(scale=given["routing"].scale * 1.1)},
-        "times the host's",
-    ),
-    "block scales": (
-        lambda given: {
-            "experts": given["experts"]._replace(down_scale=given["experts"].down_scale.flip(1))
-        },
-        "output is off by",
-    ),
+    "routed scale": wrong_scale(1.1),
+    "block scales": (_wrong_scales, "output is off by"),
     "bias": (lambda given: {"bias": given["bias"] * 0}, "choice of experts differs"),
     "shared expert": (lambda given: {"shared": None}, "output is off by"),
 }
 
 
-def planted(name):
-    real, (wrong, _) = ops.moe_block, FAULTS[name]
-    return patch.object(ops, "moe_block", lambda x, **given: real(x, **given | wrong(given)))
+def planted(name, op="moe_block", faults=FAULTS):
+    real, (wrong, _) = getattr(ops, op), faults[name]
+    return patch.object(ops, op, lambda x, **given: real(x, **given | wrong(given)))
 
 
 def _without_shared(real, routed, shared, **options):

@@ -104,6 +104,7 @@ def pose_as(architecture, aiter=False):
 def start(**arguments):
     """Publish server arguments, and join a group of one rank."""
     from sglang.srt import distributed
+    from sglang.srt.layers.moe.utils import initialize_moe_config
     from sglang.srt.layers.quantization.fp8_utils import initialize_fp8_gemm_config
     from sglang.srt.runtime_context import SpawnRanks, publish, reset_context
     from sglang.srt.server_args import ServerArgs
@@ -115,6 +116,8 @@ def start(**arguments):
     given = ServerArgs(model_path="dummy", device="cpu", **sizes | arguments)
     publish(given, role="scheduler", ranks=SpawnRanks(0))
     initialize_fp8_gemm_config()
+    if "moe_runner_backend" in arguments:
+        initialize_moe_config()
     with patch.object(distributed.parallel_state, "is_cuda_alike", return_value=False):
         store = f"file://{tempfile.mkdtemp()}/store"
         distributed.init_distributed_environment(1, 0, store, 0, "gloo")

@@ -2,12 +2,12 @@
 
 from dataclasses import replace
 
-from mlafuse.formats import Quant
+from mlafuse.formats import Quant, int4
 from mlafuse.formats.moe import BLOCK, Routing
 from mlafuse.fusions import OF_EXPERTS
 from mlafuse.hosts.prediction import Prediction
 from mlafuse.model import families
-from mlafuse.model.checkpoint import LayerModules, Module, Scheme
+from mlafuse.model.checkpoint import LayerModules, Module, Scheme, Weights
 from mlafuse.model.checkpoint.modules import mlp_modules
 from mlafuse.model.fields import Field
 from mlafuse.model.layer import Layer, Mlp, Projection
@@ -31,17 +31,25 @@ def with_mlp(layer: Layer, host: Prediction, modules: LayerModules, moe: MoeChoi
 
     shared = config["n_shared_experts"].number(0, least=0)
     experts = config.first("n_routed_experts", "num_experts", "num_local_experts").number()
-    routed = Projection("experts", Quant.OTHER)
-    native = host.method and host.method.name == "fp8" and moe and moe.selected
-    if native and _is_block_fp8(host.scheme(modules.experts, layer.draft)):
-        routed = host.block_fp8_experts(native)
-    separate = linears if shared and not host.fuses_shared_expert() else ()
+    routed = _routed(host, host.scheme(modules.experts, layer.draft), moe, width)
+    # SGLang never adds the shared expert to INT4 ones of its own accord.
+    is_apart = routed.gemm == int4.TILED_EXPERTS or not host.fuses_shared_expert()
+    separate = linears if shared and is_apart else ()
     projections = routed, *(_linear(host, module) for module in separate)
     layer = replace(layer, mlp=Mlp(width, projections, experts=experts, routing=_routing(config)))
     if routed.quant == Quant.OTHER or shared in host.SHARED_EXPERTS:
         return layer
     odd = Obstacle(f"the layer has {shared} shared experts, not one", OF_EXPERTS)
     return replace(layer, obstacles=(*layer.obstacles, odd))
+
+
+def _routed(host: Prediction, scheme: Scheme, moe: MoeChoice | None, width: int) -> Projection:
+    native = host.method and host.method.name == "fp8" and moe and moe.selected
+    if native and _is_block_fp8(scheme):
+        return host.block_fp8_experts(native)
+    if scheme.weights == Weights.INT4 and host.tiles_int4_experts(width):
+        return Projection("experts", Quant.NONE, int4.TILED_EXPERTS)
+    return Projection("experts", Quant.OTHER)
 
 
 def _is_block_fp8(scheme: Scheme) -> bool:
@@ -51,7 +59,8 @@ def _is_block_fp8(scheme: Scheme) -> bool:
 def _linear(host: Prediction, module: Module) -> Projection:
     scheme = host.method.scheme(module) if host.method else host.scheme(module, draft=False)
     whole_blocks = not any(size % BLOCK for size in module.shape)
-    if _is_block_fp8(scheme) and whole_blocks:
+    is_weight_only = scheme.inputs == Quant.NONE and scheme.weights != Weights.PLAIN
+    if is_weight_only or (_is_block_fp8(scheme) and whole_blocks):
         return host.projection(module, scheme)
     return Projection(module.name, scheme.inputs)
 

@@ -9,6 +9,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
+import four_bit
 import moe_blocks
 import sglang_posing
 from configs import fp8, model, write
@@ -36,6 +37,18 @@ STANDING_DOWN = {
     "a clamp": ({"swiglu_limit": 10.0}, {}, "steps differ"),
     "a float32 router": ({"router_fp32": True}, {}, "not a plain product"),
     "deterministic": ({}, {"enable_deterministic_inference": True}, "own order of summation"),
+}
+INT4 = Fusion.INT4_MOE_BLOCK
+INT4_STANDING_DOWN = {
+    **{name: (changes, {}, why) for name, (changes, why) in four_bit.INT4_NEAR_MISSES.items()},
+    "an INT4 shared expert": ({"quantization_config": four_bit.int4(ignore=())}, {}, "in 16 bits"),
+    "Triton's layout": ({}, {"moe_runner_backend": "triton"}, "are not INT4 experts"),
+    "scaled twice": ({}, {"moe_runner_backend": "flashinfer_trtllm_routed"}, "the routed scale"),
+    "one more expert": (
+        {"quantization_config": four_bit.int4(ignore=())},
+        {"enforce_shared_experts_fusion": True},
+        "one more of the INT4 experts",
+    ),
 }
 QUANTISED_BY_THE_HOST = []  # the width of each input for which a GEMM got no pair
 
@@ -80,7 +93,7 @@ class Blocks(Rig):
     """A dense layer and one with experts, whose kernels PyTorch stands in for."""
 
     def __init__(self, folder, changes, **arguments):
-        write(folder, model(fp8(), **SIZES | moe_blocks.GROUPED | changes))
+        write(folder, model(fp8(), **SIZES | moe_blocks.GROUPED) | changes)
         sglang_posing.start(attention_backend="fa3", **arguments)
         super().__init__(*sglang_posing.build(folder), "fa3", torch.bfloat16)
         self.dense, self.block = (layer.mlp for layer in self.runner.model.model.layers)
@@ -144,6 +157,82 @@ class Blocks(Rig):
         return verdict.enabled or verdict.reason
 
 
+class Int4Blocks(Blocks):
+    """The same with Kimi-K2.5's experts. Those in other formats are only built."""
+
+    def __init__(self, folder, changes, **arguments):
+        from sglang.srt.layers.quantization.compressed_tensors.schemes import (
+            compressed_tensors_wNa16_moe as schemes,
+        )
+
+        changes = four_bit.FEW_EXPERTS | {"quantization_config": four_bit.int4()} | changes
+        super().__init__(folder, changes, **arguments)
+        for name, weight in self.block.named_parameters():
+            if name.startswith("shared_experts") and name.endswith(".weight"):
+                weight.data *= weight.shape[1] ** -0.5
+        layer = self.block.experts
+        if (layer.scheme.num_bits, layer.scheme.group_size, layer.scheme.sym) != (4, 32, True):
+            return
+        self.checkpoint = [
+            four_bit.fill_int4(layer.w13_weight_packed.data.mT, layer.w13_weight_scale.data.mT),
+            four_bit.fill_int4(layer.w2_weight_packed.data.mT, layer.w2_weight_scale.data.mT),
+        ]
+        with patch.multiple(
+            schemes,
+            gptq_marlin_moe_repack=lambda words, *_: four_bit.marlin_tiles(words.mT),
+            marlin_make_workspace=lambda *_: None,
+        ):
+            layer.quant_method.process_weights_after_loading(layer)
+
+    def _marlin(self, x, *given, routed_scaling_factor, **_):
+        total = four_bit.routed_experts(x, self.checkpoint, *given[-2:])
+        return (total * routed_scaling_factor).bfloat16()
+
+    @contextlib.contextmanager
+    def _kernels(self):
+        marlin = "sglang.srt.layers.moe.fused_moe_triton.fused_marlin_moe.fused_marlin_moe"
+        with super()._kernels(), patch(marlin, self._marlin):
+            yield
+
+    def outcome(self, settings=None):
+        return four_bit.outcome(self.fuse(settings or four_bit.only(INT4)).layers[1], INT4)
+
+
+def int4_served(folder):
+    rig, faults = Int4Blocks(folder, {}), {}
+    no_preview = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {INT4})
+    unasked = rig.outcome(no_preview)[0], type(rig.block).__name__
+    for name in four_bit.INT4_FAULTS:
+        with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
+            faults[name], _ = rig.outcome()
+    found = four_bit.against_stock(run=rig.run, fuse=rig.outcome, op=INT4)
+    poisoned = torch.ones(2, HIDDEN).bfloat16().index_fill(0, torch.tensor(1), torch.nan)
+    output, ids = rig.run(poisoned, real_tokens=torch.tensor(1, dtype=torch.int32))
+    return found | {
+        "predicted": four_bit.predicted(folder, INT4, host="sglang"),
+        "padded": [ids[1].tolist(), bool(output.isfinite().all())],
+        "unasked": unasked,
+        "faults": faults,
+    }
+
+
+def int4_refusal(folder, changes, arguments):
+    """The adapter's reason, and the prediction's."""
+    built, _ = Int4Blocks(folder, changes, **arguments).outcome()
+    backend = arguments.get("moe_runner_backend", "auto")
+    return built, four_bit.predicted(folder, INT4, host="sglang", moe_backend=backend)[0]
+
+
+def int4_experts(folders):
+    return {
+        "int4": int4_served(next(folders)),
+        "int4 refusals": {
+            name: int4_refusal(next(folders), changes, arguments)
+            for name, (changes, arguments, _) in INT4_STANDING_DOWN.items()
+        },
+    }
+
+
 def served(folder, changes, arguments):
     rig, plans = Blocks(folder, changes, **arguments), []
     rows = torch.randn(70, HIDDEN).bfloat16()
@@ -185,6 +274,7 @@ def everything(folder):
             name: Blocks(next(folders), changes, **arguments).reason()
             for name, (changes, arguments, _) in STANDING_DOWN.items()
         },
+        **int4_experts(folders),
     }
 
 
@@ -225,3 +315,28 @@ def test_it_stands_down_with_a_reason(found, name):
 
 def test_a_router_that_another_plugin_watches_is_left_alone(found):
     assert found["hooked"] == "another plugin has hooked MoEGate"
+
+
+def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found):
+    served = found["int4"]
+    assert served["fused"] == served["predicted"] and served["fused"][0] is True
+    assert served["calls"] == [9] and served["same experts"] == 1
+    small, large = served["errors"]
+    assert 0 < small < 0.01 and large == 0
+    assert served["padded"] == [[-1] * 2, True]
+
+
+def test_int4_experts_are_left_alone_without_the_preview(found):
+    reason, block = found["int4"]["unasked"]
+    assert "MLAFUSE_PREVIEW" in reason and block == "DeepseekV2MoE"
+
+
+@pytest.mark.parametrize("name", four_bit.INT4_FAULTS)
+def test_a_fault_planted_in_int4_experts_is_caught(found, name):
+    assert four_bit.INT4_FAULTS[name][1] in found["int4"]["faults"][name]
+
+
+@pytest.mark.parametrize("name", INT4_STANDING_DOWN)
+def test_int4_stands_down_as_predicted(found, name):
+    built, predicted = found["int4 refusals"][name]
+    assert INT4_STANDING_DOWN[name][2] in built and predicted is not True

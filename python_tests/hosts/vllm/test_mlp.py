@@ -1,14 +1,18 @@
 """vLLM's real MLP and MoE block on the CPU, posing as a Hopper GPU, with and without mlafuse."""
 
 import contextlib
+import os
 from pathlib import Path
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import pytest
 import torch
 
+import four_bit
 import moe_blocks
 import posing
+import vllm_four_bit
 import vllm_on_cpu
 from mlafuse.fusions import Fusion
 from mlafuse.runtime.readback import relative_error
@@ -34,6 +38,15 @@ STANDING_DOWN = {
     "softmax": ({"scoring_func": "softmax"}, {}, "sigmoid scores with a bias"),
     "two shared experts": ({"n_shared_experts": 2}, {}, "gate_up_proj is built as 512 x 2048"),
     "small groups": ({"n_group": 8}, {}, "got 8 of 4"),
+}
+INT4 = Fusion.INT4_MOE_BLOCK
+INT4_BACKENDS = {"auto": "HummingIndexedExperts", "marlin": "MarlinExperts"}
+INT4_STANDING_DOWN = {
+    **{name: (changes, {}, why) for name, (changes, why) in four_bit.INT4_NEAR_MISSES.items()},
+    "an INT4 shared expert": ({"quantization_config": four_bit.int4(ignore=())}, {}, "not read"),
+    "Triton's layout": ({}, {"moe_backend": "triton"}, "are not INT4 experts"),
+    "padded by Humming": ({"moe_intermediate_size": 192}, {}, "are not INT4 experts"),
+    "expert parallelism": (TWO_RANKS, EXPERT_PARALLEL, "ranks exchange"),
 }
 
 
@@ -153,6 +166,68 @@ def all_reduces(folder, shape):
     return counts
 
 
+def int4_outcome(config, model, settings=None):
+    with vllm_on_cpu.serving(config):
+        plan = vllm_on_cpu.fuse(model, config, settings or four_bit.only(INT4))
+    return four_bit.outcome(plan.layers[1], INT4)
+
+
+def int4_served(folder, backend):
+    loaded = config, model = vllm_four_bit.load_int4(folder, moe_backend=backend)
+    block, faults = model.model.layers[1].mlp, {}
+    no_preview = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {INT4})
+    unasked = int4_outcome(*loaded, no_preview)[0], type(block.experts).__name__
+    for name in four_bit.INT4_FAULTS if backend == "auto" else ():
+        with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
+            faults[name], _ = int4_outcome(*loaded)
+    with vllm_on_cpu.serving(config):
+        found = four_bit.against_stock(
+            run=lambda x: run(config, block, x), fuse=lambda: int4_outcome(*loaded), op=INT4
+        )
+        poisoned = torch.ones(2, HIDDEN).bfloat16().index_fill(0, torch.tensor(1), torch.nan)
+        output, ids = run(config, block, poisoned, torch.tensor([False, True]))
+    return found | {
+        "predicted": four_bit.predicted(folder, INT4, moe_backend=backend),
+        "kernel": type(block.experts._quant_method.moe_kernel.fused_experts).__name__,
+        "padded": [ids[1].tolist(), bool(output.isfinite().all())],
+        "unasked": unasked,
+        "faults": faults,
+    }
+
+
+def int4_refusals(folders):
+    """For each near miss: the adapter's reason, and the prediction's."""
+    found = {}
+    for name, (changes, arguments, _) in INT4_STANDING_DOWN.items():
+        folder = next(folders)
+        built, _ = int4_outcome(*vllm_four_bit.load_int4(folder, changes, **arguments))
+        found[name] = built, four_bit.predicted(folder, INT4, **arguments)[0]
+    with patch.dict(os.environ, VLLM_HUMMING_INPUT_QUANT_CONFIG='{"dtype": "float8e4m3"}'):
+        found["FP8 input"], _ = int4_outcome(*vllm_four_bit.load_int4(next(folders)))
+    return found
+
+
+def without_minus_8(folders):
+    """Verdicts on weights of -7 to 7, in a worker without the preview and in one with it."""
+    from mlafuse.hosts.vllm import switch
+
+    verdicts = []
+    for preview in "", INT4:
+        with patch.dict(os.environ, MLAFUSE_PREVIEW=preview):
+            switch.enter_worker(SimpleNamespace(additional_config={"mlafuse": True}))
+        verdicts.append(int4_outcome(*vllm_four_bit.load_int4(next(folders), least=-7))[0])
+    return verdicts
+
+
+def four_bit_experts(folders):
+    vllm_four_bit.stand_in()
+    return {
+        "int4": {backend: int4_served(next(folders), backend) for backend in INT4_BACKENDS},
+        "int4 refusals": int4_refusals(folders),
+        "without -8": without_minus_8(folders),
+    }
+
+
 def everything(folder):
     posing.pose_as_cuda(90)
     _stand_in()
@@ -165,6 +240,7 @@ def everything(folder):
             name: reason(*load(next(folders), "deepseek", changes, **arguments))
             for name, (changes, arguments, _) in STANDING_DOWN.items()
         },
+        **four_bit_experts(folders),
     }
 
 
@@ -217,3 +293,39 @@ def test_it_stands_down_with_a_reason(found, name):
 
 def test_a_router_that_another_plugin_watches_is_left_alone(found):
     assert "has hooked GateLinear" in found["faults"]["hooked"]
+
+
+@pytest.mark.parametrize("backend", INT4_BACKENDS)
+def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found, backend):
+    served = found["int4"][backend]
+    assert served["kernel"] == INT4_BACKENDS[backend]
+    assert served["fused"] == served["predicted"] and served["fused"][0] is True
+    assert served["calls"] == [9] and served["same experts"] > 0.8
+    small, large = served["errors"]
+    assert 0 < small < 0.01 and large < moe_blocks.ROUNDING
+    assert served["padded"] == [[-1] * 2, True]
+
+
+def test_int4_experts_are_left_alone_without_the_preview(found):
+    reason, runner = found["int4"]["auto"]["unasked"]
+    assert "MLAFUSE_PREVIEW" in reason and runner == "MoERunner"
+
+
+@pytest.mark.parametrize("name", four_bit.INT4_FAULTS)
+def test_a_fault_planted_in_int4_experts_is_caught(found, name):
+    assert four_bit.INT4_FAULTS[name][1] in found["int4"]["auto"]["faults"][name]
+
+
+@pytest.mark.parametrize("name", INT4_STANDING_DOWN)
+def test_int4_stands_down_as_predicted(found, name):
+    built, predicted = found["int4 refusals"][name]
+    assert INT4_STANDING_DOWN[name][2] in built and predicted is not True
+
+
+def test_int4_stands_down_where_humming_repacks_for_fp8_input(found):
+    assert "with a_dtype float8e4m3" in found["int4 refusals"]["FP8 input"]
+
+
+def test_only_the_preview_keeps_humming_from_recoding_weights_without_minus_8(found):
+    recoded, kept = found["without -8"]
+    assert "with b_dtype float4e0m3" in recoded and kept is True

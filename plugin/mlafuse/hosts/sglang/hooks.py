@@ -103,8 +103,7 @@ def _hook_norms(decoder: Any, plan: LayerPlan, dtype: torch.dtype, edits: Edits)
 
 
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
-    if plan.layer.mlp and plan.layer.mlp.routing and plan.has(Fusion.MOE_BLOCK):
-        mlp.fuse_moe(decoder.mlp, plan.layer.mlp.routing, edits)
+    mlp.fuse_moe(decoder, plan, edits)
     if plan.has(Fusion.DENSE_MLP):
         mlp.fuse_dense(decoder.mlp, edits)
     if plan.layer.mlp and (form := plan.fusions[Fusion.MOE_NORM_QUANT].emits):

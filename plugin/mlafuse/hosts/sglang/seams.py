@@ -18,6 +18,7 @@ _CONCAT_K = frozenset({Fusion.CONCAT_K})
 _MOE_NORM = frozenset({Fusion.MOE_NORM_QUANT})
 _INDEXER = frozenset({Fusion.INDEXER})
 _INDEX_PROJECTIONS = frozenset({Fusion.INDEX_PROJECTIONS})
+_INT4 = frozenset({Fusion.INT4_MOE_BLOCK})
 _GATHER_KV = frozenset({Fusion.GATHER_KV})
 _DECODE_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
 _FEEDING = NORMS | _PROJECTIONS  # These quantise in a linear layer's place.
@@ -388,6 +389,24 @@ _MLP_SEAMS = [
             f"{_QUANT}.mxfp4_flashinfer_trtllm_moe": ["maybe_fuse_routed_scale_and_shared_add"],
         },
         "DeepseekV2MoE",
+    ),
+    Seam(
+        _INT4,
+        {
+            f"{_QUANT}.compressed_tensors.compressed_tensors": [
+                "CompressedTensorsFusedMoEMethod.apply"
+            ],
+            f"{_QUANT}.compressed_tensors.schemes.compressed_tensors_wNa16_moe": _of(
+                "CompressedTensorsWNA16MoE", "process_weights_after_loading", "apply_weights"
+            ),
+            f"{_QUANT}.marlin_utils": [
+                *("marlin_moe_permute_scales", "marlin_permute_scales", "get_scale_perms")
+            ],
+            "sglang.srt.hardware_backend.gpu.quantization.gptq_kernels": ["gptq_marlin_moe_repack"],
+            f"{_MOE}.fused_moe_triton.fused_marlin_moe": ["fused_marlin_moe"],
+            f"{_QUANT}.unquant": ["UnquantizedLinearMethod.apply"],
+        },
+        "CompressedTensorsWNA16MoE",
     ),
     Seam(
         _MOE_NORM,

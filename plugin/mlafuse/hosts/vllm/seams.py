@@ -322,6 +322,53 @@ _MLP_SEAMS = [
     ),
 ]
 
+_INT4 = frozenset({Fusion.INT4_MOE_BLOCK})
+# By scope: what lays 4-bit experts out, and what multiplies by them.
+_FOUR_BIT = {
+    "CompressedTensorsWNA16MoEMethod": (
+        _INT4,
+        {
+            f"{_QUANT}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16": _of(
+                "CompressedTensorsWNA16MoEMethod",
+                *("process_weights_after_loading", "get_fused_moe_quant_config", "apply"),
+            ),
+            f"{_MOE}.oracle.int_wna16": [
+                *("convert_to_wna16_moe_kernel_format", "_process_weights_marlin"),
+                "_humming_wna16_weight_schema",
+            ],
+        },
+    ),
+    "MarlinExperts": (
+        _INT4,
+        {
+            f"{_MOE}.experts.marlin_moe": ["MarlinExperts.apply", "fused_marlin_moe"],
+            f"{_QUANT}.utils.marlin_utils": [
+                *("marlin_moe_permute_scales", "marlin_permute_scales", "get_scale_perms"),
+                "marlin_moe_padded_intermediate",
+            ],
+        },
+    ),
+    # Humming itself is another package, so only the proof sees a change in its repacking.
+    "HummingExpertsBase": (
+        _INT4,
+        {
+            f"{_MOE}.experts.fused_humming_moe": [
+                *_of("HummingExpertsBase", "process_input", "humming_forward"),
+                *("HummingIndexedExperts.apply", "HummingGroupedExperts.apply"),
+            ],
+            f"{_QUANT}.utils.humming.moe": [
+                *("convert_to_humming_moe_kernel_format", "_process_single_sublayer"),
+                *("_prepare_and_transform_sublayer", "get_humming_moe_quant_config"),
+                "_convert_sublayer_to_humming",
+            ],
+        },
+    ),
+}
+# These have not been read in vLLM 0.35.
+_FOUR_BIT_SEAMS = [
+    Seam(fusions, code, scope, not_in=("0.35.0",)) for scope, (fusions, code) in _FOUR_BIT.items()
+]
+
 _AROUND_EXPERTS_SEAMS = [
     Seam(
         AROUND_EXPERTS,
@@ -439,7 +486,7 @@ HOST = Host(
     "vllm",
     [
         *(*_NORM_SEAMS, *_DENSE_SEAMS, *_SPARSE_SEAMS, *_KEY_SEAMS),
-        *(*_DECODE_SEAMS, *_MLP_SEAMS, *_AROUND_EXPERTS_SEAMS, *_linear_seams()),
+        *(*_DECODE_SEAMS, *_MLP_SEAMS, *_FOUR_BIT_SEAMS, *_AROUND_EXPERTS_SEAMS, *_linear_seams()),
         *seams_windowed.SEAMS,
     ],
     Path(__file__).with_name("fingerprints.json"),

@@ -8,12 +8,13 @@ from mlafuse.formats.activation import GROUP_QUANTS
 
 
 class Weights(StrEnum):
-    """How weights are stored. The middle three are FP8, by what shares a scale."""
+    """How weights are stored. TENSOR, CHANNEL and BLOCK are FP8, by what shares a scale."""
 
     PLAIN = "16-bit"
     TENSOR = "tensor"
     CHANNEL = "channel"
     BLOCK = "block"
+    INT4 = "int4"  # symmetric, in groups of 32 neighbouring inputs
     OTHER = "other"
 
 
@@ -43,6 +44,7 @@ def block_scheme(block: tuple[int, int] = (128, 128), ue8m0: bool = False) -> Sc
 
 PLAIN = Scheme()
 WEIGHT_ONLY = Scheme(Weights.OTHER)
+INT4 = Scheme(Weights.INT4)
 UNKNOWN = Scheme(Weights.OTHER, Quant.OTHER)
 STATIC = Scheme(Weights.TENSOR, Quant.FP8_STATIC)
 DYNAMIC = Scheme(Weights.TENSOR, Quant.FP8_TENSOR, open_scale=True)

@@ -8,7 +8,7 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
 from sglang.srt.runtime_context import get_platform
 
-from mlafuse.formats import Quant
+from mlafuse.formats import Quant, int4
 from mlafuse.formats.moe import BLOCK, Routing
 from mlafuse.fusions import OF_EXPERTS, Fusion
 from mlafuse.hosts.sglang.blocks import linears
@@ -30,7 +30,9 @@ def describe(
     block: Any = getattr(decoder, "mlp", None)
     if type(block) in _MLPS:
         width = _built(block.down_proj).input_size_per_partition
-        faults = _dense_faults(block, hidden_size=hidden_size, width=width, dtype=dtype)
+        faults = _dense_faults(
+            block, Quant.FP8_GROUP128, hidden_size=hidden_size, width=width, dtype=dtype
+        )
         return Mlp(width, _projections(block, dtype)), _first({Fusion.DENSE_MLP}, faults)
     if type(block) not in _MOES:
         return None, []
@@ -41,9 +43,10 @@ def describe(
         experts=len(block.gate.weight),
         routing=_routing(block),
     )
-    if mlp.projections[0].quant != Quant.FP8_GROUP128 or not mlp.routing:
+    if mlp.projections[0].quant == Quant.OTHER or not mlp.routing:
         return mlp, []
-    return mlp, _first(OF_EXPERTS, _moe_faults(block, hidden_size, mlp, dtype))
+    fusions = {Fusion.INT4_MOE_BLOCK} if _is_tiled_int4(experts) else OF_EXPERTS
+    return mlp, _first(fusions, _moe_faults(block, hidden_size, mlp, dtype))
 
 
 def has_experts(decoder: Any) -> bool:
@@ -58,6 +61,8 @@ def scopes_of(decoder: Any) -> set[str]:
         return set()
     dense = [module for module in block.modules() if type(module) in _MLPS]
     names = {kind.__name__ for module in (block, *dense) for kind in type(module).__mro__}
+    if type(block) in _MOES:
+        names.add(type(getattr(_built(block.experts), "scheme", None)).__name__)
     return names.union(
         *(linears.scopes_of(getattr(mlp, name)) for mlp in dense for name in _LINEARS)
     )
@@ -76,7 +81,20 @@ def _projections(mlp: Any, dtype: torch.dtype) -> tuple[Projection, ...]:
     return tuple(linears.describe_projection(name, getattr(mlp, name), dtype) for name in _LINEARS)
 
 
+def _is_tiled_int4(experts: Any) -> bool:
+    """The scheme's subclasses lay the weights out for other kernels than Marlin."""
+    scheme: Any = getattr(experts, "scheme", None)
+    return (
+        type(experts.quant_method).__name__ == "CompressedTensorsFusedMoEMethod"
+        and type(scheme).__name__ == "CompressedTensorsWNA16MoE"
+        and (scheme.num_bits, scheme.group_size, scheme.sym) == (4, int4.GROUP, True)
+        and scheme.actorder in (None, "static")
+    )
+
+
 def _routed(experts: Any) -> Projection:
+    if _is_tiled_int4(experts):
+        return Projection("experts", Quant.NONE, int4.TILED_EXPERTS)
     method, block = experts.quant_method, [BLOCK, BLOCK]
     plain = (
         type(method).__name__ == "Fp8MoEMethod"
@@ -107,9 +125,10 @@ def _routing(block: Any) -> Routing | None:
 
 
 def _dense_faults(
-    mlp: Any, *, hidden_size: int, width: int, dtype: torch.dtype
+    mlp: Any, read: Quant, *, hidden_size: int, width: int, dtype: torch.dtype
 ) -> Iterator[str | None]:
-    if not all(projection.quant == Quant.FP8_GROUP128 for projection in _projections(mlp, dtype)):
+    """The guards refuse projections that are not of the kind that the op would `read`."""
+    if not all(projection.quant == read for projection in _projections(mlp, dtype)):
         return
     if type(mlp) not in _MLPS or mlp.swiglu_limit is not None:
         yield "the MLP's steps differ from DeepSeek-V3's"
@@ -126,19 +145,28 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
     # The launch's own obstacle gives the reason for these.
     if block.moe_ep_size > 1 or block._enable_a2a_moe or topk.is_expert_remapping_enabled():
         return
+    is_int4 = _is_tiled_int4(experts)
+    if is_int4:
+        down, shape = experts.w2_weight_packed, (mlp.width // int4.TILE_INPUTS, 2 * hidden_size)
+    else:
+        down, shape = experts.w2_weight, (hidden_size, mlp.width)
     clamps = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit, config.swiglu_limit
     faults = {
         f"{type(experts).__name__} is not a class that mlafuse hooks": (
             type(experts).__name__ != "FusedMoE"
         ),
         "the experts are padded, mapped or lent by other ranks": (
-            experts.w2_weight.shape != (held, hidden_size, mlp.width)
+            down.shape != (held, *shape)
             or experts._dwdp_bound
             or block.topk.enable_waterfill
             or block.topk.routing_inputs()[1] is not None
         ),
         "the shared expert is not a single one, split as the others are": (
             block.num_fused_shared_experts > 1 or block._shared_expert_tp1
+        ),
+        "the shared expert is one more of the INT4 experts": is_int4 and held > mlp.experts,
+        "both the top-k and Marlin apply the routed scale": (
+            is_int4 and experts.should_fuse_routed_scaling_factor_in_topk
         ),
         "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
         "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
@@ -154,8 +182,13 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
     }
     yield from filter(faults.get, faults)
     if shared := block.shared_experts:
-        yield from _dense_faults(shared, hidden_size=hidden_size, width=mlp.width, dtype=dtype)
+        read = mlp.projections[0].quant
+        yield from _dense_faults(
+            shared, read, hidden_size=hidden_size, width=mlp.width, dtype=dtype
+        )
     yield replaced(block, *_MOE_STEPS) or watched(gate) or watched(block.topk) or watched(experts)
     yield replaced(experts, "forward_impl", "run_moe_core") or replaced(
         experts.quant_method, "apply"
     )
+    if is_int4:
+        yield replaced(experts.scheme, "apply_weights")

@@ -1,7 +1,8 @@
-"""The hooks after the post-attention norm: `moe_block` and `dense_mlp`."""
+"""The hooks after the post-attention norm: `moe_block`, `int4_moe_block` and `dense_mlp`."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
@@ -12,10 +13,11 @@ from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.formats import Activation, Quant
-from mlafuse.formats.moe import Routing
+from mlafuse.formats import Activation, Quant, int4
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.sglang.blocks import linears
+from mlafuse.plan import LayerPlan
 from mlafuse.prove.edits import Edits
 
 # Each of these asks for something other than the whole sum of the usual experts.
@@ -23,11 +25,11 @@ _SPECIAL = ("skip_shared_experts", "use_vision_topk", "return_moe_output", "leav
 _BLOCK_FP8 = Activation(Quant.FP8_GROUP128)
 
 
-def _is_small(x: Any, *, dense: bool) -> bool:
+def _is_small(x: Any, max_tokens: int) -> bool:
     """A traced graph serves batches of every size."""
     if torch.compiler.is_compiling() or not isinstance(x, Tensor):
         return False
-    return 0 < x.shape[0] <= (DENSE_TOKENS if dense else MOE_TOKENS)
+    return 0 < x.shape[0] <= max_tokens
 
 
 def _weights_of(mlp: Any) -> ops.Mlp:
@@ -36,6 +38,47 @@ def _weights_of(mlp: Any) -> ops.Mlp:
     )
     assert up[1] is not None and down[1] is not None
     return ops.Mlp(gate_up=up[0], gate_up_scale=up[1], down=down[0], down_scale=down[1])
+
+
+def _fp8_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer = block.experts
+    experts = ops.Mlp(
+        gate_up=layer.w13_weight,
+        gate_up_scale=layer.w13_weight_scale_inv,
+        down=layer.w2_weight,
+        down_scale=layer.w2_weight_scale_inv,
+    )
+    if block.num_fused_shared_experts:  # It is then the last of the experts.
+        shared = ops.Mlp(*(weights[-1] for weights in experts))
+        experts = ops.Mlp(*(weights[:-1] for weights in experts))
+    else:
+        shared = block.shared_experts and _weights_of(block.shared_experts)
+    return ops.moe_block(x, experts=experts, shared=shared, **choosing)
+
+
+def _int4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer, mlp = block.experts, block.shared_experts
+    experts = ops.Mlp(
+        gate_up=layer.w13_weight_packed,
+        gate_up_scale=layer.w13_weight_scale,
+        down=layer.w2_weight_packed,
+        down_scale=layer.w2_weight_scale,
+    )
+    shared = mlp and ops.PlainMlp(gate_up=mlp.gate_up_proj.weight, down=mlp.down_proj.weight)
+    return ops.int4_moe_block(x, experts=experts, shared=shared, **choosing)
+
+
+class _WholeBlock(NamedTuple):
+    """An op for the router and all experts. `run` gives it the experts' weights."""
+
+    run: Callable[..., tuple[Tensor, Tensor]]
+    max_tokens: int
+
+
+_WHOLE_BLOCKS = {
+    Fusion.MOE_BLOCK: _WholeBlock(_fp8_block, MOE_TOKENS),
+    Fusion.INT4_MOE_BLOCK: _WholeBlock(_int4_block, int4.MAX_TOKENS),
+}
 
 
 def memory_for_the_all_reduce() -> contextlib.AbstractContextManager[Any]:
@@ -47,37 +90,28 @@ class FusedMoe(DeepseekV2MoE):
     """The host's block, with the router and all experts of a small batch in one op."""
 
     def forward_normal(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
-        if _is_small(hidden_states, dense=False) and not any(map(options.get, _SPECIAL)):
+        if self._fuses(hidden_states, options):
             return self._fused(hidden_states)
         return super().forward_normal(hidden_states, *args, **options)
 
     def forward_normal_dual_stream(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
-        if _is_small(hidden_states, dense=False) and not any(map(options.get, _SPECIAL)):
+        if self._fuses(hidden_states, options):
             return self._fused(hidden_states)
         return super().forward_normal_dual_stream(hidden_states, *args, **options)
 
+    def _fuses(self, x: Tensor, options: dict[str, Any]) -> bool:
+        return _is_small(x, self.mlafuse_whole.max_tokens) and not any(map(options.get, _SPECIAL))
+
     def _fused(self, x: Tensor) -> Tensor:
-        layer, config = self.experts, self.topk.topk_config
-        experts = ops.Mlp(
-            gate_up=layer.w13_weight,
-            gate_up_scale=layer.w13_weight_scale_inv,
-            down=layer.w2_weight,
-            down_scale=layer.w2_weight_scale_inv,
-        )
-        if self.num_fused_shared_experts:  # It is then the last of the experts.
-            shared = ops.Mlp(*(weights[-1] for weights in experts))
-            experts = ops.Mlp(*(weights[:-1] for weights in experts))
-        else:
-            shared = self.shared_experts and _weights_of(self.shared_experts)
+        config = self.topk.topk_config
         real_tokens, _ = self.topk.routing_inputs()
         with memory_for_the_all_reduce():
-            output, ids = ops.moe_block(
+            output, ids = self.mlafuse_whole.run(
+                self,
                 x,
                 router=self.gate.weight,
                 bias=config.correction_bias,
                 routing=self.mlafuse_routing,
-                experts=experts,
-                shared=shared,
                 real_tokens=real_tokens,
             )
         # This gives the ids to the capture of routed experts and to the load recorder.
@@ -89,16 +123,18 @@ class FusedMlp(DeepseekV2MLP):
     """The host's dense MLP, with a small batch in one op. The layer's boundary reduces it."""
 
     def forward(self, x: Any, *args: Any, **options: Any) -> Tensor:
-        if not _is_small(x, dense=True) or options.get("gateup_pre_quant") is not None:
+        if not _is_small(x, DENSE_TOKENS) or options.get("gateup_pre_quant") is not None:
             return super().forward(x, *args, **options)
         with memory_for_the_all_reduce():
             return ops.mlp(x, _weights_of(self))
 
 
-def fuse_moe(block: Any, routing: Routing, edits: Edits) -> None:
-    """Send a MoE block's small batches through `moe_block`."""
-    edits.set(block, mlafuse_routing=routing)
-    edits.set_class(block, FusedMoe)
+def fuse_moe(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
+    """Send small batches through the MoE block that `plan` has on, if any."""
+    whole = next((block for fusion, block in _WHOLE_BLOCKS.items() if plan.has(fusion)), None)
+    if whole and plan.layer.mlp:
+        edits.set(decoder.mlp, mlafuse_whole=whole, mlafuse_routing=plan.layer.mlp.routing)
+        edits.set_class(decoder.mlp, FusedMoe)
 
 
 def fuse_dense(mlp: Any, edits: Edits) -> None:

@@ -30,6 +30,7 @@ FUSIONS = specs(
     Fusion.SPARSE_ATTENTION,
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
+    Fusion.INT4_MOE_BLOCK,
     Fusion.DENSE_MLP,
     Fusion.MOE_NORM_QUANT,
 )

@@ -22,6 +22,7 @@ from mlafuse.model.checkpoint.modules import attention_module, layer_modules
 from mlafuse.model.layer import Layer, Projection
 from mlafuse.model.obstacles import Obstacle
 from mlafuse.plan import Launch
+from mlafuse.plan.moe_backends import SM10X
 
 _ONLINE = {
     "fp8": Online(schemes.DYNAMIC, schemes.DYNAMIC),
@@ -50,6 +51,9 @@ _ALL_TO_ALL = (
     *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
     *("mooncake", "mori", "nixl", "pplx"),
 )
+# SGLang gives INT4 experts to Marlin whichever other MoE runner is named. The last of these leaves
+# them there too, but has the top-k apply the routed scale.
+_NOT_MARLIN = ("triton", "flashinfer_trtllm", "flashinfer_trtllm_routed")
 _ALGORITHMS = (
     *("dflash", "dfly", "dspark", "eagle", "eagle3", "frozen_kv_mtp", "nextn", "ngram"),
     *("standalone", "uno"),
@@ -170,6 +174,12 @@ class Sglang(Prediction):
 
     def block_fp8_experts(self, backend: str) -> Projection:
         return rules.block_fp8_experts(backend, self.gpu.is_rocm)
+
+    def tiles_int4_experts(self, width: int) -> bool:
+        backend = self.options.moe_backend
+        if self.gpu.is_rocm or (backend == "auto" and self.gpu.architecture in SM10X):
+            return False
+        return backend not in _NOT_MARLIN
 
     def fuses_shared_expert(self) -> bool:
         experts = self.model.config["n_routed_experts"].value

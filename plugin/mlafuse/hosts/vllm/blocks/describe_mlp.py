@@ -6,15 +6,13 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
-from vllm.utils import deep_gemm
 
-from mlafuse.formats import Quant
-from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.formats import Quant, int4
+from mlafuse.formats.moe import Routing
 from mlafuse.fusions import AROUND_EXPERTS, OF_EXPERTS, Fusion
 from mlafuse.hosts.vllm import foreign
-from mlafuse.hosts.vllm.blocks import linears
+from mlafuse.hosts.vllm.blocks import describe_experts, linears
 from mlafuse.hosts.vllm.blocks.mlp import FusedMlp, FusedRunner, MoERunner, shared_expert_of
-from mlafuse.hosts.vllm.rules.launch import block_fp8_experts
 from mlafuse.model.layer import Mlp, Projection
 from mlafuse.model.obstacles import Obstacle
 
@@ -27,18 +25,21 @@ def describe(decoder: Any, hidden_size: int) -> tuple[Mlp | None, list[Obstacle]
     block: Any = getattr(decoder, "mlp", None)
     if type(block) in (DeepseekV2MLP, FusedMlp):
         width = block.down_proj.input_size_per_partition
-        faults = _dense_faults(block, hidden_size=hidden_size, width=width)
+        faults = _dense_faults(block, Quant.FP8_GROUP128, hidden_size=hidden_size, width=width)
         return Mlp(width, _projections(block)), _first({Fusion.DENSE_MLP}, faults)
     if type(block) is not DeepseekV2MoE or type(block.experts) not in (MoERunner, FusedRunner):
         return None, []
     runner, shared = block.experts, block.shared_experts
+    routed = describe_experts.describe(runner.routed_experts)
     mlp = Mlp(
         width=runner.moe_config.intermediate_size_per_partition,
-        projections=(_routed(runner.routed_experts), *(_projections(shared) if shared else ())),
+        projections=(routed, *(_projections(shared) if shared else ())),
         experts=block.n_routed_experts,
         routing=_routing(runner),
     )
-    if mlp.projections[0].quant != Quant.FP8_GROUP128:
+    if routed.gemm == int4.TILED_EXPERTS:
+        return mlp, _first({Fusion.INT4_MOE_BLOCK}, _moe_faults(runner, hidden_size, mlp))
+    if routed.quant != Quant.FP8_GROUP128:
         return mlp, []
     return mlp, [
         *_first(OF_EXPERTS, _moe_faults(runner, hidden_size, mlp)),
@@ -67,14 +68,6 @@ def _kernel_of(method: Any) -> Any:
     return method.moe_kernel and method.moe_kernel.fused_experts
 
 
-def _routed(experts: Any) -> Projection:
-    method = experts.quant_method
-    plain = type(method).__name__ == "Fp8MoEMethod" and method.moe_block_shape == [BLOCK, BLOCK]
-    if not plain:
-        return Projection("experts", Quant.OTHER, type(method).__name__)
-    return block_fp8_experts(method.experts_cls.__name__, deep_gemm.is_deep_gemm_e8m0_used())
-
-
 def _routing(runner: Any) -> Routing | None:
     router = runner.router
     bias = getattr(router, "e_score_correction_bias", None)
@@ -91,10 +84,11 @@ def _routing(runner: Any) -> Routing | None:
     )
 
 
-def _dense_faults(mlp: Any, *, hidden_size: int, width: int) -> Iterator[str | None]:
+def _dense_faults(mlp: Any, read: Quant, *, hidden_size: int, width: int) -> Iterator[str | None]:
+    """The guards refuse projections that are not of the kind that the op would `read`."""
     if type(mlp) not in (DeepseekV2MLP, FusedMlp) or type(mlp.act_fn) is not SiluAndMul:
         yield f"{type(mlp).__name__} with {type(mlp.act_fn).__name__} is not an MLP that we know"
-    if all(projection.quant == Quant.FP8_GROUP128 for projection in _projections(mlp)):
+    if all(projection.quant == read for projection in _projections(mlp)):
         yield linears.raw_weights_refusal("gate_up_proj", mlp.gate_up_proj, 2 * width, hidden_size)
         yield linears.raw_weights_refusal("down_proj", mlp.down_proj, hidden_size, width)
     yield foreign.hooked(mlp) or foreign.hooked(mlp.act_fn)
@@ -118,8 +112,6 @@ def _moe_faults(runner: Any, hidden_size: int, mlp: Mlp) -> Iterator[str | None]
         f"{type(experts).__name__} is not a class that mlafuse hooks": (
             type(experts).__name__ != "RoutedExperts"
         ),
-        "the experts are padded, mapped or substituted": experts.expert_map is not None
-        or experts.w2_weight.shape != (mlp.experts, hidden_size, mlp.width),
         "the experts' steps differ from DeepSeek-V3's": experts.activation.value != "silu"
         or experts.apply_router_weight_on_input
         or config.has_bias
@@ -131,7 +123,13 @@ def _moe_faults(runner: Any, hidden_size: int, mlp: Mlp) -> Iterator[str | None]
         "the router reads token ids": config.has_hash_routing or router.bias_vl is not None,
     }
     yield from filter(faults.get, faults)
-    yield from _dense_faults(shared_expert_of(runner), hidden_size=hidden_size, width=mlp.width)
+    yield describe_experts.layout_fault(
+        experts, count=mlp.experts, hidden=hidden_size, width=mlp.width
+    )
+    read = Quant.NONE if mlp.projections[0].gemm == int4.TILED_EXPERTS else Quant.FP8_GROUP128
+    yield from _dense_faults(
+        shared_expert_of(runner), read, hidden_size=hidden_size, width=mlp.width
+    )
     yield foreign.hooked(runner, "_forward_impl", "_apply_quant_method")
     yield foreign.hooked(gate) or foreign.hooked(router, *_ROUTING)
     yield foreign.hooked(experts, "forward_modular") or foreign.hooked(method, "apply")

@@ -1,10 +1,11 @@
-"""The hooks after the post-attention norm: `moe_block`, `dense_mlp`, and the way into experts.py.
+"""The hooks after the post-attention norm: MoE blocks, `dense_mlp`, and the way into experts.py.
 
 A compiled graph serves every batch size, so the choice is made inside one op. That op gives the
 unreduced sum, and the all-reduce stays outside it, where vLLM can fuse it with the next norm.
 """
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,11 +22,13 @@ from vllm.utils.torch_utils import (
 )
 
 from mlafuse import ops
-from mlafuse.formats.moe import Routing
+from mlafuse.formats import int4
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.vllm.blocks.expert_gemms import Pair
 from mlafuse.hosts.vllm.blocks.experts import Around
 from mlafuse.hosts.vllm.blocks.linears import kernel_of
+from mlafuse.plan import LayerPlan
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.registry import LIBRARY
 
@@ -42,12 +45,54 @@ def _weights_of(mlp: Any) -> ops.Mlp:
     return ops.Mlp(up.weight, up.block_scale, down.weight, down.block_scale)
 
 
+def _fp8_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer = runner.routed_experts
+    experts = ops.Mlp(
+        gate_up=layer.w13_weight,
+        gate_up_scale=layer.w13_weight_scale_inv,
+        down=layer.w2_weight,
+        down_scale=layer.w2_weight_scale_inv,
+    )
+    shared = _weights_of(shared_expert_of(runner))
+    return ops.moe_block(x, experts=experts, shared=shared, **choosing)
+
+
+def _repacked(layer: Any) -> ops.Mlp:
+    return ops.Mlp(
+        gate_up=layer.w13_weight,
+        gate_up_scale=layer.w13_weight_scale,
+        down=layer.w2_weight,
+        down_scale=layer.w2_weight_scale,
+    )
+
+
+def _int4_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    mlp = shared_expert_of(runner)
+    shared = ops.PlainMlp(gate_up=mlp.gate_up_proj.weight, down=mlp.down_proj.weight)
+    return ops.int4_moe_block(
+        x, experts=_repacked(runner.routed_experts), shared=shared, **choosing
+    )
+
+
+class _WholeBlock(NamedTuple):
+    """An op for the router and all experts. `run` gives it the experts' weights."""
+
+    run: Callable[..., tuple[Tensor, Tensor]]
+    max_tokens: int
+
+
+_WHOLE_BLOCKS = {
+    Fusion.MOE_BLOCK: _WholeBlock(_fp8_block, MOE_TOKENS),
+    Fusion.INT4_MOE_BLOCK: _WholeBlock(_int4_block, int4.MAX_TOKENS),
+}
+
+
 def _moe(
     x: Tensor, values: Tensor | None, scales: Tensor | None, layer_name: LayerNameType, form: str
 ) -> Tensor:
     """`values` and `scales` are `x` quantised. `form` tells the FX pass how, or is empty."""
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
-    if runner.mlafuse_routing and x.shape[0] <= MOE_TOKENS:
+    if runner.mlafuse_whole and x.shape[0] <= runner.mlafuse_whole.max_tokens:
         return _small_batch(runner, x)
     if runner.mlafuse_around and x.shape[0]:
         return runner.mlafuse_around.run(runner, x, None if values is None else (values, scales))
@@ -56,19 +101,13 @@ def _moe(
 
 
 def _small_batch(runner: Any, x: Tensor) -> Tensor:
-    tokens, router, experts = x.shape[0], runner.router, runner.routed_experts
-    output, ids = ops.moe_block(
+    tokens, router = x.shape[0], runner.router
+    output, ids = runner.mlafuse_whole.run(
+        runner,
         x,
         router=runner.gate.weight,
         bias=router.e_score_correction_bias,
         routing=runner.mlafuse_routing,
-        experts=ops.Mlp(
-            gate_up=experts.w13_weight,
-            gate_up_scale=experts.w13_weight_scale_inv,
-            down=experts.w2_weight,
-            down_scale=experts.w2_weight_scale_inv,
-        ),
-        shared=_weights_of(shared_expert_of(runner)),
         is_padding=base_router.get_moe_padding_mask(tokens),
     )
     # vLLM binds these after the model is loaded.
@@ -123,10 +162,14 @@ class FusedMlp(DeepseekV2MLP):
         return tensor_model_parallel_all_reduce(output) if reduces else output
 
 
-def fuse_moe(block: Any, routing: Routing | None, around: Around | None, edits: Edits) -> None:
-    """With `routing`, small batches go through `moe_block`. The others go through `around`."""
-    edits.set(block.experts, mlafuse_routing=routing, mlafuse_around=around)
-    edits.set_class(block.experts, FusedRunner)
+def fuse_moe(decoder: Any, plan: LayerPlan, around: Around | None, edits: Edits) -> None:
+    """Small batches go through the MoE block that `plan` has on, and others through `around`."""
+    whole = next((block for fusion, block in _WHOLE_BLOCKS.items() if plan.has(fusion)), None)
+    if not (plan.layer.mlp and (whole or around)):
+        return
+    runner, routing = decoder.mlp.experts, plan.layer.mlp.routing
+    edits.set(runner, mlafuse_whole=whole, mlafuse_routing=routing, mlafuse_around=around)
+    edits.set_class(runner, FusedRunner)
 
 
 def fuse_dense(mlp: Any, attention: Any, edits: Edits) -> None:

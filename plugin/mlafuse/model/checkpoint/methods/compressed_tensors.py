@@ -1,6 +1,6 @@
 """compressed-tensors. Its own library imports torch, so its config is read here."""
 
-from mlafuse.formats import Quant
+from mlafuse.formats import Quant, int4
 from mlafuse.model.checkpoint import schemes
 from mlafuse.model.checkpoint.methods.base import Method, Reading, agreed
 from mlafuse.model.checkpoint.modules import Module
@@ -81,7 +81,7 @@ def _scheme(group: Field) -> Scheme:
     if not weights:
         return schemes.PLAIN
     if not inputs.members():
-        return schemes.WEIGHT_ONLY
+        return schemes.INT4 if _is_grouped_int4(weights) else schemes.WEIGHT_ONLY
     kind, strategy = _kind(inputs), _strategy(weights)
     if kind == _kind(weights) == ("float", 8) and strategy in ("tensor", "channel", "block"):
         return _fp8(weights, inputs)
@@ -91,6 +91,16 @@ def _scheme(group: Field) -> Scheme:
         ("float", 8, 32): schemes.MXFP8,
     }
     return microscaled.get((*kind, inputs["group_size"].number(0, least=-1)), schemes.UNKNOWN)
+
+
+def _is_grouped_int4(weights: Field) -> bool:
+    """Ordering by activations scatters a group's inputs, unless it was only used to calibrate."""
+    return (
+        (weights["num_bits"].value, weights["group_size"].value) == (4, int4.GROUP)
+        and _kind(weights) == ("int", 4)
+        and weights["symmetric"].flag(default=True)
+        and weights["actorder"].value in (None, False, "weight", "static")
+    )
 
 
 def _fp8(weights: Field, inputs: Field) -> Scheme:

@@ -1,0 +1,133 @@
+"""Checkpoints with 4-bit experts, and stand-ins for the kernels that repack and multiply them.
+
+A stand-in multiplies by the checkpoint's weights, and our ops by what the host has made of them.
+"""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import torch
+from torch.nn.functional import silu
+
+import moe_blocks
+from mlafuse import ops
+from mlafuse.explain import Options, explain
+from mlafuse.fusions import Fusion
+from mlafuse.hardware import GPUS
+from mlafuse.runtime.readback import relative_error
+from mlafuse.settings import Backend, Settings
+
+HIDDEN = 2048
+FEW_EXPERTS = moe_blocks.FLAT | {"n_routed_experts": 8, "num_experts_per_tok": 2}
+_NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
+
+
+def only(fusion):
+    """Settings with this preview on, and nothing else."""
+    others = frozenset(Fusion) - {fusion}
+    return Settings(backend=Backend.REFERENCE, disable=others, preview=frozenset({fusion}))
+
+
+def outcome(planned, fusion):
+    """True or the reason against `fusion` in a layer, and the facts that it was decided on."""
+    decision, mlp = planned.fusions[fusion], planned.layer.mlp
+    if not decision.enabled:
+        return decision.reason, None
+    # The prediction leaves out the scale and the logits' dtype.
+    return True, repr(replace(mlp, routing=mlp.routing._replace(scale=1, round_logits=False)))
+
+
+def predicted(folder, fusion, layer=1, **options):
+    """The same from `explain`."""
+    plan = explain(str(folder), GPUS["sm90"], Options(**options), only(fusion)).plan
+    return outcome(plan.layers[layer], fusion)
+
+
+def against_stock(run, fuse, op):
+    """The errors of a small and of a large batch once `fuse()` is done, and how they were made.
+
+    `run(x)` gives a block's output and its captured ids. `op` names what small batches must call.
+    """
+    rows = torch.randn(70, HIDDEN, generator=torch.manual_seed(3)).bfloat16()
+    batches = rows[:9], rows
+    stock = [run(x.clone()) for x in batches]
+    fused = fuse()
+    with patch.object(ops, op, wraps=getattr(ops, op)) as watched:
+        ours = [run(x.clone()) for x in batches]
+    errors, agreeing = [], []
+    for (got, ids), (want, wanted_ids) in zip(ours, stock, strict=True):
+        same = (ids.sort()[0] == wanted_ids.sort()[0]).all(1)
+        errors.append(float(relative_error(got[same], want[same])))
+        agreeing.append(float(same.float().mean()))
+    sizes = [len(call.args[0]) for call in watched.call_args_list]
+    return {"fused": fused, "errors": errors, "same experts": min(agreeing), "calls": sizes}
+
+
+def int4(ignore=("re:.*shared_experts.*",), **changes):
+    """Kimi-K2.5's quantisation."""
+    weights = {"type": "int", "num_bits": 4, "strategy": "group", "group_size": 32}
+    group = {"targets": ["Linear"], "weights": weights | {"symmetric": True} | changes}
+    return {
+        "quant_method": "compressed-tensors",
+        "format": "pack-quantized",
+        "config_groups": {"group_0": group | {"input_activations": None}},
+        "ignore": [
+            "lm_head",
+            "re:.*self_attn.*",
+            r"re:.*mlp\.(gate|up|gate_up|down)_proj",
+            *ignore,
+        ],
+    }
+
+
+def unpacked(words):
+    return (words[..., None] >> _NIBBLES & 15).flatten(-2)
+
+
+def packed(codes):
+    return (codes.unflatten(-1, (-1, 8)) << _NIBBLES).sum(-1, dtype=torch.int32)
+
+
+def fill_int4(words, scales, least=-8):
+    """Randomise [experts, outputs, inputs / 8] and its scales. Returns the weights in float32."""
+    size = *words.shape[:2], 8 * words.shape[2]
+    values = torch.randint(least, 8, size, dtype=torch.int32)
+    words.copy_(packed(values + 8))
+    scales.copy_(torch.randn(scales.shape).exp2() / (7 * size[2] ** 0.5))
+    return values * scales.float().repeat_interleave(32, 2)
+
+
+def marlin_tiles(words):
+    """What Marlin's repacking kernel makes of [experts, outputs, inputs / 8]. So does Humming's."""
+    codes = unpacked(words).unflatten(2, (-1, 2, 4, 2)).unflatten(1, (-1, 4, 2, 8))
+    expert, block, word, lower, quad, tile, later, pair, odd = range(9)
+    by_lane = codes.permute(expert, tile, block, quad, pair, word, odd, lower, later)
+    return packed(by_lane.flatten(2))
+
+
+def routed_experts(x, weights, gains, ids, *, limit=None, rounded=torch.Tensor.float):
+    """Stands in for a host's expert kernels, whose GEMMs multiply `rounded` input."""
+    total = torch.zeros(x.shape)
+    for expert in ids[ids >= 0].unique():
+        tokens, ranks = (ids == expert).nonzero().unbind(1)
+        gate_up, down = (matrices[expert].bfloat16().float() for matrices in weights)
+        gate, up = (rounded(x[tokens]) @ gate_up.T).bfloat16().chunk(2, 1)
+        if limit:
+            gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+        output = rounded(silu(gate) * up) @ down.T
+        total.index_add_(0, tokens, (output * gains[tokens, ranks, None]).bfloat16().float())
+    return total
+
+
+_FAULTS = moe_blocks.FAULTS | {
+    "bias": (lambda given: {"bias": given["bias"].flip(0)}, "choice of experts differs")
+}
+# The proof allows 16-bit steps so little that 2% in a scale shows.
+INT4_FAULTS = _FAULTS | {"routed scale": moe_blocks.wrong_scale(1.02)}
+# Name: changes to the config, and the reason that both hosts give.
+INT4_NEAR_MISSES = {
+    "groups of 128": ({"quantization_config": int4(group_size=128)}, "are not INT4 experts"),
+    "zero points": ({"quantization_config": int4(symmetric=False)}, "are not INT4 experts"),
+    "8 bits": ({"quantization_config": int4(num_bits=8)}, "are not INT4 experts"),
+    "two shared experts": ({"n_shared_experts": 2}, "gate_up_proj is built as 512 x 2048"),
+}
