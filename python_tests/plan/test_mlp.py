@@ -2,8 +2,11 @@
 
 import pytest
 
-from configs import explained, fp8, model
-from mlafuse.fusions import AROUND_EXPERTS
+from configs import SHARED, explained, fp8, model
+from mlafuse.explain import Options, explain
+from mlafuse.fusions import AROUND_EXPERTS, Fusion
+from mlafuse.hardware import GPUS
+from mlafuse.settings import Settings
 from moe_blocks import GROUPED
 
 R1 = GROUPED | {"n_routed_experts": 256, "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4}
@@ -103,3 +106,48 @@ def test_nothing_around_the_experts_is_fused(host, arguments, reason):
     assert {(decision.enabled, reason in decision.reason) for decision in decisions} == {
         (False, True)
     }
+
+
+@HOSTS
+@pytest.mark.skipif(not SHARED.is_dir(), reason="no published configs here")
+@pytest.mark.parametrize(
+    ("gpu", "options", "reason"),
+    [
+        ("sm90", {}, None),
+        ("sm90", {"tensor_parallel_size": 16}, None),
+        ("sm90", {"tensor_parallel_size": 32, "moe_backend": "marlin"}, None),
+        ("sm90", {"moe_backend": "triton"}, "are not INT4 experts"),
+        ("sm90", {"enable_expert_parallel": True}, "ranks exchange"),
+        ("sm90", {"enable_lora": True}, "LoRA"),
+        ("sm80", {}, "sm90 alone"),
+    ],
+)
+def test_kimi_k2_5s_int4_experts_are_a_preview(host, gpu, options, reason):
+    fusion, launch = Fusion.INT4_MOE_BLOCK, Options(host=host, **EIGHT_RANKS | options)
+    usual, previewed = (
+        explain(str(SHARED / "Kimi-K2.5"), GPUS[gpu], launch, settings).plan
+        for settings in (Settings(), Settings(preview=frozenset({fusion})))
+    )
+    assert previewed.enabled - usual.enabled == (set() if reason else {fusion})
+    assert sum(layer.has(fusion) for layer in previewed.layers) == (0 if reason else 60)
+    assert (reason or "batches of up to") in previewed.layers[1].fusions[fusion].reason
+
+
+@pytest.mark.skipif(not SHARED.is_dir(), reason="no published configs here")
+@pytest.mark.parametrize(
+    ("name", "options", "layers"),
+    [
+        ("DeepSeek-V4-Flash", {"tensor_parallel_size": 4}, 44),
+        ("DeepSeek-V4-Flash", EIGHT_RANKS, 44),
+        ("DeepSeek-V4-Flash", {"tensor_parallel_size": 1}, 0),
+        ("DeepSeek-V4-Flash-NVFP4", EIGHT_RANKS, 0),
+        ("DeepSeek-V4.1-Flash-NVFP4", EIGHT_RANKS, 0),
+    ],
+)
+def test_v4s_mxfp4_experts_are_a_preview_in_vllm(name, options, layers):
+    fusion = Fusion.MXFP4_MOE_BLOCK
+    settings = Settings(preview=frozenset({fusion}))
+    plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), settings).plan
+    fused = [planned.layer for planned in plan.layers if planned.has(fusion)]
+    assert len(fused) == layers
+    assert [layer.index for layer in fused if layer.mlp.by_token_id] == [0, 1, 2][:layers]

@@ -9,10 +9,12 @@ from unittest.mock import patch
 import torch
 from torch.nn.functional import silu
 
+import attention_kernels
 import moe_blocks
 from mlafuse import ops
 from mlafuse.explain import Options, explain
 from mlafuse.fusions import Fusion
+from mlafuse.fusions.moe_4bit import reference
 from mlafuse.hardware import GPUS
 from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
@@ -22,10 +24,26 @@ FEW_EXPERTS = moe_blocks.FLAT | {"n_routed_experts": 8, "num_experts_per_tok": 2
 _NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
 
 
-def only(fusion):
-    """Settings with this preview on, and nothing else."""
-    others = frozenset(Fusion) - {fusion}
-    return Settings(backend=Backend.REFERENCE, disable=others, preview=frozenset({fusion}))
+def widen_each_expert_once():
+    """For the rest of the process. The reference ops would do so for every token of every proof."""
+
+    def remembering(widen):
+        known = {}
+
+        def widened(*tensors):
+            key = tuple(it.flatten().view(torch.uint8).numpy().tobytes() for it in tensors)
+            return known[key] if key in known else known.setdefault(key, widen(*tensors))
+
+        return widened
+
+    for name in "widened_int4", "widened_mxfp4":
+        setattr(reference, name, remembering(getattr(reference, name)))
+
+
+def only(fusion, *, preview=True):
+    """Settings that turn all other fusions off."""
+    others, previews = frozenset(Fusion) - {fusion}, frozenset({fusion} if preview else ())
+    return Settings(backend=Backend.REFERENCE, disable=others, preview=previews)
 
 
 def outcome(planned, fusion):
@@ -33,14 +51,16 @@ def outcome(planned, fusion):
     decision, mlp = planned.fusions[fusion], planned.layer.mlp
     if not decision.enabled:
         return decision.reason, None
-    # The prediction leaves out the scale and the logits' dtype.
-    return True, repr(replace(mlp, routing=mlp.routing._replace(scale=1, round_logits=False)))
+    # No op of these takes quantised input. The prediction leaves out the scale and logits' dtype.
+    projections = tuple(replace(projection, accepts=None) for projection in mlp.projections)
+    routing = mlp.routing._replace(scale=1, round_logits=False)
+    return True, repr(replace(mlp, projections=projections, routing=routing))
 
 
-def predicted(folder, fusion, layer=1, **options):
-    """The same from `explain`."""
+def predicted(folder, fusion, **options):
+    """The same from `explain`, for each layer."""
     plan = explain(str(folder), GPUS["sm90"], Options(**options), only(fusion)).plan
-    return outcome(plan.layers[layer], fusion)
+    return [outcome(planned, fusion) for planned in plan.layers]
 
 
 def against_stock(run, fuse, op):
@@ -61,6 +81,16 @@ def against_stock(run, fuse, op):
         agreeing.append(float(same.float().mean()))
     sizes = [len(call.args[0]) for call in watched.call_args_list]
     return {"fused": fused, "errors": errors, "same experts": min(agreeing), "calls": sizes}
+
+
+def error_of_csrc(run, op):
+    """How far a hooked block moves when csrc, on the host's own tensors, replaces the reference."""
+    x = torch.randn(2, HIDDEN, generator=torch.manual_seed(4)).bfloat16()
+    want, _ = run(x.clone())
+    with attention_kernels.our_kernels(op) as launched:
+        got, _ = run(x.clone())
+    assert launched
+    return float(relative_error(got, want))
 
 
 def int4(ignore=("re:.*shared_experts.*",), **changes):
@@ -94,11 +124,11 @@ def fill_int4(words, scales, least=-8):
     values = torch.randint(least, 8, size, dtype=torch.int32)
     words.copy_(packed(values + 8))
     scales.copy_(torch.randn(scales.shape).exp2() / (7 * size[2] ** 0.5))
-    return values * scales.float().repeat_interleave(32, 2)
+    return values * scales.float().cpu().repeat_interleave(32, 2)
 
 
 def marlin_tiles(words):
-    """What Marlin's repacking kernel makes of [experts, outputs, inputs / 8]. So does Humming's."""
+    """What Marlin's repacking kernel makes of [experts, outputs, inputs / 8]."""
     codes = unpacked(words).unflatten(2, (-1, 2, 4, 2)).unflatten(1, (-1, 4, 2, 8))
     expert, block, word, lower, quad, tile, later, pair, odd = range(9)
     by_lane = codes.permute(expert, tile, block, quad, pair, word, odd, lower, later)
@@ -119,11 +149,25 @@ def routed_experts(x, weights, gains, ids, *, limit=None, rounded=torch.Tensor.f
     return total
 
 
-_FAULTS = moe_blocks.FAULTS | {
-    "bias": (lambda given: {"bias": given["bias"].flip(0)}, "choice of experts differs")
-}
+def _if_given(name, spoil):
+    return lambda given: {} if given.get(name) is None else {name: spoil(given[name])}
+
+
+_OTHER_CHOICE = "choice of experts differs"
+_FAULTS = moe_blocks.FAULTS | {"bias": (_if_given("bias", lambda it: it.flip(0)), _OTHER_CHOICE)}
 # The proof allows 16-bit steps so little that 2% in a scale shows.
 INT4_FAULTS = _FAULTS | {"routed scale": moe_blocks.wrong_scale(1.02)}
+MXFP4_FAULTS = _FAULTS | {
+    "table": (_if_given("tid2eid", lambda table: table.roll(1, 0)), _OTHER_CHOICE),
+    "token ids": (_if_given("input_ids", lambda ids: ids.flip(0)), _OTHER_CHOICE),
+    "no limit": (lambda given: {"swiglu_limit": None}, "output is off by"),
+    "factor": (
+        lambda given: {
+            "experts": given["experts"]._replace(down_factor=2 * given["experts"].down_factor)
+        },
+        "output is off by",
+    ),
+}
 # Name: changes to the config, and the reason that both hosts give.
 INT4_NEAR_MISSES = {
     "groups of 128": ({"quantization_config": int4(group_size=128)}, "are not INT4 experts"),

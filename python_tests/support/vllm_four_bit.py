@@ -7,6 +7,7 @@ from unittest.mock import patch
 import torch
 
 import four_bit
+import humming_packing
 import moe_blocks
 import posing
 import vllm_on_cpu
@@ -25,12 +26,6 @@ def _experts(self, output, hidden_states, topk_weights, topk_ids, **_):
     output.copy_(total)
 
 
-def _humming_repack(inputs, activation_bits, **_):
-    """A layout for 8-bit input that we do not read has the right shape, and no meaning."""
-    tiles = four_bit.marlin_tiles(inputs)
-    return tiles.view(len(tiles), -1, tiles.shape[2] * 16 // activation_bits)
-
-
 def _humming_recode(words, source, target, check_only=False, **_):
     """From an offset of 8 to sign and magnitude, which has no -8."""
     assert (source, target) == ("uint4", "float4e0m3")
@@ -40,18 +35,16 @@ def _humming_recode(words, source, target, check_only=False, **_):
 
 def stand_in():
     """For the rest of the process."""
-    from humming import device, ops, transform
+    from humming import device, ops
     from humming.schema.base import BaseInputSchema, BaseWeightSchema
     from vllm import _custom_ops
     from vllm.model_executor.layers.fused_moe.experts import fused_humming_moe as humming
     from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 
-    gpu = SimpleNamespace(sm_version=90, sm_major=9, is_ppu=False)
-    device.current_device._value = gpu
-    patch.object(transform, "DeviceInfo", return_value=gpu).start()
+    device.current_device._value = SimpleNamespace(sm_version=90, sm_major=9, is_ppu=False)
     for schema in BaseWeightSchema, BaseInputSchema:
         schema.convert_humming = patch("torch.cuda.device", nullcontext)(schema.convert_humming)
-    patch.multiple(ops, repack_weight=_humming_repack, convert_weight=_humming_recode).start()
+    patch.object(ops, "convert_weight", _humming_recode).start()
     patch.object(humming, "create_humming_locks").start()
     base = humming.HummingExpertsBase
     patch.object(base, "init_humming_moe", base._init_buffer_layout).start()
@@ -60,9 +53,9 @@ def stand_in():
         patch.multiple(kernel, apply=_experts, expects_unquantized_inputs=True).start()
 
 
-def _finish_loading(experts, config, checkpoint):
+def finish_loading(experts, config, checkpoint):
     """Have vLLM repack a RoutedExperts, whose weights in float32 are `checkpoint`."""
-    with posing.building(config, "cpu"):
+    with posing.building(config, "cpu"), humming_packing.on_the_cpu():
         experts.quant_method.process_weights_after_loading(experts)
     experts.quant_method.moe_kernel.fused_experts.checkpoint = checkpoint
 
@@ -70,9 +63,10 @@ def _finish_loading(experts, config, checkpoint):
 def load_int4(folder, changes=None, least=-8, **arguments):
     """A dense layer and one with Kimi-K2.5's experts. Experts in other formats are only built."""
     changes = four_bit.FEW_EXPERTS | {"quantization_config": four_bit.int4()} | (changes or {})
-    config, model = vllm_on_cpu.load(
-        folder, "deepseek", "bf16", 2, changes, max_num_batched_tokens=80, **arguments
-    )
+    with humming_packing.on_the_cpu():  # for a shared expert in INT4
+        config, model = vllm_on_cpu.load(
+            folder, "deepseek", "bf16", 2, changes, max_num_batched_tokens=80, **arguments
+        )
     block = model.model.layers[1].mlp
     block.gate.allow_ll_bf16_gemm = False
     experts = block.experts.routed_experts
@@ -85,5 +79,5 @@ def load_int4(folder, changes=None, least=-8, **arguments):
             ),
             four_bit.fill_int4(experts.w2_weight_packed.data, experts.w2_weight_scale.data, least),
         ]
-        _finish_loading(experts, config, checkpoint)
+        finish_loading(experts, config, checkpoint)
     return config, model

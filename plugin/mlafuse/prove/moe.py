@@ -7,9 +7,10 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from mlafuse.formats.moe import Routing
+from mlafuse.formats.moe import Routing, Scoring
 from mlafuse.fusions import AFTER_ATTENTION, AROUND_EXPERTS
 from mlafuse.fusions.moe import reference, spec
+from mlafuse.model.layer import Mlp
 from mlafuse.plan import Plan
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Results, activations, kept
@@ -18,10 +19,15 @@ from mlafuse.runtime.reference import rms_norm
 # The first layer of a kind also gets a single token, and a batch that stays with the host.
 _TOKENS, _LARGE_BATCH = 16, 67
 _CANDIDATES = 16  # for each token of a case
+_AMPLE_MARGIN = 0.02  # between scores of float32 logits
+_LOUDER = 8  # Rows of the usual size hardly ever reach a SwiGLU's limit.
 
 
 class Host(Protocol):
     """How one host's blocks are run."""
+
+    def block(self, decoder: Any) -> Any:
+        """A layer's MLP or MoE block."""
 
     def router(self, block: Any) -> tuple[Tensor, Tensor]:
         """The weight and the bias."""
@@ -43,26 +49,41 @@ def cases(
         fusions = frozenset(filter(planned.has, AFTER_ATTENTION))
         if not (mlp and fusions):
             continue
-        sizes = (_TOKENS,) if (mlp, layer.draft) in kinds else (1, _TOKENS, _LARGE_BATCH)
+        is_first = (mlp, layer.draft) not in kinds
+        sizes = (1, _TOKENS, _LARGE_BATCH) if is_first else (_TOKENS,)
         kinds.add((mlp, layer.draft))
         rows = functools.partial(activations, width=layer.hidden_size, like=like, seed=0)
-        block = "experts" if mlp.experts else "MLP"
-        label = f"the {block} of {'draft ' * layer.draft}layer {layer.index}"
+        block, name = host.block(decoder), "experts" if mlp.experts else "MLP"
+        label = f"the {name} of {'draft ' * layer.draft}layer {layer.index}"
+        # Our kernels round no more than the host, so this goes by its inputs, not by the weights.
         allowed = tolerance(projection.quant for projection in mlp.projections)
         for tokens in dict.fromkeys(min(size, most_tokens) for size in sizes):
-            run = functools.partial(_run, host, decoder.mlp, mlp.routing, rows, tokens)
+            run = functools.partial(_run, host, block, mlp, rows, tokens)
             yield Case(f"{label} with {tokens} tokens", fusions, allowed, run)
+        # A table may name only experts whose scores underflow for such rows.
+        if is_first and mlp.swiglu_limit and not mlp.by_token_id:
+            tokens, loud = min(_TOKENS, most_tokens), functools.partial(_louder, rows)
+            run = functools.partial(_run, host, block, mlp, loud, tokens)
+            yield Case(f"{label} with {tokens} tokens that reach the limit", fusions, allowed, run)
         if mlp.routing and fusions & AROUND_EXPERTS:
             tokens = min(_LARGE_BATCH, most_tokens)
             run = functools.partial(_run_from_the_norm, host, decoder, mlp.routing, rows, tokens)
             yield Case(f"{label} with {tokens} tokens, from the norm", fusions, allowed, run)
 
 
+def _louder(rows: Callable[[int], Tensor], tokens: int) -> Tensor:
+    return rows(tokens) * _LOUDER
+
+
 def _clearest(host: Host, block: Any, routing: Routing, candidates: Tensor) -> Tensor:
     """Where scores tie within rounding either expert is right, so a case leaves those rows out."""
     router, bias = (tensor.to(candidates.device) for tensor in host.router(block))
     margins = reference.margins(candidates, router, bias, routing)
-    return torch.topk(margins, len(candidates) // _CANDIDATES).indices
+    count = len(candidates) // _CANDIDATES
+    if routing.scoring == Scoring.SIGMOID:
+        return torch.topk(margins, count).indices
+    # Other scores are unbounded, so the widest margins would also hide a wrong bias.
+    return margins.clamp(max=_AMPLE_MARGIN).argsort(descending=True, stable=True)[:count]
 
 
 def _choice(ids: Tensor, routing: Routing) -> Results:
@@ -81,10 +102,9 @@ def _run_from_the_norm(
     return {**results, **({} if ids is None else _choice(ids, routing)), "output": output}
 
 
-def _run(
-    host: Host, block: Any, routing: Routing | None, rows: Callable[[int], Tensor], tokens: int
-) -> Results:
-    if routing is None:
+def _run(host: Host, block: Any, mlp: Mlp, rows: Callable[[int], Tensor], tokens: int) -> Results:
+    routing = mlp.routing
+    if routing is None or mlp.by_token_id:
         x = rows(tokens)
     else:
         candidates = rows(_CANDIDATES * tokens)

@@ -43,7 +43,6 @@ INT4_STANDING_DOWN = {
     **{name: (changes, {}, why) for name, (changes, why) in four_bit.INT4_NEAR_MISSES.items()},
     "an INT4 shared expert": ({"quantization_config": four_bit.int4(ignore=())}, {}, "in 16 bits"),
     "Triton's layout": ({}, {"moe_runner_backend": "triton"}, "are not INT4 experts"),
-    "scaled twice": ({}, {"moe_runner_backend": "flashinfer_trtllm_routed"}, "the routed scale"),
     "one more expert": (
         {"quantization_config": four_bit.int4(ignore=())},
         {"enforce_shared_experts_fusion": True},
@@ -170,6 +169,8 @@ class Int4Blocks(Blocks):
         for name, weight in self.block.named_parameters():
             if name.startswith("shared_experts") and name.endswith(".weight"):
                 weight.data *= weight.shape[1] ** -0.5
+        # Scores of so few experts lie far apart, and the bias must still decide between them.
+        self.block.gate.e_score_correction_bias.data *= 3
         layer = self.block.experts
         if (layer.scheme.num_bits, layer.scheme.group_size, layer.scheme.sym) != (4, 32, True):
             return
@@ -194,22 +195,22 @@ class Int4Blocks(Blocks):
         with super()._kernels(), patch(marlin, self._marlin):
             yield
 
-    def outcome(self, settings=None):
-        return four_bit.outcome(self.fuse(settings or four_bit.only(INT4)).layers[1], INT4)
+    def outcome(self, preview=True):
+        return four_bit.outcome(self.fuse(four_bit.only(INT4, preview=preview)).layers[1], INT4)
 
 
 def int4_served(folder):
     rig, faults = Int4Blocks(folder, {}), {}
-    no_preview = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {INT4})
-    unasked = rig.outcome(no_preview)[0], type(rig.block).__name__
+    unasked = rig.outcome(preview=False)[0], type(rig.block).__name__
     for name in four_bit.INT4_FAULTS:
         with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
             faults[name], _ = rig.outcome()
     found = four_bit.against_stock(run=rig.run, fuse=rig.outcome, op=INT4)
+    found["csrc"] = four_bit.error_of_csrc(rig.run, INT4)
     poisoned = torch.ones(2, HIDDEN).bfloat16().index_fill(0, torch.tensor(1), torch.nan)
     output, ids = rig.run(poisoned, real_tokens=torch.tensor(1, dtype=torch.int32))
     return found | {
-        "predicted": four_bit.predicted(folder, INT4, host="sglang"),
+        "predicted": four_bit.predicted(folder, INT4, host="sglang")[1],
         "padded": [ids[1].tolist(), bool(output.isfinite().all())],
         "unasked": unasked,
         "faults": faults,
@@ -220,10 +221,11 @@ def int4_refusal(folder, changes, arguments):
     """The adapter's reason, and the prediction's."""
     built, _ = Int4Blocks(folder, changes, **arguments).outcome()
     backend = arguments.get("moe_runner_backend", "auto")
-    return built, four_bit.predicted(folder, INT4, host="sglang", moe_backend=backend)[0]
+    return built, four_bit.predicted(folder, INT4, host="sglang", moe_backend=backend)[1][0]
 
 
 def int4_experts(folders):
+    four_bit.widen_each_expert_once()
     return {
         "int4": int4_served(next(folders)),
         "int4 refusals": {
@@ -322,7 +324,7 @@ def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found):
     assert served["fused"] == served["predicted"] and served["fused"][0] is True
     assert served["calls"] == [9] and served["same experts"] == 1
     small, large = served["errors"]
-    assert 0 < small < 0.01 and large == 0
+    assert 0 < small < 0.01 and large == 0 and served["csrc"] < 0.004
     assert served["padded"] == [[-1] * 2, True]
 
 

@@ -10,10 +10,12 @@ import pytest
 import torch
 
 import four_bit
+import humming_packing
 import moe_blocks
 import posing
 import vllm_four_bit
 import vllm_on_cpu
+import vllm_v4_experts as v4
 from mlafuse.fusions import Fusion
 from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
@@ -39,7 +41,7 @@ STANDING_DOWN = {
     "two shared experts": ({"n_shared_experts": 2}, {}, "gate_up_proj is built as 512 x 2048"),
     "small groups": ({"n_group": 8}, {}, "got 8 of 4"),
 }
-INT4 = Fusion.INT4_MOE_BLOCK
+INT4, MXFP4 = Fusion.INT4_MOE_BLOCK, Fusion.MXFP4_MOE_BLOCK
 INT4_BACKENDS = {"auto": "HummingIndexedExperts", "marlin": "MarlinExperts"}
 INT4_STANDING_DOWN = {
     **{name: (changes, {}, why) for name, (changes, why) in four_bit.INT4_NEAR_MISSES.items()},
@@ -47,6 +49,16 @@ INT4_STANDING_DOWN = {
     "Triton's layout": ({}, {"moe_backend": "triton"}, "are not INT4 experts"),
     "padded by Humming": ({"moe_intermediate_size": 192}, {}, "are not INT4 experts"),
     "expert parallelism": (TWO_RANKS, EXPERT_PARALLEL, "ranks exchange"),
+}
+_NOT_PACKED = "are not MXFP4 experts"
+_TWO_WIDE = {"moe_intermediate_size": 256}
+V4_STANDING_DOWN = {
+    "Marlin's layout": ({}, {"moe_backend": "marlin"}, _NOT_PACKED),
+    "FP8 experts": ({"expert_dtype": "fp8"}, {}, _NOT_PACKED),
+    "images": ({"vision_n_layers": 2}, {}, "image tokens are routed"),
+    "sigmoid": ({"scoring_func": "sigmoid"}, {}, "sqrtsoftplus"),
+    "two shared experts": ({"n_shared_experts": 2}, {}, "gate_up_proj is built as 512 x 2048"),
+    "expert parallelism": (_TWO_WIDE, EXPERT_PARALLEL, "ranks exchange"),
 }
 
 
@@ -92,11 +104,11 @@ def step(config, is_padding=None):
         yield
 
 
-def run(config, block, x, is_padding=None):
+def run(config, block, x, is_padding=None, **inputs):
     captured = []
     block.experts.router.set_capture_fn(captured.append)
     with step(config, is_padding):
-        return block(x), captured[0]
+        return block(x, **inputs), captured[0]
 
 
 def served(folder, shape):
@@ -166,28 +178,35 @@ def all_reduces(folder, shape):
     return counts
 
 
-def int4_outcome(config, model, settings=None):
+def outcomes(loaded, fusion, *, preview=True):
+    """Fuse nothing else, and give each layer's verdict with its facts."""
+    (config, model), settings = loaded, four_bit.only(fusion, preview=preview)
     with vllm_on_cpu.serving(config):
-        plan = vllm_on_cpu.fuse(model, config, settings or four_bit.only(INT4))
-    return four_bit.outcome(plan.layers[1], INT4)
+        plan = vllm_on_cpu.fuse(model, config, settings)
+    return [four_bit.outcome(planned, fusion) for planned in plan.layers]
+
+
+def verdict(loaded, fusion, **options):
+    """True or the reason against `fusion`, in the second layer."""
+    return outcomes(loaded, fusion, **options)[1][0]
 
 
 def int4_served(folder, backend):
     loaded = config, model = vllm_four_bit.load_int4(folder, moe_backend=backend)
     block, faults = model.model.layers[1].mlp, {}
-    no_preview = Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {INT4})
-    unasked = int4_outcome(*loaded, no_preview)[0], type(block.experts).__name__
+    unasked = verdict(loaded, INT4, preview=False), type(block.experts).__name__
     for name in four_bit.INT4_FAULTS if backend == "auto" else ():
         with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
-            faults[name], _ = int4_outcome(*loaded)
+            faults[name] = verdict(loaded, INT4)
     with vllm_on_cpu.serving(config):
         found = four_bit.against_stock(
-            run=lambda x: run(config, block, x), fuse=lambda: int4_outcome(*loaded), op=INT4
+            run=lambda x: run(config, block, x), fuse=lambda: outcomes(loaded, INT4)[1], op=INT4
         )
+        found["csrc"] = four_bit.error_of_csrc(lambda x: run(config, block, x), INT4)
         poisoned = torch.ones(2, HIDDEN).bfloat16().index_fill(0, torch.tensor(1), torch.nan)
         output, ids = run(config, block, poisoned, torch.tensor([False, True]))
     return found | {
-        "predicted": four_bit.predicted(folder, INT4, moe_backend=backend),
+        "predicted": four_bit.predicted(folder, INT4, moe_backend=backend)[1],
         "kernel": type(block.experts._quant_method.moe_kernel.fused_experts).__name__,
         "padded": [ids[1].tolist(), bool(output.isfinite().all())],
         "unasked": unasked,
@@ -200,10 +219,13 @@ def int4_refusals(folders):
     found = {}
     for name, (changes, arguments, _) in INT4_STANDING_DOWN.items():
         folder = next(folders)
-        built, _ = int4_outcome(*vllm_four_bit.load_int4(folder, changes, **arguments))
-        found[name] = built, four_bit.predicted(folder, INT4, **arguments)[0]
-    with patch.dict(os.environ, VLLM_HUMMING_INPUT_QUANT_CONFIG='{"dtype": "float8e4m3"}'):
-        found["FP8 input"], _ = int4_outcome(*vllm_four_bit.load_int4(next(folders)))
+        built = verdict(vllm_four_bit.load_int4(folder, changes, **arguments), INT4)
+        found[name] = built, four_bit.predicted(folder, INT4, **arguments)[1][0]
+    with (
+        patch.dict(os.environ, VLLM_HUMMING_INPUT_QUANT_CONFIG='{"dtype": "float8e4m3"}'),
+        patch.object(humming_packing, "_repack", lambda inputs, **_: inputs),  # Nothing reads it.
+    ):
+        found["FP8 input"] = verdict(vllm_four_bit.load_int4(next(folders)), INT4)
     return found
 
 
@@ -215,16 +237,59 @@ def without_minus_8(folders):
     for preview in "", INT4:
         with patch.dict(os.environ, MLAFUSE_PREVIEW=preview):
             switch.enter_worker(SimpleNamespace(additional_config={"mlafuse": True}))
-        verdicts.append(int4_outcome(*vllm_four_bit.load_int4(next(folders), least=-7))[0])
+        verdicts.append(verdict(vllm_four_bit.load_int4(next(folders), least=-7), INT4))
     return verdicts
+
+
+def v4_served(folder):
+    loaded = config, model = v4.load(folder)
+    found = {"unasked": verdict(loaded, MXFP4, preview=False), "faults": {}}
+    for name in four_bit.MXFP4_FAULTS:
+        with moe_blocks.planted(name, MXFP4, four_bit.MXFP4_FAULTS):
+            found["faults"][name] = verdict(loaded, MXFP4)
+
+    def both(x, is_padding=None):
+        """Each layer's rows in turn, for inputs that reach the limit."""
+        ids = torch.arange(len(x), dtype=torch.int32) * 37 % v4.CONFIG["vocab_size"]
+        runs = (run(config, it.ffn, 4 * x, is_padding, input_ids=ids) for it in model.model.layers)
+        return [torch.cat(parts) for parts in zip(*runs, strict=True)]
+
+    with vllm_on_cpu.serving(config):
+        found |= four_bit.against_stock(run=both, fuse=lambda: outcomes(loaded, MXFP4), op=MXFP4)
+        found["csrc"] = four_bit.error_of_csrc(both, MXFP4)
+        poisoned = torch.ones(2, HIDDEN).bfloat16().index_fill(0, torch.tensor(1), torch.nan)
+        output, ids = both(poisoned, torch.tensor([False, True]))
+    return found | {
+        "predicted": four_bit.predicted(folder, MXFP4, linear_backend="cutlass")[:2],
+        "padded": [ids[1::2].tolist(), bool(output.isfinite().all())],
+    }
+
+
+def v4_refusals(folders):
+    """For each near miss: the adapter's reason, and the prediction's where it has one."""
+    found = {}
+    for name, (changes, arguments, _) in V4_STANDING_DOWN.items():
+        built = verdict(v4.load(folder := next(folders), changes, **arguments), MXFP4)
+        found[name] = built, four_bit.predicted(folder, MXFP4, **arguments)[1][0]
+    unquantised = {"moe": {"activation": None}}
+    found["16-bit input"] = verdict(v4.load(next(folders), quantization_config=unquantised), MXFP4)
+    loaded = _, model = v4.load(next(folders), widens_scales=False)
+    found["e8m0 scales"] = verdict(loaded, MXFP4)
+    for flag in "use_sequence_parallel", "use_native_mega_moe":  # Their launches need more ranks.
+        with patch.object(model.model.layers[1].ffn, flag, True):
+            found[flag] = verdict(loaded, MXFP4)
+    return found
 
 
 def four_bit_experts(folders):
     vllm_four_bit.stand_in()
+    four_bit.widen_each_expert_once()
     return {
         "int4": {backend: int4_served(next(folders), backend) for backend in INT4_BACKENDS},
         "int4 refusals": int4_refusals(folders),
         "without -8": without_minus_8(folders),
+        "v4": v4_served(next(folders)),
+        "v4 refusals": v4_refusals(folders),
     }
 
 
@@ -302,7 +367,7 @@ def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found, back
     assert served["fused"] == served["predicted"] and served["fused"][0] is True
     assert served["calls"] == [9] and served["same experts"] > 0.8
     small, large = served["errors"]
-    assert 0 < small < 0.01 and large < moe_blocks.ROUNDING
+    assert 0 < small < 0.01 and large < moe_blocks.ROUNDING and served["csrc"] < 0.004
     assert served["padded"] == [[-1] * 2, True]
 
 
@@ -329,3 +394,41 @@ def test_int4_stands_down_where_humming_repacks_for_fp8_input(found):
 def test_only_the_preview_keeps_humming_from_recoding_weights_without_minus_8(found):
     recoded, kept = found["without -8"]
     assert "with b_dtype float4e0m3" in recoded and kept is True
+
+
+def test_v4s_experts_are_fused_as_predicted_and_give_stocks_results(found):
+    served = found["v4"]
+    assert served["fused"] == served["predicted"] and "MLAFUSE_PREVIEW" in served["unasked"]
+    assert [("by_token_id=True" in facts, on) for on, facts in served["fused"]] == [
+        (True, True),
+        (False, True),
+    ]
+    assert served["calls"] == [9, 9] and served["same experts"] == 1
+    small, large = served["errors"]
+    assert 0 < small < 0.08 and large == 0  # vLLM quantises the input of all four GEMMs.
+    assert served["csrc"] < 0.004
+    assert served["padded"] == [[[-1] * 2] * 2, True]
+
+
+@pytest.mark.parametrize("name", four_bit.MXFP4_FAULTS)
+def test_a_fault_planted_in_v4s_experts_is_caught(found, name):
+    assert four_bit.MXFP4_FAULTS[name][1] in found["v4"]["faults"][name]
+
+
+@pytest.mark.parametrize("name", V4_STANDING_DOWN)
+def test_v4s_experts_stand_down_as_predicted(found, name):
+    built, predicted = found["v4 refusals"][name]
+    assert V4_STANDING_DOWN[name][2] in built and predicted is not True
+
+
+@pytest.mark.parametrize(
+    ("name", "why"),
+    [
+        ("e8m0 scales", "not float32"),
+        ("use_sequence_parallel", "a share of the tokens"),
+        ("16-bit input", _NOT_PACKED),
+        ("use_native_mega_moe", "MegaMoE routes"),
+    ],
+)
+def test_v4s_experts_stand_down_for_what_only_the_built_block_shows(found, name, why):
+    assert why in found["v4 refusals"][name]

@@ -272,6 +272,20 @@ _DECODE_SEAMS = [
 ]
 
 _MOE = f"{_LAYERS}.fused_moe"
+# From a MoE block to its router's choice and its experts' method.
+_RUNNER = {
+    f"{_MOE}.runner.moe_runner": [
+        *_of("MoERunner", "forward", "_forward_impl", "_apply_quant_method"),
+        *_of("MoERunner", "_maybe_dispatch", "_maybe_combine", "_maybe_pad_hidden_states"),
+        *_of("MoERunner", "_maybe_apply_routed_scale_to_output"),
+        *_of("MoERunner", "_maybe_reduce_final_output", "_encode_layer_name"),
+        "_moe_forward_shared",
+    ],
+    f"{_MOE}.router.gate_linear": ["GateLinear.forward"],
+    f"{_MOE}.router.fused_moe_router": ["FusedMoERouter.select_experts"],
+    f"{_MOE}.router.base_router": ["BaseRouter._select_experts", "get_moe_padding_mask"],
+    f"{_MOE}.routed_experts": ["RoutedExperts.forward_modular"],
+}
 _MLP_SEAMS = [
     Seam(
         AFTER_ATTENTION,
@@ -286,17 +300,7 @@ _MLP_SEAMS = [
         OF_EXPERTS,
         {
             f"{_MODELS}.deepseek_v2": ["DeepseekV2MoE.forward"],
-            f"{_MOE}.runner.moe_runner": [
-                *_of("MoERunner", "forward", "_forward_impl", "_apply_quant_method"),
-                *_of("MoERunner", "_maybe_dispatch", "_maybe_combine", "_maybe_pad_hidden_states"),
-                *_of("MoERunner", "_maybe_apply_routed_scale_to_output"),
-                *_of("MoERunner", "_maybe_reduce_final_output", "_encode_layer_name"),
-                "_moe_forward_shared",
-            ],
-            f"{_MOE}.router.gate_linear": ["GateLinear.forward"],
-            f"{_MOE}.router.fused_moe_router": ["FusedMoERouter.select_experts"],
-            f"{_MOE}.router.base_router": ["BaseRouter._select_experts", "get_moe_padding_mask"],
-            f"{_MOE}.routed_experts": ["RoutedExperts.forward_modular"],
+            **_RUNNER,
             f"{_MOE}.experts.triton_moe": _of("TritonExperts", "apply", "prepare_fp8_weights"),
             f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_fused_moe_quant_config"),
         },
@@ -322,9 +326,37 @@ _MLP_SEAMS = [
     ),
 ]
 
-_INT4 = frozenset({Fusion.INT4_MOE_BLOCK})
-# By scope: what lays 4-bit experts out, and what multiplies by them.
+_INT4, _MXFP4 = frozenset({Fusion.INT4_MOE_BLOCK}), frozenset({Fusion.MXFP4_MOE_BLOCK})
+# By scope: what leads to 4-bit experts, lays them out, and multiplies by them.
 _FOUR_BIT = {
+    "DeepseekV4MoE": (
+        _MXFP4,
+        {
+            "vllm.models.deepseek_v4.nvidia.model": [
+                *_of("DeepseekV4MoE", "forward", "_forward_fused_moe"),
+                "DeepseekV4MLP.forward",
+            ],
+            f"{_LAYERS}.linear": ["RowParallelLinear.forward"],
+            f"{_LAYERS}.activation": [
+                *_of("SiluAndMul", *_FORWARDS),
+                *_of("SiluAndMulWithClamp", *_FORWARDS),
+            ],
+            f"{_MOE}.router.fused_topk_bias_router": ["vllm_topk_softplus_sqrt"],
+            f"{_MOE}.router.dsv4_topk": ["dsv4_topk", "_dsv4_topk_kernel"],
+            **_RUNNER,
+        },
+    ),
+    "Mxfp4MoEMethod": (
+        _MXFP4,
+        {
+            f"{_QUANT}.mxfp4": _of(
+                "Mxfp4MoEMethod", "_setup_kernel", "get_fused_moe_quant_config", "apply"
+            ),
+            "vllm.models.deepseek_v41.nvidia.quantization": ["MarlinMxfp4MoEMethod"],
+            f"{_MOE}.experts.fused_humming_moe": ["HummingExpertsBase.prepare_mxfp4_weights"],
+            f"{_QUANT}.utils.humming.activation": ["get_humming_activation"],
+        },
+    ),
     "CompressedTensorsWNA16MoEMethod": (
         _INT4,
         {
@@ -350,7 +382,7 @@ _FOUR_BIT = {
     ),
     # Humming itself is another package, so only the proof sees a change in its repacking.
     "HummingExpertsBase": (
-        _INT4,
+        _INT4 | _MXFP4,
         {
             f"{_MOE}.experts.fused_humming_moe": [
                 *_of("HummingExpertsBase", "process_input", "humming_forward"),

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from mlafuse.formats import MlaShape
-from mlafuse.model.families import family_of
+from mlafuse.model.families import DEEPSEEK_V4, family_of
 from mlafuse.model.families.base import Family
 from mlafuse.model.fields import Field, excerpt
 
@@ -62,14 +62,16 @@ def read_model(root: Field) -> Model:
         layers=layers,
         draft_layers=drafts,
         linear_attention=family.linear_attention(config, layers),
-        expert_layers=_expert_layers(config, layers + drafts),
+        expert_layers=_expert_layers(config, family, layers + drafts),
     )
 
 
-def _expert_layers(config: Field, layers: int) -> frozenset[int]:
+def _expert_layers(config: Field, family: Family, layers: int) -> frozenset[int]:
     experts = config["n_routed_experts"] or config["num_experts"] or config["num_local_experts"]
     if not experts.number(0, least=0):
         return frozenset()
+    if family == DEEPSEEK_V4:  # It has no dense layers, whatever its config says.
+        return frozenset(range(layers))
     frequency = config["moe_layer_freq"]
     if isinstance(frequency.value, list):
         return frozenset(i for i, item in enumerate(frequency.items()) if item.number(least=0))

@@ -15,6 +15,7 @@ class Weights(StrEnum):
     CHANNEL = "channel"
     BLOCK = "block"
     INT4 = "int4"  # symmetric, in groups of 32 neighbouring inputs
+    MXFP4 = "mxfp4"  # DeepSeek-V4's experts, whose input the host chooses
     OTHER = "other"
 
 
@@ -45,6 +46,7 @@ def block_scheme(block: tuple[int, int] = (128, 128), ue8m0: bool = False) -> Sc
 PLAIN = Scheme()
 WEIGHT_ONLY = Scheme(Weights.OTHER)
 INT4 = Scheme(Weights.INT4)
+MXFP4_EXPERTS = Scheme(Weights.MXFP4, Quant.OTHER)
 UNKNOWN = Scheme(Weights.OTHER, Quant.OTHER)
 STATIC = Scheme(Weights.TENSOR, Quant.FP8_STATIC)
 DYNAMIC = Scheme(Weights.TENSOR, Quant.FP8_TENSOR, open_scale=True)

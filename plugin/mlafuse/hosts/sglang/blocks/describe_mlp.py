@@ -165,9 +165,6 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
             block.num_fused_shared_experts > 1 or block._shared_expert_tp1
         ),
         "the shared expert is one more of the INT4 experts": is_int4 and held > mlp.experts,
-        "both the top-k and Marlin apply the routed scale": (
-            is_int4 and experts.should_fuse_routed_scaling_factor_in_topk
-        ),
         "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
         "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
         or not config.is_gated

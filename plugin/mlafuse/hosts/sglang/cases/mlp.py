@@ -16,6 +16,10 @@ class Blocks:
 
     runner: Any
 
+    def block(self, decoder: Any) -> Any:
+        """A layer's MLP or MoE block."""
+        return decoder.mlp
+
     def router(self, block: Any) -> tuple[Tensor, Tensor]:
         """The weight and the bias."""
         return block.gate.weight, block.topk.topk_config.correction_bias

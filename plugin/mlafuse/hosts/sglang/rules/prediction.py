@@ -51,9 +51,8 @@ _ALL_TO_ALL = (
     *("deepep", "deepep_v2", "flashinfer_megamoe", "flashinfer_nvlink_one_sided", "megamoe"),
     *("mooncake", "mori", "nixl", "pplx"),
 )
-# SGLang gives INT4 experts to Marlin whichever other MoE runner is named. The last of these leaves
-# them there too, but has the top-k apply the routed scale.
-_NOT_MARLIN = ("triton", "flashinfer_trtllm", "flashinfer_trtllm_routed")
+# SGLang gives INT4 experts to Marlin whichever other MoE runner is named.
+_NOT_MARLIN = ("triton", "flashinfer_trtllm")
 _ALGORITHMS = (
     *("dflash", "dfly", "dspark", "eagle", "eagle3", "frozen_kv_mtp", "nextn", "ngram"),
     *("standalone", "uno"),

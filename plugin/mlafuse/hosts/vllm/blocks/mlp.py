@@ -22,7 +22,7 @@ from vllm.utils.torch_utils import (
 )
 
 from mlafuse import ops
-from mlafuse.formats import int4
+from mlafuse.formats import int4, mxfp4
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.vllm.blocks.expert_gemms import Pair
@@ -31,6 +31,11 @@ from mlafuse.hosts.vllm.blocks.linears import kernel_of
 from mlafuse.plan import LayerPlan
 from mlafuse.prove.edits import Edits
 from mlafuse.runtime.registry import LIBRARY
+
+
+def block_of(decoder: Any) -> Any:
+    """A layer's MLP or MoE block, if it has one. DeepSeek-V4 has its own name for it."""
+    return getattr(decoder, "mlp", None) or getattr(decoder, "ffn", None)
 
 
 def shared_expert_of(runner: Any) -> Any:
@@ -57,21 +62,30 @@ def _fp8_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]
     return ops.moe_block(x, experts=experts, shared=shared, **choosing)
 
 
-def _repacked(layer: Any) -> ops.Mlp:
-    return ops.Mlp(
+def _int4_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer, mlp = runner.routed_experts, shared_expert_of(runner)
+    experts = ops.Mlp(
         gate_up=layer.w13_weight,
         gate_up_scale=layer.w13_weight_scale,
         down=layer.w2_weight,
         down_scale=layer.w2_weight_scale,
     )
-
-
-def _int4_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
-    mlp = shared_expert_of(runner)
     shared = ops.PlainMlp(gate_up=mlp.gate_up_proj.weight, down=mlp.down_proj.weight)
-    return ops.int4_moe_block(
-        x, experts=_repacked(runner.routed_experts), shared=shared, **choosing
+    return ops.int4_moe_block(x, experts=experts, shared=shared, **choosing)
+
+
+def _mxfp4_block(runner: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer = runner.routed_experts
+    experts = ops.Mxfp4Experts(
+        gate_up=layer.w13_weight,
+        gate_up_scale=layer.w13_weight_scale,
+        gate_up_factor=layer.w13_weight_scale_2,
+        down=layer.w2_weight,
+        down_scale=layer.w2_weight_scale,
+        down_factor=layer.w2_weight_scale_2,
     )
+    shared, limit = _weights_of(shared_expert_of(runner)), runner.mlafuse_block.swiglu_limit
+    return ops.mxfp4_moe_block(x, experts=experts, shared=shared, swiglu_limit=limit, **choosing)
 
 
 class _WholeBlock(NamedTuple):
@@ -84,31 +98,40 @@ class _WholeBlock(NamedTuple):
 _WHOLE_BLOCKS = {
     Fusion.MOE_BLOCK: _WholeBlock(_fp8_block, MOE_TOKENS),
     Fusion.INT4_MOE_BLOCK: _WholeBlock(_int4_block, int4.MAX_TOKENS),
+    Fusion.MXFP4_MOE_BLOCK: _WholeBlock(_mxfp4_block, mxfp4.MAX_TOKENS),
 }
 
 
 def _moe(
-    x: Tensor, values: Tensor | None, scales: Tensor | None, layer_name: LayerNameType, form: str
+    x: Tensor,
+    values: Tensor | None,
+    scales: Tensor | None,
+    layer_name: LayerNameType,
+    form: str,
+    input_ids: Tensor | None = None,
 ) -> Tensor:
     """`values` and `scales` are `x` quantised. `form` tells the FX pass how, or is empty."""
     runner = get_layer_from_name(_resolve_layer_name(layer_name))
     if runner.mlafuse_whole and x.shape[0] <= runner.mlafuse_whole.max_tokens:
-        return _small_batch(runner, x)
+        return _small_batch(runner, x, input_ids)
     if runner.mlafuse_around and x.shape[0]:
         return runner.mlafuse_around.run(runner, x, None if values is None else (values, scales))
-    shared, routed = runner._forward_impl(x, x, x)
+    shared, routed = runner._forward_impl(x, x, x, input_ids)
     return torch.add(shared, routed, alpha=runner.routed_scaling_factor, out=routed)
 
 
-def _small_batch(runner: Any, x: Tensor) -> Tensor:
-    tokens, router = x.shape[0], runner.router
+def _small_batch(runner: Any, x: Tensor, input_ids: Tensor | None) -> Tensor:
+    tokens, router, by_token_id = x.shape[0], runner.router, {}
+    if runner.mlafuse_block.by_token_id:
+        by_token_id = {"tid2eid": router._hash_indices_table, "input_ids": input_ids}
     output, ids = runner.mlafuse_whole.run(
         runner,
         x,
         router=runner.gate.weight,
         bias=router.e_score_correction_bias,
-        routing=runner.mlafuse_routing,
+        routing=runner.mlafuse_block.routing,
         is_padding=base_router.get_moe_padding_mask(tokens),
+        **by_token_id,
     )
     # vLLM binds these after the model is loaded.
     if router.capture_fn is not None:
@@ -144,11 +167,16 @@ class FusedRunner(MoERunner):
     mlafuse_form = ""
 
     def forward(
-        self, hidden_states: Tensor, router_logits: Tensor, quantised: Pair | None = None
+        self,
+        hidden_states: Tensor,
+        router_logits: Tensor,
+        quantised: Pair | None = None,
+        *,
+        input_ids: Tensor | None = None,
     ) -> Tensor:
         values, scales = quantised or (None, None)
         output = torch.ops.mlafuse.vllm_moe.default(
-            hidden_states, values, scales, self._encode_layer_name(), self.mlafuse_form
+            hidden_states, values, scales, self._encode_layer_name(), self.mlafuse_form, input_ids
         )
         return self._maybe_reduce_final_output(output, trunc_size=None)
 
@@ -167,8 +195,8 @@ def fuse_moe(decoder: Any, plan: LayerPlan, around: Around | None, edits: Edits)
     whole = next((block for fusion, block in _WHOLE_BLOCKS.items() if plan.has(fusion)), None)
     if not (plan.layer.mlp and (whole or around)):
         return
-    runner, routing = decoder.mlp.experts, plan.layer.mlp.routing
-    edits.set(runner, mlafuse_whole=whole, mlafuse_routing=routing, mlafuse_around=around)
+    runner = block_of(decoder).experts
+    edits.set(runner, mlafuse_whole=whole, mlafuse_block=plan.layer.mlp, mlafuse_around=around)
     edits.set_class(runner, FusedRunner)
 
 

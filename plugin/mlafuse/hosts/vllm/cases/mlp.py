@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from vllm.forward_context import get_forward_context
 
+from mlafuse.hosts.vllm.blocks.mlp import block_of
 from mlafuse.hosts.vllm.cases.batch import Batch
 
 
@@ -14,6 +16,10 @@ class Blocks:
     """The blocks of the engine that has `config`."""
 
     config: Any
+
+    def block(self, decoder: Any) -> Any:
+        """A layer's MLP or MoE block."""
+        return block_of(decoder)
 
     def router(self, block: Any) -> tuple[Tensor, Tensor]:
         """The weight and the bias."""
@@ -35,4 +41,8 @@ class Blocks:
                 scratch.set(runner.router, capture_fn=chosen.append, _routing_replay_out=None)
             else:
                 scratch.set(block.down_proj, reduce_results=False)
-            return block(x), next(iter(chosen), None)
+            inputs = [x]
+            if runner and runner.moe_config.has_hash_routing:
+                scattered = torch.arange(1, len(x) + 1, device=x.device) * 7919
+                inputs.append((scattered % len(block.gate.tid2eid)).int())
+            return block(*inputs), next(iter(chosen), None)

@@ -19,3 +19,8 @@ def backend_for(gpu: Gpu, requested: str) -> str | None:
 def tiles_unpadded(backend: str | None, width: int) -> bool:
     """Whether this back end keeps INT4 experts of this width in Marlin's tiles, and no more."""
     return backend in _WIDTH_STEPS and not width % _WIDTH_STEPS[backend]
+
+
+def packs_unpadded(backend: str | None, width: int) -> bool:
+    """Whether this back end is the one whose MXFP4 experts we read, and does not pad this width."""
+    return backend == "humming" and tiles_unpadded(backend, width)

@@ -3,7 +3,15 @@
 from mlafuse.model.checkpoint.files import Files
 from mlafuse.model.checkpoint.methods.base import Method, Reading
 from mlafuse.model.checkpoint.modules import Module
-from mlafuse.model.checkpoint.schemes import DYNAMIC, MXFP8, STATIC, UNKNOWN, Scheme, block_scheme
+from mlafuse.model.checkpoint.schemes import (
+    DYNAMIC,
+    MXFP4_EXPERTS,
+    MXFP8,
+    STATIC,
+    UNKNOWN,
+    Scheme,
+    block_scheme,
+)
 from mlafuse.model.fields import Field
 
 _FIXED = {"mxfp8": MXFP8, "w4afp8": block_scheme()}
@@ -24,10 +32,12 @@ class Fp8(Method):
         model = files.config["text_config"] or files.config
         stored = config["store_dtype"] or config["expert_dtype"] or model["expert_dtype"]
         formats = (name, stored.word(""), config["moe_quant_algo"].word(""))
-        self._narrow_experts = any("4" in name for name in formats)
+        self._experts = UNKNOWN if any("4" in name for name in formats) else scheme
+        if formats == ("fp8", "fp4", ""):
+            self._experts = MXFP4_EXPERTS
 
     def _scheme(self, module: Module) -> Scheme:
-        return UNKNOWN if module.is_experts and self._narrow_experts else self._default
+        return self._experts if module.is_experts else self._default
 
 
 def _scheme(config: Field) -> Scheme:
