@@ -105,6 +105,14 @@ class Prediction(ABC):
     def block_fp8_experts(self, backend: str) -> Projection:
         """Routed experts in block FP8 on this MoE back end, as the adapter describes them."""
 
+    @abstractmethod
+    def tiles_int4_experts(self, width: int) -> bool:
+        """Whether INT4 experts that are this wide on a rank end up in Marlin's tiles, unpadded."""
+
+    def packs_mxfp4_experts(self, width: int) -> bool:
+        """The same for MXFP4 experts, and Humming's packing for block-FP8 input."""
+        return False
+
     def fuses_shared_expert(self) -> bool:
         """Whether the shared expert becomes one more of the routed ones."""
         return False

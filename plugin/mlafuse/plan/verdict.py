@@ -47,8 +47,11 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
 def _main_reasons(plan: Plan) -> str:
     """Without MLA, that is the commonest reason, and the next one is about the norms."""
     latent = [layer for layer in plan.layers if layer.layer.attention]
+    # A preview has no say, or each new one could change the reason that other models are given.
+    usual = {spec.name for spec in plan.launch.fusions if spec.has_run}
+    names = [name for name in plan.relevant if name in usual]
     reasons = Counter(
-        layer.fusions[name].reason for layer in latent or plan.layers for name in plan.relevant
+        layer.fusions[name].reason for layer in latent or plan.layers for name in names
     )
     commonest = reasons.most_common(1 if latent else 2)
     return "; ".join(reason for reason, _ in commonest) or "no decoder layer was recognised"

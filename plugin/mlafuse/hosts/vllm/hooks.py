@@ -153,11 +153,9 @@ def _hook_windowed(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
 
 
 def _hook_mlp(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
-    routing = plan.layer.mlp.routing if plan.layer.mlp and plan.has(Fusion.MOE_BLOCK) else None
     is_around = any(map(plan.has, AROUND_EXPERTS))
     around = experts.fuse_around(decoder, plan, edits) if is_around else None
-    if routing or around:
-        mlp.fuse_moe(decoder.mlp, routing, around, edits)
+    mlp.fuse_moe(decoder, plan, around, edits)
     if plan.has(Fusion.DENSE_MLP):
         mlp.fuse_dense(decoder.mlp, attention=describe.attention_of(decoder), edits=edits)
 

@@ -22,7 +22,7 @@ _ROTARY = {
 
 
 def _seam(*fusions: str, code: dict[str, list[str]]) -> Seam:
-    return Seam(frozenset(fusions), code, scope=ATTENTION)
+    return Seam(frozenset(fusions), code, scope=ATTENTION, not_in=("0.35.0",))
 
 
 SEAMS = [

@@ -40,6 +40,7 @@ def enter_worker(config: Any) -> None:
     """Hook this process if the engine asked for it."""
     if settings := settings_if_enabled(config):
         Part("has no MoE guard", settings, _LOG).attempt(_guard_moe, settings)
+        Part("may not read INT4 experts", settings, _LOG).attempt(_keep_int4_codes, settings)
         Part("fuses nothing", settings, _LOG).attempt(_hook_prologue)
 
 
@@ -47,6 +48,16 @@ def _guard_moe(settings: Settings) -> None:
     from mlafuse.hosts.vllm.blocks import moe
 
     patching.install(moe.patches(settings))
+
+
+def _keep_int4_codes(settings: Settings) -> None:
+    from mlafuse.fusions import Fusion
+
+    fusion = Fusion.INT4_MOE_BLOCK
+    if fusion.spec.is_offered(settings) and fusion not in settings.disable:
+        from mlafuse.hosts.vllm.blocks import int4_codes
+
+        patching.install([int4_codes.PATCH])
 
 
 def _hook_prologue() -> None:

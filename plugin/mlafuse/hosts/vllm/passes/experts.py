@@ -21,7 +21,7 @@ from mlafuse.hosts.vllm.passes.norm_quant import QuantNode
 def find(graph: fx.Graph) -> Iterator[QuantNode]:
     """Each MoE block that would take its input quantised."""
     for node in graph.find_nodes(op="call_function", target=torch.ops.mlafuse.vllm_moe.default):
-        x, values, _, _, form = node.args
+        x, values, _, _, form = node.args[:5]
         if form and values is None:
             activation, dtype = Activation.parse(form), current_platform.fp8_dtype()
             yield QuantNode(x, activation, dtype, None, partial(_rewire, node))

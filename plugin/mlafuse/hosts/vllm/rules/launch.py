@@ -27,6 +27,8 @@ FUSIONS = specs(
     Fusion.SPARSE_ATTENTION,
     Fusion.O_PROJ,
     Fusion.MOE_BLOCK,
+    Fusion.INT4_MOE_BLOCK,
+    Fusion.MXFP4_MOE_BLOCK,
     Fusion.DENSE_MLP,
     Fusion.MOE_NORM_QUANT,
     Fusion.MOE_SILU_QUANT,

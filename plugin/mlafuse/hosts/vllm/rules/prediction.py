@@ -11,7 +11,7 @@ from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import AITER_GPUS
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Prediction, arguments, by_token_if
-from mlafuse.hosts.vllm.rules import attention, checkpoints, gemms, line, online, windowed
+from mlafuse.hosts.vllm.rules import attention, checkpoints, experts, gemms, line, online, windowed
 from mlafuse.hosts.vllm.rules import launch as rules
 from mlafuse.hosts.vllm.rules import sparse as sparse_rules
 from mlafuse.hosts.vllm.rules.families import COMPILED, OWN_O_PROJ, PLAIN_DECODERS, WITH_WRAPPER
@@ -153,6 +153,14 @@ class Vllm(Prediction):
     def block_fp8_experts(self, backend: str) -> Projection:
         gemm = rules.TRITON_EXPERTS if backend == "triton" else f"the {backend} MoE back end"
         return rules.block_fp8_experts(gemm, ue8m0=self.gpu.architecture in gemms.DEEP_GEMM)
+
+    def tiles_int4_experts(self, width: int) -> bool:
+        backend = experts.backend_for(self.gpu, self.options.moe_backend)
+        return experts.tiles_unpadded(backend, width)
+
+    def packs_mxfp4_experts(self, width: int) -> bool:
+        backend = experts.backend_for(self.gpu, self.options.moe_backend)
+        return experts.packs_unpadded(backend, width)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
