@@ -99,7 +99,7 @@ const char* launch_clusters(const Attention& p, const Stream& stream) {
   return launch_max_shared(window_kernel<kTiles>, shape, stream, p);
 }
 
-inline bool has_kernel(const Attention& p) {
+inline bool is_supported(const Attention& p) {
   const auto [head_tiles, blocks] = p.split;
   return p.tokens <= kMaxTokens && p.heads <= kMaxHeads && (head_tiles == 1 || head_tiles == 2) &&
          blocks > 1 && kMaxClusterBlocks % blocks == 0;
@@ -110,7 +110,7 @@ inline bool has_kernel(const Attention& p) {
 using WindowAttention = window::Attention;
 
 inline const char* window_attention(const WindowAttention& p, const Stream& stream) {
-  if (!window::has_kernel(p)) return "there is no kernel for this shape";
+  if (!window::is_supported(p)) return "there is no kernel for this shape";
   if (p.tokens == 0) return nullptr;
   return p.split.head_tiles == 1 ? window::launch_clusters<1>(p, stream)
                                  : window::launch_clusters<2>(p, stream);

@@ -9,6 +9,7 @@ import torch
 from distorting import distorted
 from mlafuse import ops
 from mlafuse.check import command
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant import trial as norm_trial
 from mlafuse.hardware import GPUS
 from mlafuse.plan import Kernels
@@ -110,7 +111,7 @@ def test_a_wrong_rope_fails(capsys):
     ("variable", "valid"),
     [
         ("MLAFUSE_BACKEND", "auto, native, triton, reference"),
-        ("MLAFUSE_DISABLE", "input_norm_quant, input_norm, q_norm_quant"),
+        ("MLAFUSE_DISABLE", ", ".join(Fusion)),
         ("MLAFUSE_STRICT", "1, true, 0, false"),
     ],
 )

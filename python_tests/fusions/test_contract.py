@@ -19,13 +19,12 @@ from mlafuse.formats import (
     int4,
     mxfp4,
 )
-from mlafuse.fusions import Fusion, specs
+from mlafuse.fusions import WINDOWED, Fusion, specs
 from mlafuse.fusions.steps import Ours, Steps
 from mlafuse.hardware import CPU, GPUS
 from mlafuse.hosts.sglang.rules import launch as sglang
 from mlafuse.hosts.vllm.rules import launch as vllm
 from mlafuse.model.layer import (
-    Attention,
     Cache,
     HyperConnections,
     Indexer,
@@ -52,7 +51,7 @@ each_fusion = pytest.mark.parametrize("fusion", list(Fusion))
 def layer_for(fusion):
     """A layer of DeepSeek-V3.2, or of V4, in which this fusion is on."""
     fp8 = Projection("a_proj", Quant.FP8_GROUP128, GEMM, Activation(Quant.FP8_GROUP128))
-    if fusion.spec.only_in == Attention.WINDOWED:
+    if fusion in WINDOWED:
         widths = WindowedShape(16, 1024, 512, 64, 128, 1, 2, 1024)
         windowed = Windowed(widths, Cache(PageLayout("fp8_ds_v4"), "the model's"), fp8, fp8, fp8)
         experts = Projection("experts", gemm=mxfp4.PACKED_EXPERTS)

@@ -46,4 +46,5 @@ def test_a_published_config_resolves_on_every_gpu_in_both_hosts(folder):
 def test_a_model_that_is_not_hooked_says_so(folder):
     plan = explain(str(SHARED / folder), GPUS["sm90"]).plan
     reasons = " ".join(each.reason for layer in plan.layers for each in layer.fusions.values())
-    assert (plan.fuses_anything, "not hooked" not in reasons) == (EXPECTED[folder][-1],) * 2
+    is_off = "not hooked" in reasons or all(planned.layer.windowed for planned in plan.layers)
+    assert (plan.fuses_anything, not is_off) == (EXPECTED[folder][-1],) * 2

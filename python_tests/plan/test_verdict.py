@@ -47,7 +47,7 @@ def test_explain_the_json_and_the_log_open_with_the_same_verdict(record):
     found = explained(model(fp8()))
     on = [name for name, it in found.plan.layers[0].fusions.items() if it.enabled]
     text = (
-        f"Supported: {len(on)} of {len(found.plan.launch.fusions)} fusions are on. "
+        f"Supported: {len(on)} of 18 fusions are on. "
         f"Their native kernels have run on sm90 (H100, H200). {NONE_RECORDED}"
     )
     verdict = json.loads(json.dumps(found.as_json()))["verdict"]

@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
+from mlafuse.model.layer import Attention
 from mlafuse.plan import measured
 from mlafuse.plan.decisions import Plan
 from mlafuse.plan.measured import WholeStep
@@ -47,9 +48,9 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
 def _main_reasons(plan: Plan) -> str:
     """Without MLA, that is the commonest reason, and the next one is about the norms."""
     latent = [layer for layer in plan.layers if layer.layer.attention]
-    # A preview has no say, or each new one could change the reason that other models are given.
-    usual = {spec.name for spec in plan.launch.fusions if spec.has_run}
-    names = [name for name in plan.relevant if name in usual]
+    # A preview has no say in a model with MLA, or each new one could change the reason.
+    previews = {s.name for s in plan.launch.fusions if not s.has_run and s.only_in == Attention.MLA}
+    names = [name for name in plan.relevant if name not in previews]
     reasons = Counter(
         layer.fusions[name].reason for layer in latent or plan.layers for name in names
     )

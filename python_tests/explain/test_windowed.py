@@ -1,0 +1,72 @@
+"""How `explain` reads DeepSeek-V4. hosts/vllm/test_prediction.py holds it to the built layers."""
+
+import pytest
+
+from configs import explained, windowed
+from mlafuse.errors import InputError
+from mlafuse.explain.table import render
+from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.settings import Settings
+
+PREVIEW = {"settings": Settings(preview=WINDOWED)}
+KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "ratios"),
+    [
+        ({}, [1, 4, 128, 1, 1]),
+        ({"layer_types": [*KINDS[::-1], KINDS[1]]}, [128, 4, 1, 4, 1]),
+        ({"compress_ratios": None}, [128, 128, 128, 4, 1]),
+    ],
+)
+def test_each_layer_pools_as_the_config_says_and_a_draft_never(changes, ratios):
+    plan = explained(windowed(0, 4, 128, 0, num_nextn_predict_layers=1, **changes)).plan
+    blocks = [planned.layer.windowed for planned in plan.layers]
+    assert [block.shape.compress_ratio for block in blocks] == ratios
+    assert [bool(block.indexer) for block in blocks] == [ratio == 4 for ratio in ratios]
+
+
+def test_by_default_it_is_not_supported_and_says_what_would_turn_it_on():
+    found = explained(windowed(0, 4))
+    assert not (found.verdict.supported or found.command)
+    assert "MLAFUSE_PREVIEW" in found.verdict.summary
+
+
+def test_as_a_preview_it_says_that_the_kernels_have_not_run_and_promises_no_gain():
+    found = explained(windowed(0, 4), given=PREVIEW)
+    assert set(found.verdict.fusions) == WINDOWED | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
+    assert "7 of 7" in found.verdict.summary and "never run on a GPU" in found.verdict.summary
+    assert found.verdict.nearest_benchmark is None
+    assert (
+        "rope_store" not in render(found)
+        and "rope_store" in found.as_json()["layers"][0]["fusions"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("changes", "launch"),
+    [
+        ({}, {"host": "sglang"}),
+        ({}, {"gpu": "B200"}),
+        ({}, {"gpu": "MI355X"}),
+        ({}, {"kv_cache_dtype": "bfloat16"}),
+        ({}, {"attention_backend": "flashinfer_mla_sparse_dsv4"}),
+        ({"architectures": ["DeepseekV41ForCausalLM"]}, {}),
+    ],
+)
+def test_other_launches_get_nothing_even_as_a_preview(changes, launch):
+    assert not explained(windowed(0, 4, **changes), given=PREVIEW, **launch).verdict.supported
+
+
+@pytest.mark.parametrize(
+    ("changes", "ranks", "cause"),
+    [
+        ({"compress_ratios": [0]}, 1, "compress_ratios.*each of the 2 layers"),
+        ({"layer_types": ["sliding_attention", "dense"]}, 1, "layer_types"),
+        ({}, 4, "o_groups.*2 groups cannot be split"),
+    ],
+)
+def test_a_config_that_no_host_could_build_is_refused(changes, ranks, cause):
+    with pytest.raises(InputError, match=cause):
+        explained(windowed(0, 4, **changes), tensor_parallel_size=ranks)
