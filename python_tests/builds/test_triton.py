@@ -90,13 +90,14 @@ def _compile_some(architecture):
     kernels = compiled_for(architecture, r"swap_ab|nvfp4|gather|concat|rope.*fp8\)|indexer")
     for kernel in kernels:
         assert_lean(kernel)
-    return len({kernel.name for kernel in kernels})
+    return sorted({kernel.name.removesuffix("_kernel") for kernel in kernels})
 
 
 @IN_SGLANGS
 @pytest.mark.parametrize("architecture", ["gfx950", "sm100"])
 def test_they_compile_in_sglangs_triton(architecture):
-    assert run_in_subprocess(_compile_some, architecture, env=COMPILING) == 5
+    ops = ["concat_k", "gather_kv", "indexer", "norm_quant", "rope_store", "silu_quant"]
+    assert run_in_subprocess(_compile_some, architecture, env=COMPILING) == ops
 
 
 def _stand_in_driver(folder):

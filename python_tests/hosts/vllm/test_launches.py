@@ -48,7 +48,7 @@ ATTENDS = "decode_attention o_proj"
 # With all of R1's heads on a rank, attention and o_proj stay the host's.
 HOPPER, SELECTS = (
     f"{ALL} projections",
-    f"indexer projections index_projections sparse_attention {ATTENDS}",
+    "indexer projections index_projections decode_attention sparse_attention o_proj",
 )
 AROUND = "moe_norm_quant moe_silu_quant moe_sum"
 MLP, EXPERTS = f"{HOPPER} dense_mlp", f"moe_block {AROUND}"

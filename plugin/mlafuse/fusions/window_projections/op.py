@@ -36,7 +36,7 @@ OP = Op(
     triton=None,
 )
 
-Projection = tuple[Tensor, Tensor, Activation | Quant | str]
+Projection = tuple[Tensor, Tensor | None, Activation | Quant | str]
 
 
 def input_projections(
