@@ -89,7 +89,9 @@ MLAFUSE_DEVICE void score(const Task& task) {
       largest[i / 2 % 2] = fmaxf(largest[i / 2 % 2], scores[i]);
     }
 #pragma unroll
-    for (int half = 0; half < 2; ++half) factors[half] = softmaxes[half].admit(largest[half] * scale);
+    for (int half = 0; half < 2; ++half) {
+      factors[half] = softmaxes[half].admit(largest[half] * scale);
+    }
     sync_first_threads<kGroupThreads>();  // Every warp has read the RoPE keys.
     Panel& weights = task.memory.stages[step % kStages].weights();
 #pragma unroll

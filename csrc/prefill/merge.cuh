@@ -62,7 +62,8 @@ MLAFUSE_DEVICE void read_slots(int (&slots)[kOwn], const Prefill& p, const Owner
   }
 #pragma unroll
   for (int i = 0; i < kOwn; ++i) {
-    const bool counts = int(i % kPicks * kMergeThreads + threadIdx.x) < shuffle(counted, i / kPicks);
+    const bool counts =
+        int(i % kPicks * kMergeThreads + threadIdx.x) < shuffle(counted, i / kPicks);
     if (!counts || uint32_t(slots[i]) >= places * page_size) slots[i] = kNoSlot;
   }
   if (!context.table.data) return;

@@ -83,7 +83,9 @@ MLAFUSE_DEVICE void pin(float (&sum)[kCount]) {
 // Comes before a run of wgmma, after the last other access to their accumulators.
 MLAFUSE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-MLAFUSE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+MLAFUSE_DEVICE void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 MLAFUSE_DEVICE void wgmma_wait_all() {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
