@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from mlafuse.formats import Activation, CacheLayout, Quant, ScaleLayout
+from mlafuse.formats import Activation, CacheLayout, PageLayout, Quant, ScaleLayout
 from mlafuse.formats.cache import TILE, V4_LATENT, V4_SCALE_BYTES, V4_TILE, V4_VALUE_BYTES
 from mlafuse.formats.indexer import WIDTH
 
@@ -69,6 +69,13 @@ def read_cache(cache: Tensor, layout: CacheLayout, latent: int) -> tuple[Tensor,
     tiles = rows.view(torch.float8_e4m3fn)[:, :latent].float().unflatten(1, (-1, TILE))
     scales = rows.view(torch.float32)[:, latent // 4 : tail // 4, None]
     return (tiles * scales).flatten(1), rows.view(torch.bfloat16)[:, tail // 2 :].float()
+
+
+def empty_v4_cache(*, pages: int, page_size: int, device: torch.device) -> Tensor:
+    """DeepSeek-V4's cache, of zeros, with the hosts' padding between its pages."""
+    size = pages, PageLayout.DS_V4.page_stride_bytes(page_size)
+    memory = torch.zeros(size, dtype=torch.uint8, device="cpu").to(device)
+    return memory[:, : page_size * (V4_VALUE_BYTES + V4_SCALE_BYTES)].unflatten(1, (page_size, -1))
 
 
 def v4_fields(cache: Tensor) -> tuple[Tensor, Tensor]:

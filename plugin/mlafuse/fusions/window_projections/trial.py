@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.formats import PageLayout, Quant, indexer
-from mlafuse.formats.cache import V4_LATENT, V4_ROPE
+from mlafuse.formats import Quant, indexer
+from mlafuse.formats.cache import V4_ROPE
 from mlafuse.formats.projections import BLOCK
 from mlafuse.fusions.linear.trial import random_projection
 from mlafuse.fusions.window_projections import limits
@@ -21,7 +21,7 @@ from mlafuse.fusions.window_projections.op import (
 from mlafuse.fusions.window_projections.spec import WINDOW_PROJECTIONS
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
-from mlafuse.runtime.readback import read_v4_cache
+from mlafuse.runtime.readback import empty_v4_cache, read_v4_cache
 from mlafuse.runtime.scratch import Scratch
 from mlafuse.runtime.trial import Trial
 
@@ -60,9 +60,7 @@ def query_arguments(
     ue8m0: bool = False,
 ) -> dict[str, Any]:
     """The arguments of `window_query`, with an empty cache."""
-    layout, blocks = PageLayout.DS_V4, tokens // block_size + 2
-    size, row = (blocks, layout.page_stride_bytes(block_size)), layout.row_bytes(V4_LATENT, V4_ROPE)
-    pages = torch.zeros(size, dtype=torch.uint8, device="cpu").to(scratch.device)
+    blocks = tokens // block_size + 2
     given = {
         "latents": scratch.random(tokens, q_latent + limits.HEAD_WIDTH, spread=3),
         "q_norm": scratch.random(q_latent),
@@ -71,7 +69,7 @@ def query_arguments(
         "wq_b": block_fp8(scratch, rows=heads * limits.HEAD_WIDTH, columns=q_latent, ue8m0=ue8m0),
         "positions": scratch.shuffled(_POSITIONS + tokens)[:tokens],
         "cos_sin": scratch.random(_POSITIONS + tokens, V4_ROPE, dtype=torch.float32),
-        "cache": pages[:, : block_size * row].unflatten(1, (block_size, row)),
+        "cache": empty_v4_cache(pages=blocks, page_size=block_size, device=scratch.device),
         "slots": scratch.shuffled(blocks * block_size)[:tokens],
     }
     if index_heads:

@@ -10,7 +10,7 @@ from torch import Tensor
 from vllm.forward_context import create_forward_context, override_forward_context
 from vllm.platforms import current_platform
 
-from mlafuse.formats import CacheLayout, PageLayout
+from mlafuse.formats import CacheLayout
 from mlafuse.formats.projections import MAX_TOKENS
 from mlafuse.prove.edits import Edits
 from mlafuse.prove.proof import Kinds, bring_weights
@@ -61,7 +61,7 @@ class Batch:
         slots[1:2] = -1
         return slots
 
-    def cache(self, layout: CacheLayout | PageLayout, latent: int, rope: int) -> Tensor:
+    def cache(self, layout: CacheLayout, latent: int, rope: int) -> Tensor:
         """Zeros, in the dtype in which vLLM allocates this layout."""
         size = self.pages, PAGE_SIZE, layout.row_bytes(latent, rope)
         cache = torch.zeros(size, dtype=torch.uint8, device=self.device)

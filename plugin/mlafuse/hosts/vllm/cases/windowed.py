@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mlafuse.formats import PageLayout
-from mlafuse.formats.cache import V4_LATENT, V4_ROPE
+from mlafuse.formats.cache import V4_ROPE
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.grouped_output import limits as output_limits
 from mlafuse.fusions.hyper.limits import HOOK_TOKENS
@@ -19,7 +18,7 @@ from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, batches
 from mlafuse.plan import LayerPlan, Plan
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Kinds, Results, activations, kept
-from mlafuse.runtime.readback import read_v4_cache
+from mlafuse.runtime.readback import empty_v4_cache, read_v4_cache
 
 
 def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device) -> Iterator[Case]:
@@ -112,7 +111,7 @@ def _prologue(decoder: Any, batch: Batch) -> Results:
     """What attention, the scoring and the compressors are given, and the window's new rows."""
     attention, indexer, results = decoder.attn, decoder.attn.indexer, {}
     window = attention.swa_cache_layer
-    cache = batch.cache(PageLayout.DS_V4, V4_LATENT, V4_ROPE)
+    cache = empty_v4_cache(pages=batch.pages, page_size=PAGE_SIZE, device=batch.device)
     metadata = {
         window.prefix: SimpleNamespace(
             slot_mapping=batch.slots(), block_size=PAGE_SIZE, num_prefills=0
