@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+_SHORT_PREFILL_TOKENS = 512
+
 
 class Case(NamedTuple):
     """Requests that decode together, with the model's usual context unless a long one is given."""
@@ -26,6 +28,11 @@ class Prefill(NamedTuple):
 
     tokens: int
     cached: int = 0
+
+    @property
+    def samples(self) -> int:
+        """How often the clock times it. A short one is bound by the CPU, and varies most."""
+        return 15 if self.tokens <= _SHORT_PREFILL_TOKENS else 3
 
     @property
     def key(self) -> str:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from whole_step.cases import Case, Prefill
 from whole_step.launches import Launch
-from whole_step.ranks import TIMED_PREFILLS, TRACED_PREFILLS, Rank
+from whole_step.ranks import TRACED_PREFILLS, Rank
 from whole_step.traces import Kernel, before_marks, busy_ms, last_step
 
 Prompt = list[int]
@@ -105,7 +105,7 @@ class Driver(ABC):
 
     def time_prefill(self, case: Prefill) -> list[float]:
         """Samples of the milliseconds from a request to its first token."""
-        samples = [self._wall_ms(case) for _ in range(TIMED_PREFILLS)]
+        samples = [self._wall_ms(case) for _ in range(case.samples)]
         self.release_memory()
         return samples
 

@@ -16,8 +16,8 @@ _VOCABULARY_MULTIPLE = 64
 SPARE_TOKENS = 1024
 # What a request adds to the cache over all of its cases.
 _GENERATED_TOKENS = 256
-# How often a prefill is timed by the clock, and traced. It is also rehearsed once.
-TIMED_PREFILLS, TRACED_PREFILLS = 3, 2
+# How often a prefill is traced. It is also rehearsed once, and timed by the clock.
+TRACED_PREFILLS = 2
 
 
 class Trait(Enum):
@@ -102,8 +102,10 @@ class Rank:
     def cache_tokens(self) -> int:
         """Enough that no prompt is evicted. The long ones are prefixes of the longest."""
         usual = max(self.batch_sizes) * (self.context_tokens + _GENERATED_TOKENS)
-        runs = 1 + TIMED_PREFILLS + TRACED_PREFILLS
-        return usual + self.longest_request + runs * sum(case.tokens for case in self.prefills)
+        prefilled = sum(
+            (1 + case.samples + TRACED_PREFILLS) * case.tokens for case in self.prefills
+        )
+        return usual + self.longest_request + prefilled
 
     def config(self) -> dict[str, Any]:
         """The config.json with which one GPU does this rank's work, less the all-reduces."""

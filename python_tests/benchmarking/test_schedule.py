@@ -55,7 +55,7 @@ def test_a_run_keeps_the_figures_and_the_evidence(run, tmp_path):
         assert (row.decode_ms, row.prefill_busy_ms) == (DECODE, BUSY)
         assert {key: len(samples) for key, samples in row.prefill_wall_ms.items()} == {
             "4096": 3,
-            "256": 3,
+            "256": 15,
         }
     assert rows["mlafuse"].fused_layers == {"rope_store": 2}
     assert rows["mlafuse"].checks_s == 1.5
