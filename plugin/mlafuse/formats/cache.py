@@ -39,7 +39,7 @@ class CacheLayout(StrEnum):
 
 
 class PageLayout(StrEnum):
-    """A layout that splits a token's bytes across its page. Only `store_kv` takes one."""
+    """A layout that splits a token's bytes across its page. Ops for MLA's rows refuse one."""
 
     DS_V4 = "fp8_ds_v4"  # all tokens' values, then all tokens' UE8M0 scales
 

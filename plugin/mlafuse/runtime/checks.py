@@ -13,6 +13,7 @@ from mlafuse.runtime.quantiser import FP8_DTYPES
 FLOAT32 = torch.finfo(torch.float32)
 HALVES = (torch.bfloat16, torch.float16)
 INDEX_DTYPES = (torch.int64, torch.int32)
+UE8M0 = (torch.float8_e8m0fnu, torch.uint8)  # a scale that is one byte of exponent
 
 
 def name_of(dtype: torch.dtype) -> str:

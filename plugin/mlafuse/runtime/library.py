@@ -30,6 +30,11 @@ def gpu_of(device: torch.device) -> Gpu:
     return by_architecture(f"sm{properties.major}{properties.minor}")
 
 
+def architecture_of(device: torch.device, *, emulated: str) -> str:
+    """The device's architecture. A build for the CPU stands for the `emulated` one."""
+    return gpu_of(device).architecture if device.type == "cuda" else emulated
+
+
 def multiprocessors(device: torch.device) -> int:
     """The device's SMs. A build for the CPU gets a few, which divide no amount of work."""
     if device.type != "cuda":

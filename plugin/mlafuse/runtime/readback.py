@@ -74,7 +74,11 @@ def read_cache(cache: Tensor, layout: CacheLayout, latent: int) -> tuple[Tensor,
 def empty_v4_cache(*, pages: int, page_size: int, device: torch.device) -> Tensor:
     """DeepSeek-V4's cache, of zeros, with the hosts' padding between its pages."""
     size = pages, PageLayout.DS_V4.page_stride_bytes(page_size)
-    memory = torch.zeros(size, dtype=torch.uint8, device="cpu").to(device)
+    return v4_cache_in(torch.zeros(size, dtype=torch.uint8, device="cpu").to(device), page_size)
+
+
+def v4_cache_in(memory: Tensor, page_size: int) -> Tensor:
+    """DeepSeek-V4's cache as a view of `memory`, which has a row of bytes for each padded page."""
     return memory[:, : page_size * (V4_VALUE_BYTES + V4_SCALE_BYTES)].unflatten(1, (page_size, -1))
 
 

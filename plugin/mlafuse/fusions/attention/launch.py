@@ -100,8 +100,7 @@ def decode_attention(call: Attention, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     query, w_uv, device = call.query, call.w_uv, call.query.device
     (tokens, heads, width), (_, latent, value) = query.shape, w_uv.shape
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(device).architecture if query.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(device, emulated=limits.ARCHITECTURE)
     widths = {"heads": heads, "latent": latent, "rope": width - latent, "value": value}
     require(limits.refusal(architecture=architecture, dtype=name_of(query.dtype), **widths))
     if tokens > limits.MAX_TOKENS:

@@ -34,8 +34,7 @@ def grouped_output(call: GroupedOutput, target: Target) -> Launch:
     x, weight, scale = call.x, call.weight, call.scale
     (tokens, heads, width), (groups, rank, inputs) = x.shape, weight.shape
     rope = call.rotary.table.shape[1]
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=limits.ARCHITECTURE)
     widths = {"group_heads": heads // groups, "width": width, "rope": rope, "rank": rank}
     require(limits.refusal(architecture=architecture, dtype=name_of(x.dtype), **widths))
     if tokens > limits.MAX_TOKENS:

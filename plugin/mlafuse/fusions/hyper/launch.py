@@ -57,8 +57,7 @@ def hyper_connection(call: HyperConnection, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     x, before, after, mixer, scales = call.x, call.before, call.after, call.mixer, call.scales
     tokens, streams, hidden = before.residual.shape
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=limits.ARCHITECTURE)
     facts = {"architecture": architecture, "dtype": name_of(x.dtype)}
     require(limits.refusal(**facts, streams=streams, hidden=hidden))
     quantises = scales is not None

@@ -53,8 +53,7 @@ def matrix_of(call: Linear, name: str) -> Matrix:
 def linear(call: Linear, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     x, (rows, columns) = call.x, call.weight.shape
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=limits.ARCHITECTURE)
     facts = {"architecture": architecture, "dtype": name_of(x.dtype)}
     require(limits.refusal(**facts, quant=call.quant, rows=rows, columns=columns))
     if len(x) > limits.MAX_TOKENS:

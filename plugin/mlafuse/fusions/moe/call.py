@@ -68,6 +68,14 @@ def check_mlp(name: str, mlp: Mlp, *, x: Tensor, width: int, experts: tuple[int,
         expect(f"{name}.{part}_scale", scale, blocks, (torch.float32,), device, dense=False)
 
 
+def shared_expert(*parts: Tensor | None, x: Tensor, width: int) -> Mlp | None:
+    """The vetted block-FP8 shared expert, from an op's optional argument for each of its fields."""
+    given = [part for part in parts if part is not None]
+    if shared := Mlp(*given) if given else None:
+        check_mlp("shared", shared, x=x, width=width)
+    return shared
+
+
 def count_experts(x: Tensor, router: Tensor) -> int:
     """Vet `x` and the router's weight, which has a row for each expert."""
     expect("x", x, ("tokens", "hidden"), HALVES, x.device)

@@ -111,8 +111,7 @@ def router_of(router: calls.Router, *, x: Tensor, width: int) -> Router:
 def moe_block(call: calls.Block, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     x, width, (tokens, hidden) = call.x, call.width, call.x.shape
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else moe.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=moe.ARCHITECTURE)
     dtype = name_of(x.dtype)
     require(moe.kernel_refusal(architecture=architecture, dtype=dtype, hidden=hidden, width=width))
     if tokens > moe.MAX_TOKENS:

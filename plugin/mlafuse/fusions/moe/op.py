@@ -7,7 +7,7 @@ from torch import Tensor
 
 from mlafuse.formats.moe import Routing, Scoring
 from mlafuse.fusions.moe import launch, reference
-from mlafuse.fusions.moe.call import Block, Mlp, check_mlp, count_experts, new_router
+from mlafuse.fusions.moe.call import Block, Mlp, check_mlp, count_experts, new_router, shared_expert
 from mlafuse.runtime import arguments, checks
 from mlafuse.runtime.op import Op
 from mlafuse.runtime.registry import Built, TorchOp
@@ -117,9 +117,7 @@ def _build_block(
     routed, width = Mlp(gate_up, gate_up_scale, down, down_scale), _width(down)
     check_mlp("experts", routed, x=x, width=width, experts=(count_experts(x, router),))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale
-    given = [part for part in parts if part is not None]
-    if shared := Mlp(*given) if given else None:
-        check_mlp("shared", shared, x=x, width=width)
+    shared = shared_expert(*parts, x=x, width=width)
     chooser = new_router(x, router, bias, routing, is_padding=is_padding, real_tokens=real_tokens)
     call = Block(x, chooser, routed=routed, shared=shared, width=width, out=x.new_empty(x.shape))
     return Built(call, size=x.shape[0], result=(call.out, chooser.ids))

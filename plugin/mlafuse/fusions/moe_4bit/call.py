@@ -9,9 +9,7 @@ from torch import Tensor
 from mlafuse.formats import int4, mxfp4
 from mlafuse.fusions.moe.call import Mlp, Router
 from mlafuse.fusions.moe_4bit.limits import INT4_WIDTH_STEP, MXFP4_WIDTH_STEP
-from mlafuse.runtime.checks import expect, mismatch
-
-_EXPONENT_DTYPES = (torch.float8_e8m0fnu, torch.uint8)
+from mlafuse.runtime.checks import UE8M0, expect, mismatch
 
 
 class PlainMlp(NamedTuple):
@@ -80,7 +78,7 @@ def check_mxfp4(routed: Mxfp4Experts, *, x: Tensor, width: int, experts: int) ->
         size = experts, inputs // mxfp4.TILE_INPUTS, 8 * outputs
         expect(f"experts.{part}", words, size, (torch.int32,), device)
         size = experts, inputs // mxfp4.GROUP, outputs
-        expect(f"experts.{part}_scale", scales, size, _EXPONENT_DTYPES, device)
+        expect(f"experts.{part}_scale", scales, size, UE8M0, device)
         if factor.dim() == 2:
             expect(f"experts.{part}_factor", factor, (experts, outputs), (torch.bfloat16,), device)
         else:

@@ -74,8 +74,7 @@ def moe_block(call: Block, target: Target) -> Launch:
     x, width, (tokens, hidden), routed = call.x, call.width, call.x.shape, call.routed
     is_mxfp4 = isinstance(routed, Mxfp4Experts)
     refusal = limits.kernel_refusal(
-        # Only a build for the CPU is given other tensors.
-        architecture=library.gpu_of(x.device).architecture if x.is_cuda else moe.ARCHITECTURE,
+        architecture=library.architecture_of(x.device, emulated=moe.ARCHITECTURE),
         dtype=name_of(x.dtype),
         hidden=hidden,
         width=width,

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from mlafuse.formats import int4, mxfp4
 from mlafuse.formats.moe import Routing, Scoring
-from mlafuse.fusions.moe.call import ExpertsById, Mlp, check_mlp, count_experts, new_router
+from mlafuse.fusions.moe.call import ExpertsById, Mlp, count_experts, new_router, shared_expert
 from mlafuse.fusions.moe.op import vet_routing, vet_weights
 from mlafuse.fusions.moe_4bit import launch, reference
 from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, PlainMlp, check_int4, check_mxfp4
@@ -176,9 +176,7 @@ def _build_mxfp4(
     width = _width(down_scale, mxfp4.GROUP)
     check_mxfp4(routed, x=x, width=width, experts=count_experts(x, router))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale
-    given = [part for part in parts if part is not None]
-    if shared := Mlp(*given) if given else None:
-        check_mlp("shared", shared, x=x, width=width)
+    shared = shared_expert(*parts, x=x, width=width)
     if not swiglu_limit > 0:
         raise mismatch("swiglu_limit", "a positive number or None", swiglu_limit)
     chooser = new_router(

@@ -66,8 +66,7 @@ def sparse_attention(call: SparseAttention, target: Target) -> Launch:
     absorbed, starts, device = call.absorbed, call.context.starts, call.absorbed.device
     assert starts is not None
     (tokens, heads, latent), requests = absorbed.shape, len(starts) - 1
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(device).architecture if absorbed.is_cuda else ARCHITECTURE
+    architecture = library.architecture_of(device, emulated=ARCHITECTURE)
     widths = {"heads": heads, "latent": latent, "rope": call.rotated.shape[2]}
     dtype, layout = name_of(absorbed.dtype), call.layout
     require(limits.refusal(architecture=architecture, dtype=dtype, layout=layout, **widths))

@@ -105,8 +105,7 @@ def decode_prologue(call: Prologue, target: Target) -> Launch:
     assert rest.decode is not None
     (tokens, hidden), q_width, (w_uk, out, _) = x.shape, call.q_b.weight.shape[1], rest.decode
     (heads, nope, latent), rope = w_uk.shape, rest.rope.shape[1]
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else projections.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=projections.ARCHITECTURE)
     shape = MlaShape(heads, q_width, latent, nope, rope, nope)
     dtype, quants = name_of(x.dtype), (call.a.form.quant, call.q_b.form.quant)
     require(projections.kernel_refusal(architecture, dtype, hidden, shape, quants))

@@ -8,13 +8,13 @@ from torch import Tensor
 
 from mlafuse.formats import CacheLayout, MlaShape, Ownership, PageLayout
 from mlafuse.formats.batches import BATCHES
-from mlafuse.formats.cache import V4_LATENT, V4_ROPE, V4_TILE
+from mlafuse.formats.cache import V4_LATENT, V4_TILE
 from mlafuse.fusions.store_kv import spec
 from mlafuse.fusions.store_kv.op import OP, store_kv
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
 from mlafuse.plan.guards import DTYPES
-from mlafuse.runtime.readback import empty_cache, read_cache
+from mlafuse.runtime.readback import empty_cache, read_cache, v4_cache_in
 from mlafuse.runtime.scratch import Scratch, every_value
 from mlafuse.runtime.trial import DEEPSEEK, Trial
 
@@ -57,8 +57,7 @@ def try_store_v4(scratch: Scratch) -> list[Tensor]:
     tokens, block_size = (BATCHES[-1] - 1, 64) if scratch.full else (7, 2)
     size = tokens // block_size + 1, layout.page_stride_bytes(block_size)
     memory = torch.full(size, 0xA5, dtype=torch.uint8, device="cpu").to(scratch.device)
-    row = layout.row_bytes(V4_LATENT, V4_ROPE)
-    cache = memory[:, : block_size * row].unflatten(1, (block_size, row)).view(scratch.fp8)
+    cache = v4_cache_in(memory, block_size).view(scratch.fp8)
     spreads = 1.0, 1e-5, 300.0, 0.0, 1e-4, 0.02, 9.0, 1.0
     keys = torch.cat([scratch.random(tokens, V4_TILE, spread=spread) for spread in spreads], 1)
     slots = scratch.shuffled(tokens) if scratch.full else scratch.tensor([0, 2, 3, 4, -1, 10, 14])

@@ -80,8 +80,7 @@ def window_attention(call: WindowAttention, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     query, device = call.query, call.query.device
     tokens, heads, width = query.shape
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(device).architecture if query.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(device, emulated=limits.ARCHITECTURE)
     facts = {"architecture": architecture, "dtype": name_of(query.dtype)}
     require(limits.refusal(**facts, heads=heads, width=width, rope=V4_ROPE))
     if tokens > limits.MAX_TOKENS:

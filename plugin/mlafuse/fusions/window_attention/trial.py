@@ -16,6 +16,7 @@ from mlafuse.fusions.window_attention.spec import WINDOW_ATTENTION
 from mlafuse.hardware import Gpu
 from mlafuse.plan import LayerPlan, Plan
 from mlafuse.runtime import library
+from mlafuse.runtime.readback import v4_cache_in
 from mlafuse.runtime.scratch import Scratch
 from mlafuse.runtime.trial import Trial
 
@@ -31,8 +32,7 @@ def random_pages(scratch: Scratch, *, pages: int, page_size: int) -> Tensor:
     exponents = scratch.random(*size, V4_SCALE_BYTES, dtype=torch.float32).round().clamp(-2, 2)
     spare = PageLayout.DS_V4.page_stride_bytes(page_size) - page_size * row_bytes
     parts = values, (exponents + 127).to(torch.uint8), values.new_zeros(pages, spare)
-    memory = torch.cat([part.flatten(1) for part in parts], 1)
-    return memory[:, : page_size * row_bytes].unflatten(1, (page_size, row_bytes))
+    return v4_cache_in(torch.cat([part.flatten(1) for part in parts], 1), page_size)
 
 
 def listed(scratch: Scratch, cache: Tensor, *, lengths: Sequence[int], width: int) -> CacheRows:

@@ -9,10 +9,9 @@ from mlafuse.formats import Quant
 from mlafuse.fusions.linear.call import Linear
 from mlafuse.fusions.rope_store.call import Store
 from mlafuse.runtime import checks
+from mlafuse.runtime.checks import UE8M0
 from mlafuse.runtime.quantiser import Quantiser
 from mlafuse.runtime.rotary import Rotary
-
-UE8M0 = (torch.float8_e8m0fnu, torch.uint8)  # a scale that is one byte of exponent
 
 
 class InputProjections(NamedTuple):

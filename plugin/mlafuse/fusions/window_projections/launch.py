@@ -10,9 +10,9 @@ from mlafuse.fusions.linear.call import Linear
 from mlafuse.fusions.linear.launch import Matrix, matrix_of
 from mlafuse.fusions.rope_store.launch import Cache, cache_of
 from mlafuse.fusions.window_projections import limits
-from mlafuse.fusions.window_projections.call import UE8M0, InputProjections, WindowQuery
+from mlafuse.fusions.window_projections.call import InputProjections, WindowQuery
 from mlafuse.runtime import library, structs
-from mlafuse.runtime.checks import mismatch, name_of
+from mlafuse.runtime.checks import UE8M0, mismatch, name_of
 from mlafuse.runtime.layout import Pointer
 from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import View, aligned, require, view
@@ -80,8 +80,7 @@ def _facts(name: str, x: Tensor) -> dict[str, str]:
     """Vet the size of a batch, and give what `limits` asks about its device and dtype."""
     if len(x) > limits.MAX_TOKENS:
         raise mismatch(name, f"at most {limits.MAX_TOKENS} tokens", len(x))
-    # Only a build for the CPU is given other tensors.
-    architecture = library.gpu_of(x.device).architecture if x.is_cuda else limits.ARCHITECTURE
+    architecture = library.architecture_of(x.device, emulated=limits.ARCHITECTURE)
     return {"architecture": architecture, "dtype": name_of(x.dtype)}
 
 

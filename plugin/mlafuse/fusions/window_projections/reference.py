@@ -9,8 +9,9 @@ from mlafuse.fusions.linear import reference as linear_reference
 from mlafuse.fusions.linear.call import Linear
 from mlafuse.fusions.rope_store.call import RopeStore
 from mlafuse.fusions.rope_store.reference import rope_store
-from mlafuse.fusions.window_projections.call import UE8M0, InputProjections, Weights, WindowQuery
+from mlafuse.fusions.window_projections.call import InputProjections, Weights, WindowQuery
 from mlafuse.fusions.window_projections.limits import HEAD_WIDTH
+from mlafuse.runtime.checks import UE8M0
 from mlafuse.runtime.reference import quantise, rms_norm
 from mlafuse.runtime.rotary import Rotary, rotate
 

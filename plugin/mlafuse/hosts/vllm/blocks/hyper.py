@@ -12,10 +12,9 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.formats import Activation, Quant
+from mlafuse.formats import Activation, Quant, mxfp4
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.hyper.limits import HOOK_TOKENS
-from mlafuse.fusions.moe.spec import MOE_TOKENS
 from mlafuse.fusions.window_projections import limits as projection_limits
 from mlafuse.hosts.vllm.blocks import norms
 from mlafuse.plan import LayerPlan
@@ -83,6 +82,6 @@ def fuse_boundaries(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
         key = norms.invite(attention.fused_wqa_wkv, form, edits)
         edits.set(attention, _fused_wqa_wkv_gemm=partial(_latents, attention, key))
     projected = projection_limits.MAX_TOKENS if plan.has(Fusion.WINDOW_PROJECTIONS) else 0
-    routed = MOE_TOKENS if plan.has(Fusion.MXFP4_MOE_BLOCK) else 0
+    routed = mxfp4.MAX_TOKENS if plan.has(Fusion.MXFP4_MOE_BLOCK) else 0
     edits.set(decoder.hc_attn_fn, mlafuse_reader=_Reader(projected, form or _PLAIN))
     edits.set(decoder.hc_ffn_fn, mlafuse_reader=_Reader(routed))
