@@ -46,10 +46,10 @@ struct Routing {
   }
 
   // The whole block calls this once the logits are complete. It returns the number of visits. Each
-  // warp calls `meanwhile` as soon as it has no token left to route.
-  template <class Work, class Chooser = BestScores<Sigmoid>>
+  // warp calls `meanwhile` as soon as it has no token left to route. The first kRouters have any.
+  template <int kRouters = kWarps, class Work, class Chooser = BestScores<Sigmoid>>
   MLAFUSE_DEVICE int route(int warp, Work meanwhile, Chooser choose = {}) const {
-    if (p.router.experts) choose_experts(warp, choose);
+    if (p.router.experts) choose_experts<kRouters>(warp, choose);
     meanwhile();
     if (!p.router.experts) return p.shared_visits();
     __syncthreads();
@@ -70,12 +70,12 @@ struct Routing {
   }
 
  private:
-  template <class Chooser>
+  template <int kRouters, class Chooser>
   MLAFUSE_DEVICE void choose_experts(int warp, Chooser choose) const {
     const Router& router = p.router;
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
-    for (int token = warp; warp < kWarps && token < p.tokens; token += kWarps) {
+    for (int token = warp; warp < kRouters && token < p.tokens; token += kRouters) {
       const bool masked = router.is_padding && router.is_padding[token];
       const int real_tokens = router.real_tokens ? *router.real_tokens : p.tokens;
       const Choice choice = choose(router, token);

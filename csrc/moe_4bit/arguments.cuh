@@ -22,16 +22,17 @@ struct Params {
   Block block;
   Factors gate_up_factors, down_factors;
   ExpertsById by_id;
-  float limit;  // on the gate from above, and on the up projection from both sides
+  float* terms;      // scratch: [tokens, top_k, tiles of the width, hidden], which add up to `out`
+  uint8_t* visited;  // scratch: for each token, a bit for each choice that has terms
+  float limit;       // on the gate from above, and on the up projection from both sides
+
+  MLAFUSE_DEVICE const Factors& factors(bool of_down) const {
+    return of_down ? down_factors : gate_up_factors;
+  }
 };
 
 // How the routing holds a choice that repeats an earlier one: below -1, where no visit is made for
 // it. The function is its own inverse, and leaves -1, which is no choice, as it is.
 MLAFUSE_DEVICE int repeated(int expert) { return -2 - expert; }
-
-// The activations are [visits, columns, width].
-MLAFUSE_DEVICE uint16_t* activations_of(const Block& p, int visit, int column) {
-  return p.activations + (visit * p.columns() + column) * p.width;
-}
 
 }  // namespace mlafuse::moe::four_bit

@@ -4,14 +4,12 @@
 #include "../common/entry.cuh"
 #include "int4.cuh"
 #include "launch.cuh"
-#include "shared_expert.cuh"
 
 namespace mlafuse {
 namespace moe::four_bit {
 
 struct Kimi {
-  using Weights = Int4;
-  using NarrowWeights = Int4;  // A lane's 16 bytes span all 64 outputs.
+  using Format = Int4;
   using Shared = PlainShared;
 
   static MLAFUSE_DEVICE BestScores<Sigmoid> chooser(const Params&) { return {}; }

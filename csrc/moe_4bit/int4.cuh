@@ -5,45 +5,40 @@
 // output. An expert's tiles lie by their inputs first, and so do its scales.
 #pragma once
 
-#include "bits.cuh"
 #include "tiles.cuh"
 
 namespace mlafuse::moe::four_bit {
 
 struct Int4 {
-  static constexpr int kBands = kTileBands, kStepTiles = 2 * kStepGroups, kQuads = 8;
+  static constexpr int kScaleBytes = 2, kFactorPieces = 1;
 
-  uint4 tiles[kStepTiles][kWarpSize];
-  uint4 scales[kStepGroups][kQuads];
+  using Weights = uint4[2 * kStepGroups][kWarpSize];
+  using Scales = uint4[kStepGroups][kWarpSize / 4];
 
-  MLAFUSE_DEVICE void fetch(const Matrices& of, Tile tile, int step) {
+  // What the lane points `ldmatrix` to, among `count` columns.
+  static MLAFUSE_DEVICE int first_input(int count, int pitch) {
     const int lane = threadIdx.x % kWarpSize;
-#pragma unroll
-    for (int i = 0; i < kStepTiles; ++i) {
-      const uint32_t* words = of.weights.at<uint32_t>(tile.expert, step * kStepTiles + i);
-      cp_async_alone(&tiles[i][lane], words + 2 * tile.first_output + kBands * lane);
-    }
-    const int group = lane / kQuads, quad = lane % kQuads;
-    if (group >= kStepGroups) return;
-    const uint16_t* row = of.scales.at<uint16_t>(tile.expert, step * kStepGroups + group);
-    cp_async_alone(&scales[group][quad], row + tile.first_output + kVector * quad);
+    return min(lane % kTileTokens, count - 1) * pitch + lane / kTileTokens * kVector;
   }
 
-  // A nibble below 0x4300 is a bfloat16 of 136 more than its weight. So a group's product starts
-  // from -136 times the sum of its inputs, and no weight needs a subtraction.
-  MLAFUSE_DEVICE void add_product(float (&sums)[kBands][4], const Inputs& inputs, Tile) const {
-    constexpr uint32_t kMinus136 = 0xc308c308;
-    const uint4 offsets{kMinus136, kMinus136, kMinus136, kMinus136};
+  // A group's product starts from -8 times the sum of its inputs, so no weight needs a subtraction.
+  static MLAFUSE_DEVICE void add_product(Sums& sums, const Weights& tiles, const Scales& scales,
+                                         const uint16_t* inputs) {
+    constexpr uint32_t kSigns = 0x80008000;
+    const uint4 eights = widened(0x88888888);
+    const uint4 offsets{eights.x | kSigns, eights.y | kSigns, eights.z | kSigns, eights.w | kSigns};
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int group = 0; group < kStepGroups; ++group) {
-      const uint4 x = inputs.read_pairs(group), own_scales = scales[group][lane / 4];
+      const uint4 pairs = ldmatrix<false>(inputs + group * kGroup);
+      const uint4 x = times_bf16(pairs, {kLow, kHigh, kLow, kHigh});
+      const uint4 own_scales = scales[group][lane / 4];
       const uint4 first = tiles[2 * group][lane], second = tiles[2 * group + 1][lane];
       float start[4]{};
       mma(Bf16{}, start, offsets, {x.x, x.y});
       mma(Bf16{}, start, offsets, {x.z, x.w});
 #pragma unroll
-      for (int band = 0; band < kBands; ++band) {
+      for (int band = 0; band < kTileBands; ++band) {
         float products[] = {start[0], start[1], start[2], start[3]};
         mma(Bf16{}, products, widened(word_of(first, band)), {x.x, x.y});
         mma(Bf16{}, products, widened(word_of(second, band)), {x.z, x.w});
@@ -52,14 +47,23 @@ struct Int4 {
     }
   }
 
-  // This format has no factors.
-  MLAFUSE_DEVICE void fetch_factors(const Factors&, Tile) {}
-  MLAFUSE_DEVICE void apply_factors(float (&)[kBands][4], const Factors&, Tile) const {}
+  // This format has no factors but the one that widening leaves owing.
+  static MLAFUSE_DEVICE int factor_bytes(const Factors&, int) { return 0; }
+  static MLAFUSE_DEVICE const void* factors(const Factors&, int, int) { return nullptr; }
+
+  static MLAFUSE_DEVICE void apply_factors(Sums& sums, const uint4*, const Factors&, int) {
+#pragma unroll
+    for (int i = 0; i < 4 * kTileBands; ++i) sums[i / 4][i % 4] *= 0x1p69f;
+  }
 
  private:
+  // Pairs of 2^64 and of 2^60, for the inputs of a byte's low nibble and of its high one.
+  static constexpr uint32_t kLow = 0x5f805f80, kHigh = 0x5d805d80;
+
+  // The low byte of a bfloat16 counts in steps of 2^-133, so a nibble need not be moved within it.
   static MLAFUSE_DEVICE uint4 widened(uint32_t word) {
-    const auto pair = [word](int shift) { return and_or<0x000f000f, 0x43004300>(word >> shift); };
-    return {pair(0), pair(8), pair(4), pair(12)};
+    constexpr uint32_t kNibbles = 0x000f000f;
+    return {word & kNibbles, word >> 8 & kNibbles, word & kNibbles << 4, word >> 8 & kNibbles << 4};
   }
 };
 

@@ -1,50 +1,50 @@
-// A small batch's MoE block with 4-bit experts. Its router, its routing and the order of its
-// kernels are those of ../moe/moe.cu.
+// A small batch's MoE block with 4-bit experts. Its router and its routing are those of ../moe.
 //
-// A Model names the format of the routed experts' Weights, the same with fewer outputs where that
-// can be had, the Shared expert's format, and what chooses the experts.
+// A Model names the routed experts' Format, the Shared expert's, and what chooses the experts.
 #pragma once
 
 #include <algorithm>
 
 #include "../moe/router.cuh"
-#include "../sm90/clusters.cuh"
-#include "down.cuh"
-#include "gate_up.cuh"
+#include "experts.cuh"
+#include "sum.cuh"
 
 namespace mlafuse::moe::four_bit {
 
-template <class Model, class Weights>
-const char* launch_down(const Params& params, const Stream& stream) {
-  const DownMemory<Weights> memory(params.block);
-  const LaunchShape shape{params.block.hidden / memory.kOutputs, kThreads, memory.layout.bytes};
-  return launch_max_shared(down_kernel<Model, Weights>, shape, stream, params);
-}
+constexpr int kMaxHidden = 7168;
 
 template <class Model>
 const char* launch_block(const Params& params, const Stream& stream) {
-  using Weights = typename Model::Weights;
   const Block& p = params.block;
-  if (p.hidden % kClusterInputs || p.hidden < kMinRouterHidden ||
-      p.hidden > kMaxUnitSteps * kClusterInputs || p.tokens > kMax4BitMoeTokens) {
+  if (p.hidden % (kClusterBlocks * kBoxSpan) || p.hidden < kMinRouterHidden ||
+      p.hidden > kMaxHidden || p.tokens > kMax4BitMoeTokens) {
     return "there is no kernel for this shape";
   }
   if (p.tokens == 0) return nullptr;
-  // As many clusters as fit with an SM for each block. One that had to wait would double the time.
-  const LaunchShape alone{kClusterBlocks, kThreads, kMaxSharedBytes, kClusterBlocks};
+  using Format = typename Model::Format;
+  using Shared = typename Model::Shared;
+  Streams streams{{}, {}, {}, params, Ring::kMaxBuffers};
+  if (const char* error = streams.gate_up.encode<Format>(p, /*is_down=*/false)) return error;
+  if (const char* error = streams.down.encode<Format>(p, /*is_down=*/true)) return error;
+  if (p.shared_visits()) {
+    if (const char* error = encode_shared<Shared>(streams.shared, p)) return error;
+  }
+  const auto bytes = [&] { return ExpertsMemory<Model>(p, streams.stages).layout.bytes; };
+  while (bytes() > kMaxSharedBytes) --streams.stages;
+  // As many clusters as fit at once. One that had to wait would double the time.
+  LaunchShape shape{kClusterBlocks, kConsumerThreads + kWarpSize, bytes(), kClusterBlocks};
   int clusters = 0;
-  if (const char* error = allow_large_clusters<gate_up_kernel<Model>>(alone, stream, clusters)) {
+  if (const char* error = allow_large_clusters<experts_kernel<Model>>(shape, stream, clusters)) {
     return error;
   }
-  clusters = std::min(clusters, p.multiprocessors / kClusterBlocks);
-  const int bytes = GateUpMemory<Weights>(p).layout.bytes;
-  const LaunchShape shape{clusters * kClusterBlocks, kThreads, bytes, kClusterBlocks};
+  shape.blocks *= std::min(clusters, p.multiprocessors / kClusterBlocks);
   if (const char* error = launch_router(p, stream)) return error;
-  if (const char* error = launch_max_shared(gate_up_kernel<Model>, shape, stream, params)) {
+  if (const char* error = launch_max_shared(experts_kernel<Model>, shape, stream, streams)) {
     return error;
   }
-  if (p.hidden > kMaxNarrowHidden) return launch_down<Model, Weights>(params, stream);
-  return launch_down<Model, typename Model::NarrowWeights>(params, stream);
+  const int blocks = p.hidden / kSumOutputs * ceil_div(p.tokens, kTileTokens);
+  const LaunchShape sum{blocks, kSumThreads, sizeof(SumMemory)};
+  return launch_max_shared(sum_kernel<Shared>, sum, stream, params);
 }
 
 }  // namespace mlafuse::moe::four_bit

@@ -4,15 +4,13 @@
 #include "../common/entry.cuh"
 #include "launch.cuh"
 #include "mxfp4.cuh"
-#include "shared_expert.cuh"
 #include "v4_routing.cuh"
 
 namespace mlafuse {
 namespace moe::four_bit {
 
 struct DeepSeekV4 {
-  using Weights = Mxfp4<kTileBands>;
-  using NarrowWeights = Mxfp4<kTileBands / 2>;
+  using Format = Mxfp4;
   using Shared = BlockFp8Shared;
 
   static MLAFUSE_DEVICE V4Chooser chooser(const Params& p) { return {p}; }

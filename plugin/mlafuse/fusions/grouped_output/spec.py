@@ -55,7 +55,7 @@ GROUPED_OUTPUT = Spec(
     traits=frozenset({Trait.READS_WEIGHTS, Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS}),
     only_in=Attention.WINDOWED,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

@@ -30,7 +30,7 @@ HYPER_CONNECTION = Spec(
     traits=frozenset({Trait.STREAMS_WEIGHTS, Trait.REORDERS_SUMS}),
     only_in=Attention.WINDOWED,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from mlafuse.formats import moe
@@ -11,8 +12,11 @@ from mlafuse.fusions.moe_4bit import limits
 from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, PlainMlp
 from mlafuse.runtime import library
 from mlafuse.runtime.checks import mismatch, name_of
+from mlafuse.runtime.layout import Pointer
 from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import Indices, View, aligned, indices, require, view
+
+_TILE = 64  # activations, whose down projection is one term of a result
 
 
 class Factors(NamedTuple):
@@ -37,6 +41,8 @@ class Params(NamedTuple):
     gate_up_factors: Factors
     down_factors: Factors
     by_id: ExpertsById
+    terms: Pointer
+    visited: Pointer
     limit: float
 
 
@@ -84,8 +90,9 @@ def moe_block(call: Block, target: Target) -> Launch:
     if tokens > moe.MAX_4BIT_TOKENS:
         raise mismatch("x", f"at most {moe.MAX_4BIT_TOKENS} tokens", tokens)
     router = router_of(call.router, x=x, width=width)
-    visits = -(-tokens // moe.TILE_TOKENS) + tokens * router.top_k
-    activations = x.new_empty(visits, min(tokens, moe.TILE_TOKENS), width)
+    activations = x.new_empty(tokens, width)  # the shared expert's
+    terms = x.new_empty(tokens, router.top_k, width // _TILE, hidden, dtype=torch.float32)
+    visited = x.new_empty(tokens, dtype=torch.uint8)
     block = moe_launch.Params(
         x=view("x", x),
         out=view("out", call.out),
@@ -107,6 +114,8 @@ def moe_block(call: Block, target: Target) -> Launch:
         gate_up_factors=_factors(call, "gate_up_factor"),
         down_factors=_factors(call, "down_factor"),
         by_id=_by_id(call),
+        terms=terms,
+        visited=visited,
         limit=call.limit,
     )
-    return Launch(params, scratch=(activations, router.logits))
+    return Launch(params, scratch=(activations, terms, visited, router.logits))

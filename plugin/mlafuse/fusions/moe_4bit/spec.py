@@ -63,7 +63,7 @@ INT4_MOE_BLOCK = Spec(
     traits=moe_spec.MOE_BLOCK.traits,
     only_in=Attention.MLA,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard_int4,
     needs=nothing,
 )
@@ -73,7 +73,7 @@ MXFP4_MOE_BLOCK = Spec(
     traits=moe_spec.MOE_BLOCK.traits,
     only_in=Attention.WINDOWED,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard_mxfp4,
     needs=nothing,
 )

@@ -32,7 +32,7 @@ WINDOW_ATTENTION = Spec(
     traits=frozenset({Trait.REORDERS_SUMS, Trait.USES_SLOTS, Trait.READS_PAGE_TABLE}),
     only_in=Attention.WINDOWED,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )

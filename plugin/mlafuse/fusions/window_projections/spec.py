@@ -65,7 +65,7 @@ WINDOW_PROJECTIONS = Spec(
     ),
     only_in=Attention.WINDOWED,
     by_pattern=False,
-    has_run=False,
+    has_run=True,
     guard=_guard,
     needs=nothing,
 )
