@@ -31,6 +31,7 @@ def _step(line: ratios.Headline) -> WholeStep:
         host=_HOST_NAMES[run.host],
         architecture=by_name(run.gpu).architecture,
         sparse=workload.sparse,
+        windowed=workload.windowed,
         world_size=workload.world_size,
         fusions=[fusion for fusion, layers in row.fused_layers.items() if layers],
         ratios={case: round(ratio, 2) for case, ratio in line.ratios.items()},

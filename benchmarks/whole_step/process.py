@@ -12,7 +12,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-from whole_step import previews
 from whole_step.driver import Job
 
 _ENVIRONMENT = {
@@ -56,8 +55,6 @@ class EngineProcess:
                 "MLAFUSE_STRICT": "1",
                 "MLAFUSE_PLAN_FILE": str(self.plan_file),
             }
-        if names := previews.asked_for(job):
-            environment["MLAFUSE_PREVIEW"] = ",".join(names)
         context = multiprocessing.get_context("spawn")
         self._pipe, far_end = context.Pipe()
         self._process = context.Process(

@@ -45,7 +45,6 @@ class Rank:
     prefix_tokens: int = 0  # If set, a prefill is also timed after this many cached tokens.
     world_size: int = 8
     only_in: str | None = None  # the one host in which it is timed
-    previews: bool = False  # whether the plugin's launches also ask for the fusions that are off
 
     @property
     def sparse(self) -> bool:
@@ -153,19 +152,17 @@ RANKS = {
         title="Kimi-K2.5",
         published=published.KIMI_K2_5,
         context_tokens=1024,
-        batch_sizes=(1, 4, 16, 64),
-        previews=True,
+        batch_sizes=(1, 4, 16, 32, 64),
     ),
     # Its indexer selects 512 rows of 4 tokens each, which is half of this context.
     "v4-flash": Rank(
         title="DeepSeek-V4-Flash",
         published=published.DEEPSEEK_V4_FLASH,
         context_tokens=4096,
-        batch_sizes=(1, 4, 16),
+        batch_sizes=(1, 4, 16, 32, 64),
         prefix_tokens=_PREFIX_TOKENS,
         world_size=4,
         only_in="vllm",
-        previews=True,
     ),
     "v4-flash-mtp": Rank(
         title="DeepSeek-V4-Flash, MTP",
@@ -175,6 +172,5 @@ RANKS = {
         draft_tokens=3,
         world_size=4,
         only_in="vllm",
-        previews=True,
     ),
 }

@@ -4,7 +4,6 @@ import statistics
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from whole_step import previews
 from whole_step.cases import Case, Prefill
 from whole_step.launches import HEADLINE, HEADLINE_FP8, STOCK_TWINS
 from whole_step.results import Row, Run, Workload
@@ -88,17 +87,12 @@ def wall_clocks_with_the_same_flags(run: Run, row: Row) -> dict[str, Figure]:
     return _against(run, row, stock=twin, times_of=_wall_clocks_ms)
 
 
-def is_preview(row: Row) -> bool:
-    """Whether the row was timed with a fusion that is still off by default."""
-    return bool(previews.off_by_default(row.previews))
-
-
 def headlines(runs: list[Run]) -> list[Headline]:
     """An engine that left no plan may have run without the plugin, and gives no ratio."""
     found = []
     for run in runs:
         for row in run.rows:
-            if row.launch == HEADLINE and not is_preview(row):
+            if row.launch == HEADLINE:
                 measured = {} if "plan" in row.errors else figures(run, row)
                 shown = cases(run.models[row.model])
                 ratios = {

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from whole_step import evidence, previews, results
+from whole_step import evidence, results
 from whole_step.driver import Job
 from whole_step.process import EngineProcess
 from whole_step.results import Row, Run, Workload
@@ -73,9 +73,6 @@ class Recorder:
                 row.fused_layers = evidence.fused_layers(engine.plan_file)
             except (OSError, ValueError, LookupError, TypeError) as error:
                 self.failed(job, what="plan", reason=f"no plan shows the plugin on: {error}")
-            else:
-                fused = (fusion for fusion, layers in row.fused_layers.items() if layers)
-                row.previews = previews.off_by_default(fused)
 
     def _note(self, job: Job, event: str) -> None:
         results.save_timings(self.run, self._out)
@@ -87,14 +84,8 @@ def _rounded(samples_ms: list[float]) -> list[float]:
 
 
 def _empty_row(job: Job) -> Row:
-    launch = job.launch
-    return Row(
-        model=job.model_name,
-        launch=job.launch_name,
-        title=launch.title,
-        plugin=launch.plugin,
-        previews=previews.asked_for(job),
-    )
+    title, plugin = job.launch.title, job.launch.plugin
+    return Row(model=job.model_name, launch=job.launch_name, title=title, plugin=plugin)
 
 
 def _workload(job: Job) -> Workload:

@@ -35,8 +35,6 @@ class Row:
     prefill_wall_ms: dict[str, list[float]] = field(default_factory=dict)
     memory_gib: dict[str, float] = field(default_factory=dict)  # see `gpu.memory_at_rest`
     fused_layers: dict[str, int] = field(default_factory=dict)
-    # The fusions that were on only by MLAFUSE_PREVIEW. Without a plan, all that it named.
-    previews: list[str] = field(default_factory=list)
     plugin_log: list[str] = field(default_factory=list)
     errors: dict[str, str] = field(default_factory=dict)
 

@@ -4,7 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterable, Sequence
 
-from whole_step import previews, ratios
+from whole_step import ratios
 from whole_step.cases import Case
 from whole_step.launches import HEADLINE, HEADLINE_FP8
 from whole_step.parts import Part
@@ -85,7 +85,7 @@ def prefill_headline(runs: list[Run]) -> str:
     rows = []
     for run in runs:
         for row in (row for model in run.models for row in run.rows_of(model)):
-            if row.launch not in caches or "plan" in row.errors or ratios.is_preview(row):
+            if row.launch not in caches or "plan" in row.errors:
                 continue
             kinds = ratios.figures, ratios.wall_clocks, ratios.wall_clocks_with_the_same_flags
             found = [kind(run, row) for kind in kinds]
@@ -140,18 +140,6 @@ def _plans(rows: Sequence[Row], layers: int) -> list[str]:
     return notes
 
 
-def _previews(rows: Sequence[Row]) -> list[str]:
-    """A warning for each launch whose figures a user would not get."""
-    notes = []
-    for row in rows:
-        if names := ", ".join(f"`{name}`" for name in previews.off_by_default(row.previews)):
-            notes.append(
-                f"**{row.title} is a preview.** It was started with `MLAFUSE_PREVIEW`, without "
-                f"which these are off: {names}."
-            )
-    return notes
-
-
 def _gaps(rows: Sequence[Row]) -> list[str]:
     launches: dict[str, list[str]] = {}
     for row in rows:
@@ -178,7 +166,7 @@ def steps(run: Run, model: str) -> str:
         table.append(["mlafuse: FP8 against 16-bit cache", *cells, ""])
     if not any(row.memory_gib for row in rows):
         header, *table = (cells[:-1] for cells in (header, *table))
-    notes = [*_previews(rows), *_plans(rows, workload.layers), *_gaps(rows)]
+    notes = [*_plans(rows, workload.layers), *_gaps(rows)]
     return _join([_table(header, table), _bullets(notes)])
 
 

@@ -8,7 +8,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from configs import llama, model, windowed, write
+from configs import llama, model, write
 from mlafuse.bench import command, report
 from mlafuse.bench.compiled import Compiled
 from mlafuse.formats import CacheLayout, MlaShape, Quant
@@ -68,7 +68,6 @@ def test_the_chart_names_each_op_and_contender(tmp_path):
         (["--plot", "absent/chart.png"], "a folder that exists"),
         ([llama()], "no MLA layer"),
         ([model(kv_lora_rank=516)], "kv_lora_rank"),
-        ([windowed(0, 4), "--tensor-parallel-size", "2"], "off without MLAFUSE_PREVIEW"),
     ],
 )
 def test_bad_input_is_refused(flags, message, tmp_path, capsys):

@@ -18,7 +18,6 @@ class Scripted(Driver):
         self._play("start")
         if job.launch.plugin and "no_plan" not in self._script:
             print(f"mlafuse is strict: {os.environ['MLAFUSE_STRICT']}")
-            print(f"mlafuse previews: {os.environ.get('MLAFUSE_PREVIEW')}")
             print("INFO 01-01 00:00:00 [startup.py:1] mlafuse: the start-up checks took 1.5 s")
             layers = [{"fusions": {"rope_store": {"enabled": on}}} for on in (True, True, False)]
             Path(os.environ["MLAFUSE_PLAN_FILE"]).write_text(json.dumps({"layers": layers}))

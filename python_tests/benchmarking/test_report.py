@@ -1,14 +1,12 @@
 """Ratios, tables and the chart follow from the raw results."""
 
-from dataclasses import replace
 from itertools import accumulate, repeat
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
 
-from mlafuse.fusions import Fusion
-from whole_step import chart, gains, pages, ratios, results, tables
+from whole_step import chart, pages, ratios, results, tables
 from whole_step.results import Row, Run, Workload
 from whole_step.traces import Kernel
 
@@ -68,19 +66,6 @@ def test_a_stock_launch_that_failed_is_named_beside_the_headline(run):
 def test_an_engine_that_left_no_plan_gives_no_headline(run):
     run.rows[2].errors["plan"] = "no file"
     assert ratios.headlines([run])[0].ratios == {}
-
-
-def test_a_preview_is_no_headline_and_no_gain_until_its_fusions_are_on(run, monkeypatch):
-    run.host, run.gpu, run.rows[2].previews = "vLLM", "NVIDIA H200", ["o_proj"]
-    with monkeypatch.context() as patches:
-        patches.setattr(Fusion.O_PROJ, "spec", replace(Fusion.O_PROJ.spec, has_run=False))
-        assert tables.headline([run], chart="") == tables.NO_RESULTS
-        assert tables.prefill_headline([run]) == tables.NO_RESULTS
-        assert gains.render([run]) == "[]\n"
-        assert "**mlafuse is a preview.**" in tables.details([run])
-        assert "1.25x, 8.00 ms" in tables.details([run])
-    assert '"Decode, 1": 1.25' in gains.render([run])
-    assert "preview" not in tables.details([run])
 
 
 def test_the_details_give_the_fusions_and_the_time_of_the_checks(run):

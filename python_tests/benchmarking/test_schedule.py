@@ -2,14 +2,12 @@
 
 import json
 import tarfile
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 import measure
 from benchmarking.scripted_driver import Scripted
-from mlafuse.fusions import Fusion
 from whole_step import results
 from whole_step.cases import Case, Prefill
 from whole_step.driver import Job
@@ -180,16 +178,6 @@ def test_a_figure_is_saved_before_the_next_is_measured(run, tmp_path):
     with tarfile.open(tmp_path / "run.logs.tar.xz") as logs:
         saved = logs.extractfile("r1/default.log").read().partition(b"saved so far: ")[2]
     assert json.loads(saved.splitlines()[0])["rows"][0]["decode_ms"] == {"1": DECODE["1"]}
-
-
-def test_previews_are_asked_for_and_those_that_fused_are_recorded(run, monkeypatch):
-    for fusion in Fusion:
-        has_run = fusion not in (Fusion.ROPE_STORE, Fusion.O_PROJ)
-        monkeypatch.setattr(fusion, "spec", replace(fusion.spec, has_run=has_run))
-    monkeypatch.setitem(RANKS, "r1", replace(RANKS["r1"], previews=True))
-    _, rows = run(default={}, mlafuse={}, mlafuse_without_a_plan={"no_plan": True})
-    assert "mlafuse previews: rope_store,o_proj" in rows["mlafuse"].plugin_log
-    assert [row.previews for row in rows.values()] == [[], ["rope_store"], ["rope_store", "o_proj"]]
 
 
 def test_a_model_whose_output_has_collapsed_is_refused(tmp_path):

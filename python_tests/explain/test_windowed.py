@@ -6,9 +6,7 @@ from configs import explained, windowed
 from mlafuse.errors import InputError
 from mlafuse.explain.table import render
 from mlafuse.fusions import WINDOWED, Fusion
-from mlafuse.settings import Settings
 
-PREVIEW = {"settings": Settings(preview=WINDOWED)}
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
 
@@ -27,17 +25,11 @@ def test_each_layer_pools_as_the_config_says_and_a_draft_never(changes, ratios):
     assert [bool(block.indexer) for block in blocks] == [ratio == 4 for ratio in ratios]
 
 
-def test_by_default_it_is_not_supported_and_says_what_would_turn_it_on():
+def test_the_verdict_counts_its_own_fusions_and_quotes_its_own_gain():
     found = explained(windowed(0, 4))
-    assert not (found.verdict.supported or found.command)
-    assert "MLAFUSE_PREVIEW" in found.verdict.summary
-
-
-def test_as_a_preview_it_says_that_the_kernels_have_not_run_and_promises_no_gain():
-    found = explained(windowed(0, 4), given=PREVIEW)
     assert set(found.verdict.fusions) == WINDOWED | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
-    assert "7 of 7" in found.verdict.summary and "never run on a GPU" in found.verdict.summary
-    assert found.verdict.nearest_benchmark is None
+    assert "7 of 7" in found.verdict.summary and "never run" not in found.verdict.summary
+    assert found.verdict.nearest_benchmark.title.startswith("DeepSeek-V4-Flash in vLLM")
     assert (
         "rope_store" not in render(found)
         and "rope_store" in found.as_json()["layers"][0]["fusions"]
@@ -55,8 +47,8 @@ def test_as_a_preview_it_says_that_the_kernels_have_not_run_and_promises_no_gain
         ({"architectures": ["DeepseekV41ForCausalLM"]}, {}),
     ],
 )
-def test_other_launches_get_nothing_even_as_a_preview(changes, launch):
-    assert not explained(windowed(0, 4, **changes), given=PREVIEW, **launch).verdict.supported
+def test_other_launches_get_nothing(changes, launch):
+    assert not explained(windowed(0, 4, **changes), **launch).verdict.supported
 
 
 @pytest.mark.parametrize(

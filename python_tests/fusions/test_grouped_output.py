@@ -159,7 +159,7 @@ def layer_of(model, ranks, **projections):
 
 def plan_of(layer):
     launch = Launch("a host", specs(Fusion.GROUPED_OUTPUT), readable_gemms=(GEMM,))
-    return decide([layer], GPUS["sm90"], launch, Settings(preview=frozenset(Fusion)), Kernels())
+    return decide([layer], GPUS["sm90"], launch, Settings(), Kernels())
 
 
 @pytest.mark.parametrize(

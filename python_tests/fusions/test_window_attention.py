@@ -364,7 +364,7 @@ def layer_of(heads=16, layout=PageLayout.DS_V4, ratio=4):
 )
 def test_the_guard(layer, gpu, reason):
     fusion = Fusion.WINDOW_ATTENTION
-    launch, settings = Launch("a host", specs(fusion)), Settings(preview=frozenset({fusion}))
+    launch, settings = Launch("a host", specs(fusion)), Settings()
     decision = decide([layer], GPUS[gpu], launch, settings, Kernels()).layers[0].fusions[fusion]
     assert decision.reason.endswith(reason) and decision.enabled == reason.startswith("decode")
 

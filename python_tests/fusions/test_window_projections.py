@@ -39,8 +39,9 @@ emulated = pytest.mark.parametrize("device", ["emulated"], indirect=True)
 
 
 def worst(got, want):
-    """The largest relative error along the last dimension."""
-    return float(((got.double() - want).norm(dim=-1) / want.norm(dim=-1)).max())
+    """The largest relative error along the last dimension. Where zeros are wanted, only they do."""
+    errors = (got.double() - want).norm(dim=-1)
+    return float(torch.where(errors == 0, 0, errors / want.norm(dim=-1)).max())
 
 
 def assert_same_results(got, want):
@@ -350,7 +351,7 @@ def layer_of(hidden=4096, sides=(2048, 512, 64), **changes):
 
 def plan_of(layer, gpu="sm90", **settings):
     launch = Launch("a host", (WINDOW_PROJECTIONS,), readable_gemms=("a GEMM",))
-    settings = Settings(preview=frozenset({WINDOW_PROJECTIONS.name}), **settings)
+    settings = Settings(**settings)
     return decide([layer], GPUS[gpu], launch, settings, Kernels())
 
 

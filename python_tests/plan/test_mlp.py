@@ -122,15 +122,11 @@ def test_nothing_around_the_experts_is_fused(host, arguments, reason):
         ("sm80", {}, "sm90 alone"),
     ],
 )
-def test_kimi_k2_5s_int4_experts_are_a_preview(host, gpu, options, reason):
+def test_kimi_k2_5s_int4_experts(host, gpu, options, reason):
     fusion, launch = Fusion.INT4_MOE_BLOCK, Options(host=host, **EIGHT_RANKS | options)
-    usual, previewed = (
-        explain(str(SHARED / "Kimi-K2.5"), GPUS[gpu], launch, settings).plan
-        for settings in (Settings(), Settings(preview=frozenset({fusion})))
-    )
-    assert previewed.enabled - usual.enabled == (set() if reason else {fusion})
-    assert sum(layer.has(fusion) for layer in previewed.layers) == (0 if reason else 60)
-    assert (reason or "batches of up to") in previewed.layers[1].fusions[fusion].reason
+    plan = explain(str(SHARED / "Kimi-K2.5"), GPUS[gpu], launch, Settings()).plan
+    assert sum(layer.has(fusion) for layer in plan.layers) == (0 if reason else 60)
+    assert (reason or "batches of up to") in plan.layers[1].fusions[fusion].reason
 
 
 @pytest.mark.skipif(not SHARED.is_dir(), reason="no published configs here")
@@ -144,10 +140,9 @@ def test_kimi_k2_5s_int4_experts_are_a_preview(host, gpu, options, reason):
         ("DeepSeek-V4.1-Flash-NVFP4", EIGHT_RANKS, 0),
     ],
 )
-def test_v4s_mxfp4_experts_are_a_preview_in_vllm(name, options, layers):
+def test_v4s_mxfp4_experts_in_vllm(name, options, layers):
     fusion = Fusion.MXFP4_MOE_BLOCK
-    settings = Settings(preview=frozenset({fusion}))
-    plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), settings).plan
+    plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), Settings()).plan
     fused = [planned.layer for planned in plan.layers if planned.has(fusion)]
     assert len(fused) == layers
     assert [layer.index for layer in fused if layer.mlp.by_token_id] == [0, 1, 2][:layers]

@@ -40,10 +40,9 @@ def widen_each_expert_once():
         setattr(reference, name, remembering(getattr(reference, name)))
 
 
-def only(fusion, *, preview=True):
+def only(fusion):
     """Settings that turn all other fusions off."""
-    others, previews = frozenset(Fusion) - {fusion}, frozenset({fusion} if preview else ())
-    return Settings(backend=Backend.REFERENCE, disable=others, preview=previews)
+    return Settings(backend=Backend.REFERENCE, disable=frozenset(Fusion) - {fusion})
 
 
 def outcome(planned, fusion):

@@ -19,19 +19,23 @@ class WholeStep:
     host: str
     architecture: str
     sparse: bool
+    windowed: bool  # as DeepSeek-V4 is
     world_size: int
     fusions: list[str]
     ratios: dict[str, float]
 
 
 def nearest(plan: Plan) -> WholeStep | None:
-    """Of those in the plan's host and on its architecture, the one that is most like it."""
+    """Of those in the plan's host, on its architecture and of its kind, the one most like it."""
     latent = [layer.layer.mla for layer in plan.layers if layer.layer.mla]
+    windowed = any(layer.layer.windowed for layer in plan.layers)
+    if not (latent or windowed):
+        return None
     sparse = any(mla.selects for mla in latent)
     steps = (WholeStep(**entry) for entry in json.loads(FILE.read_text()))
-    place = plan.launch.host, plan.gpu.architecture
+    kind = plan.launch.host, plan.gpu.architecture, windowed
     return min(
-        (step for step in steps if latent and (step.host, step.architecture) == place),
+        (step for step in steps if (step.host, step.architecture, step.windowed) == kind),
         key=lambda step: (step.sparse != sparse, len(plan.enabled ^ set(step.fusions))),
         default=None,
     )

@@ -34,13 +34,12 @@ ARGUMENTS = {
     "cuda_graph_bs_decode": [1, 8, 32],
     "cuda_graph_bs_prefill": [256],
 }
-PREVIEW = PLUGIN | {"MLAFUSE_PREVIEW": "all"}
 # Name: the environment, and what runs in the scheduler before the model loads.
 VARIANTS = {
     "stock": ({}, None),
     "nudged": ({}, None),
-    "mlafuse": (PREVIEW, None),
-    "routed scale": (PREVIEW, partial(after_the_proof, partial(plant, "routed scale"))),
+    "mlafuse": (PLUGIN, None),
+    "routed scale": (PLUGIN, partial(after_the_proof, partial(plant, "routed scale"))),
 }
 
 

@@ -195,13 +195,12 @@ class Int4Blocks(Blocks):
         with super()._kernels(), patch(marlin, self._marlin):
             yield
 
-    def outcome(self, preview=True):
-        return four_bit.outcome(self.fuse(four_bit.only(INT4, preview=preview)).layers[1], INT4)
+    def outcome(self):
+        return four_bit.outcome(self.fuse(four_bit.only(INT4)).layers[1], INT4)
 
 
 def int4_served(folder):
     rig, faults = Int4Blocks(folder, {}), {}
-    unasked = rig.outcome(preview=False)[0], type(rig.block).__name__
     for name in four_bit.INT4_FAULTS:
         with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
             faults[name], _ = rig.outcome()
@@ -212,7 +211,6 @@ def int4_served(folder):
     return found | {
         "predicted": four_bit.predicted(folder, INT4, host="sglang")[1],
         "padded": [ids[1].tolist(), bool(output.isfinite().all())],
-        "unasked": unasked,
         "faults": faults,
     }
 
@@ -326,11 +324,6 @@ def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found):
     small, large = served["errors"]
     assert 0 < small < 0.01 and large == 0 and served["csrc"] < 0.004
     assert served["padded"] == [[-1] * 2, True]
-
-
-def test_int4_experts_are_left_alone_without_the_preview(found):
-    reason, block = found["int4"]["unasked"]
-    assert "MLAFUSE_PREVIEW" in reason and block == "DeepseekV2MoE"
 
 
 @pytest.mark.parametrize("name", four_bit.INT4_FAULTS)

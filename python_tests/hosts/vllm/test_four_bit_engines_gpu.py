@@ -84,7 +84,7 @@ def run_engine(checkpoint, name, variant):
 
     model, folder = MODELS[name], checkpoint.result()
     log = folder / f"{name}-{variant}.log"
-    environment = {"MLAFUSE_PREVIEW": "all", "VLLM_DEEP_GEMM_WARMUP": "skip"}
+    environment = {"VLLM_DEEP_GEMM_WARMUP": "skip"}
     engine = Engine(folder, log, environment=environment, **engine_arguments(name, variant))
     with contextlib.closing(engine):
         if variant == "mlafuse-eager":

@@ -178,23 +178,22 @@ def all_reduces(folder, shape):
     return counts
 
 
-def outcomes(loaded, fusion, *, preview=True):
+def outcomes(loaded, fusion):
     """Fuse nothing else, and give each layer's verdict with its facts."""
-    (config, model), settings = loaded, four_bit.only(fusion, preview=preview)
+    (config, model), settings = loaded, four_bit.only(fusion)
     with vllm_on_cpu.serving(config):
         plan = vllm_on_cpu.fuse(model, config, settings)
     return [four_bit.outcome(planned, fusion) for planned in plan.layers]
 
 
-def verdict(loaded, fusion, **options):
+def verdict(loaded, fusion):
     """True or the reason against `fusion`, in the second layer."""
-    return outcomes(loaded, fusion, **options)[1][0]
+    return outcomes(loaded, fusion)[1][0]
 
 
 def int4_served(folder, backend):
     loaded = config, model = vllm_four_bit.load_int4(folder, moe_backend=backend)
     block, faults = model.model.layers[1].mlp, {}
-    unasked = verdict(loaded, INT4, preview=False), type(block.experts).__name__
     for name in four_bit.INT4_FAULTS if backend == "auto" else ():
         with moe_blocks.planted(name, INT4, four_bit.INT4_FAULTS):
             faults[name] = verdict(loaded, INT4)
@@ -209,7 +208,6 @@ def int4_served(folder, backend):
         "predicted": four_bit.predicted(folder, INT4, moe_backend=backend)[1],
         "kernel": type(block.experts._quant_method.moe_kernel.fused_experts).__name__,
         "padded": [ids[1].tolist(), bool(output.isfinite().all())],
-        "unasked": unasked,
         "faults": faults,
     }
 
@@ -230,12 +228,12 @@ def int4_refusals(folders):
 
 
 def without_minus_8(folders):
-    """Verdicts on weights of -7 to 7, in a worker without the preview and in one with it."""
+    """Verdicts on weights of -7 to 7, in a worker with the fusion off and in one with it on."""
     from mlafuse.hosts.vllm import switch
 
     verdicts = []
-    for preview in "", INT4:
-        with patch.dict(os.environ, MLAFUSE_PREVIEW=preview):
+    for disabled in INT4, "":
+        with patch.dict(os.environ, MLAFUSE_DISABLE=disabled):
             switch.enter_worker(SimpleNamespace(additional_config={"mlafuse": True}))
         verdicts.append(verdict(vllm_four_bit.load_int4(next(folders), least=-7), INT4))
     return verdicts
@@ -243,7 +241,7 @@ def without_minus_8(folders):
 
 def v4_served(folder):
     loaded = config, model = v4.load(folder)
-    found = {"unasked": verdict(loaded, MXFP4, preview=False), "faults": {}}
+    found = {"faults": {}}
     for name in four_bit.MXFP4_FAULTS:
         with moe_blocks.planted(name, MXFP4, four_bit.MXFP4_FAULTS):
             found["faults"][name] = verdict(loaded, MXFP4)
@@ -371,11 +369,6 @@ def test_int4_experts_are_fused_as_predicted_and_give_stocks_results(found, back
     assert served["padded"] == [[-1] * 2, True]
 
 
-def test_int4_experts_are_left_alone_without_the_preview(found):
-    reason, runner = found["int4"]["auto"]["unasked"]
-    assert "MLAFUSE_PREVIEW" in reason and runner == "MoERunner"
-
-
 @pytest.mark.parametrize("name", four_bit.INT4_FAULTS)
 def test_a_fault_planted_in_int4_experts_is_caught(found, name):
     assert four_bit.INT4_FAULTS[name][1] in found["int4"]["auto"]["faults"][name]
@@ -391,14 +384,14 @@ def test_int4_stands_down_where_humming_repacks_for_fp8_input(found):
     assert "with a_dtype float8e4m3" in found["int4 refusals"]["FP8 input"]
 
 
-def test_only_the_preview_keeps_humming_from_recoding_weights_without_minus_8(found):
+def test_only_the_fusion_keeps_humming_from_recoding_weights_without_minus_8(found):
     recoded, kept = found["without -8"]
     assert "with b_dtype float4e0m3" in recoded and kept is True
 
 
 def test_v4s_experts_are_fused_as_predicted_and_give_stocks_results(found):
     served = found["v4"]
-    assert served["fused"] == served["predicted"] and "MLAFUSE_PREVIEW" in served["unasked"]
+    assert served["fused"] == served["predicted"]
     assert [("by_token_id=True" in facts, on) for on, facts in served["fused"]] == [
         (True, True),
         (False, True),

@@ -55,7 +55,7 @@ def _with_int4_experts(model, config):
 
     device, block = torch.device("cuda", 0), model.model.layers[1].mlp
     block.gate.e_score_correction_bias.data.normal_(std=0.1)
-    settings = Settings(disable=frozenset(Fusion) - {INT4}, preview=frozenset({INT4}))
+    settings = Settings(disable=frozenset(Fusion) - {INT4})
 
     def verdict():
         plan = adapter.fuse(adapter.prepare(model, None, config), config, device, settings)

@@ -25,7 +25,7 @@ from mlafuse.settings import Backend, Settings
 pytestmark = pytest.mark.vllm
 
 HOOKED = WINDOWED - {Fusion.MXFP4_MOE_BLOCK} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
-PREVIEW = Settings(backend=Backend.REFERENCE, preview=HOOKED)
+SETTINGS = Settings(backend=Backend.REFERENCE, disable=frozenset({Fusion.MXFP4_MOE_BLOCK}))
 PROLOGUE = {"input_projections": 3, "window_query": 3, "grouped_output": 3, "linear": 3}
 # Name: the decoding tokens, all tokens, and our launches. The first boundary is the host's.
 STEPS = {
@@ -56,8 +56,8 @@ FAULTS = {
 }
 
 
-def reasons(config, model, settings):
-    found = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, settings))
+def reasons(config, model):
+    found = vllm_on_cpu.fused(vllm_on_cpu.fuse(model, config, SETTINGS))
     return {name: found[name] for name in HOOKED}
 
 
@@ -68,9 +68,8 @@ def served(folder):
         return v4_on_cpu.step(config, model, decodes=STEPS[name][0], tokens=STEPS[name][1])
 
     with vllm_on_cpu.serving(config):
-        found = {"by default": reasons(config, model, Settings(backend=Backend.REFERENCE))}
         stock = {name: step(name) for name in STEPS}
-        found["as previews"] = reasons(config, model, PREVIEW)
+        found = {"on": reasons(config, model)}
         for name, (*want, stock_calls) in stock.items():
             with attention_kernels.our_kernels(*STEPS["decodes"][2], "norm_quant") as launched:
                 *got, calls = step(name)
@@ -94,7 +93,7 @@ def with_faults(folder):
 
     planted = {name: faulty(getattr(ops, name), change) for name, change, _ in FAULTS.values()}
     with patch.multiple(ops, **planted), vllm_on_cpu.serving(config):
-        found = reasons(config, model, PREVIEW)
+        found = reasons(config, model)
     decoder = model.model.layers[0]
     hooks = {"forward", "_forward_decode", "_o_proj", "mlafuse_reader"}
     return found | {"left": sorted(hooks & {*vars(decoder.attn), *vars(decoder.hc_attn_fn)})}
@@ -104,9 +103,9 @@ def beside_the_peer(folder):
     """How far the steps that `mlafuse bench` times of vLLM are from ours."""
     from mlafuse.hosts.vllm.peer_windowed import WindowedSteps
 
-    layer, planned = command._layer(write(folder, windowed(4)), 1, "fp8", PREVIEW)
+    layer, planned = command._layer(write(folder, windowed(4)), 1, "fp8", SETTINGS)
     place = {"gpu": GPUS["sm90"], "backend": Backend.NATIVE, "device": vllm_on_cpu.CPU}
-    work, errors = command._workload(layer, planned, **place, settings=PREVIEW), {}
+    work, errors = command._workload(layer, planned & HOOKED, **place, settings=SETTINGS), {}
     for name in ops_of(work):
         given = Inputs(work, tokens=2)
         with backends.using(Backend.REFERENCE, work.device):
@@ -130,9 +129,8 @@ def found(tmp_path_factory):
     return posing.run_in_subprocess(everything, folder, env={"TRITON_INTERPRET": "1"})
 
 
-def test_nothing_is_on_but_as_a_preview(found):
-    assert True not in found["by default"].values()
-    assert found["as previews"] == dict.fromkeys(HOOKED, True)
+def test_every_hook_passes_the_proof(found):
+    assert found["on"] == dict.fromkeys(HOOKED, True)
 
 
 @pytest.mark.parametrize("name", STEPS)

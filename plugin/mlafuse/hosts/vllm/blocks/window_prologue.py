@@ -19,6 +19,9 @@ from mlafuse.hosts.vllm.blocks.projections import weights_of
 from mlafuse.model.layer import Layer
 from mlafuse.prove.edits import Edits
 
+# A graph that forks takes the CPU so much longer to launch that the smallest batches wait for it.
+_ONE_STREAM_TOKENS = 4
+
 
 @dataclass(frozen=True)
 class _Prologue:
@@ -56,7 +59,7 @@ class _Prologue:
             start,
             ends[: len(beside)],
             streams and streams[: len(beside)],
-            enable=bool(beside),
+            enable=bool(beside) and len(x) > _ONE_STREAM_TOKENS,
         )
         key = latents[:, attention.q_lora_rank :]  # Attention reads keys from the cache alone.
         attention._sparse_indexer_and_attn(
