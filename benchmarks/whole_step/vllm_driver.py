@@ -24,8 +24,8 @@ _GATHERING_STEPS = 150
 # By default vLLM has CUDA graphs for the prefills of up to this many tokens.
 _MOST_GRAPHED_TOKENS = 512
 # A block of DeepSeek-V4-Flash has 1 MB. The compressors' states for two chunks of a prompt fill
-# 3,300 of them, and with 4 GiB the last cases find their prompts evicted.
-_WINDOWED_CACHE_BYTES = 5 << 30
+# 3,300 of them, and the rest keep every case's prompts from being evicted.
+_WINDOWED_CACHE_BYTES = 9 << 30
 
 
 def _cache_bytes(rank: Rank) -> int:

@@ -1,9 +1,9 @@
 // Adds up a unit's gate and up projection over a cluster's warps, in each of its blocks.
 //
-// For each unit the warps `publish`, meet at a barrier, `send`, and later all `wait`. A block
-// sends to itself too, so after that wait the warps' sums may be overwritten. Two inboxes suffice:
-// no block is sent a unit until it has sent the one before, and so has read the last. A block waits
-// for all that it is sent, so none is written to after it has ended.
+// For each unit the warps `publish`, meet at a barrier, `send`, and later all `wait`, after which
+// their sums may be overwritten. Two inboxes suffice: no block is sent a unit until it has sent the
+// one before, and so has read the last. A block waits for all that it is sent, so none is written
+// to after it has ended.
 #pragma once
 
 #include "share.cuh"
@@ -20,7 +20,7 @@ class Exchange {
   // A cluster barrier must follow.
   MLAFUSE_DEVICE Exchange(uint8_t* memory, int columns)
       : received(reinterpret_cast<Mbarrier*>(memory)), columns(columns) {
-    if (threadIdx.x < 2) received[threadIdx.x].init(1);
+    if (threadIdx.x < 2) received[threadIdx.x].init(kConsumerThreads);
   }
 
   template <int kBands>
@@ -32,7 +32,7 @@ class Exchange {
     }
   }
 
-  // A thread takes four neighbouring outputs of one token.
+  // A thread takes four neighbouring outputs of one token, and expects the same from each block.
   template <bool kRouted>
   MLAFUSE_DEVICE void send(int count) {
     constexpr int kOutputs = kRouted ? 2 * kTileOutputs : kSharedBands * kBandOutputs;
@@ -40,8 +40,7 @@ class Exchange {
     static_assert(kTileTokens * kOutputs <= 4 * kConsumerThreads);
     Mbarrier& barrier = received[++turn % 2];
     const int column = 4 * threadIdx.x / kOutputs, output = 4 * threadIdx.x % kOutputs;
-    if (column >= count) return;
-    if (!threadIdx.x) barrier.arrive_expect_tx(kClusterBlocks * count * kOutputs * sizeof(float));
+    if (column >= count) return barrier.arrive();
     Quad sum{};
 #pragma unroll
     for (int i = 0; i < kSummedWarps; ++i) {
@@ -56,6 +55,7 @@ class Exchange {
     for (int receiver = 0; receiver < kClusterBlocks; ++receiver) {
       barrier.store_remote(to, uint4{bits(0), bits(1), bits(2), bits(3)}, receiver);
     }
+    barrier.arrive_expect_tx(kClusterBlocks * sizeof sum);
   }
 
   MLAFUSE_DEVICE void wait() const { received[turn % 2].wait(turn / 2 % 2); }

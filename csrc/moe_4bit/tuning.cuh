@@ -15,6 +15,6 @@ constexpr int kClusterBlocks = 2;
 constexpr int kExpertRegisters = 96, kSumRegisters = 80;
 
 // A cluster that has one routed unit fewer than others has time for this many shared ones.
-constexpr int kSharedUnitsInAGap = 2;
+constexpr int kSharedUnitsInAGap = 3;
 
 }  // namespace mlafuse::moe::four_bit

@@ -39,12 +39,12 @@ class Combiner {
 
   // A cluster barrier must follow.
   MLAFUSE_DEVICE void init() const {
-    if (threadIdx.x) return;
-    softmaxes.delivered.init(1);
-    softmaxes.delivered.arrive_expect_tx(sizeof inbox + blocks * sizeof softmaxes.of_block[0]);
+    if (!threadIdx.x) softmaxes.delivered.init(1);
   }
 
   MLAFUSE_DEVICE void send(const Attender<kTiles>& own) const {
+    const int expected = sizeof inbox + blocks * sizeof softmaxes.of_block[0];
+    if (!threadIdx.x) softmaxes.delivered.arrive_expect_tx(expected);
     const int receiver = warp & (blocks - 1);
     const auto bits = [&](float sum) { return __float_as_uint(sum * own.sum_factor()); };
 #pragma unroll

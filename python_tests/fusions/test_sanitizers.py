@@ -70,6 +70,12 @@ def launch_experts():
         ops.moe_block(**given, is_padding=torch.arange(tokens, device=device) == 2)
     given = test_moe.inputs(device, 11, width=1152)
     ops.mlp(given["x"], given["shared"])
+    torch.cuda.synchronize()
+
+
+def launch_4bit_experts():
+    """Rings of either depth that go round, and a down projection that ends in half a stage."""
+    device = torch.device("cuda", 0)
     for tokens, hidden in product((1, 27), (4096, 7168)):
         shape = {"hidden": hidden, "width": 640}
         ops.int4_moe_block(**test_moe_int4.inputs(device, tokens, **shape))
@@ -160,6 +166,12 @@ def test_the_tool_finds_nothing_in_the_indexer(tool):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_the_tool_finds_nothing_in_the_experts(tool):
     assert sanitise(tool, "launch_experts()") == 0
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_the_tool_finds_nothing_in_the_4bit_experts(tool):
+    assert sanitise(tool, "launch_4bit_experts()") == 0
 
 
 @pytest.mark.gpu
