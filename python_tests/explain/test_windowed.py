@@ -1,11 +1,16 @@
-"""How `explain` reads DeepSeek-V4. hosts/vllm/test_prediction.py holds it to the built layers."""
+"""How `explain` reads DeepSeek-V4. The tests of each host hold it to the built layers."""
 
 import pytest
 
-from configs import explained, windowed
+from configs import explained, windowed, write
 from mlafuse.errors import InputError
+from mlafuse.explain.prediction import explain
 from mlafuse.explain.table import render
 from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.hardware import GPUS
+from mlafuse.hosts.sglang.rules import line
+from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
+from mlafuse.settings import Settings
 
 KINDS = ["sliding_attention", "compressed_sparse_attention", "heavily_compressed_attention"]
 
@@ -36,10 +41,24 @@ def test_the_verdict_counts_its_own_fusions_and_quotes_its_own_gain():
     )
 
 
+@pytest.mark.parametrize("environment", [{}, {FP8_WO_A: "1"}])
+def test_sglang_gets_the_output_only_if_told_to_keep_wo_a_in_fp8(environment, tmp_path):
+    words = ["--model-path", str(write(tmp_path, windowed(0, 4)))]
+    options = line.read(words, environment).options
+    found = explain(str(tmp_path), GPUS["sm90"], options, Settings())
+    verdict = found.plan.layers[0].fusions[Fusion.GROUPED_OUTPUT]
+    assert f"{5 + len(environment)} of 6" in found.verdict.summary
+    assert verdict.enabled == bool(environment) == (f"{FP8_WO_A}=1" in found.command)
+    assert verdict.enabled or f"{FP8_WO_A}=1" in verdict.reason
+
+
 @pytest.mark.parametrize(
     ("changes", "launch"),
     [
-        ({}, {"host": "sglang"}),
+        ({}, {"host": "sglang", "gpu": "B200"}),
+        ({}, {"host": "sglang", "kv_cache_dtype": "bfloat16"}),
+        ({}, {"host": "sglang", "prefill_context_parallel_size": 2, "tensor_parallel_size": 2}),
+        ({"model_type": "deepseek_v41"}, {"host": "sglang"}),
         ({}, {"gpu": "B200"}),
         ({}, {"gpu": "MI355X"}),
         ({}, {"kv_cache_dtype": "bfloat16"}),

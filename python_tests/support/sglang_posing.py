@@ -124,23 +124,23 @@ def start(**arguments):
         distributed.initialize_model_parallel("gloo")
 
 
-def build(folder):
-    """The ModelConfig and the model, without weights."""
+def build(folder, kind=None):
+    """The ModelConfig and the model, without weights. Its class is `kind`, or DeepSeek-V3's."""
     from sglang.srt.configs.load_config import LoadConfig
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.layers.moe.utils import resolve_shared_experts_config
     from sglang.srt.model_loader.utils import set_default_torch_dtype
     from sglang.srt.model_loader.weight_utils import get_quant_config
-    from sglang.srt.models.deepseek_v2 import DeepseekV3ForCausalLM as Model
+    from sglang.srt.models.deepseek_v2 import DeepseekV3ForCausalLM
     from sglang.srt.runtime_context import get_model
 
-    config = ModelConfig(str(folder))
-    mapping = Model.packed_modules_mapping
+    config, kind = ModelConfig(str(folder)), kind or DeepseekV3ForCausalLM
+    mapping = getattr(kind, "packed_modules_mapping", {})
     quantisation = config.quantization and get_quant_config(config, LoadConfig(), mapping)
-    shared = resolve_shared_experts_config(Model, config.hf_config, quantisation)
+    shared = resolve_shared_experts_config(kind, config.hf_config, quantisation)
     with (
         set_default_torch_dtype(config.dtype),
         patch("torch.cuda.Stream", return_value=None),
         get_model().override(shared_experts=shared),
     ):
-        return config, Model(config.hf_config, quantisation)
+        return config, kind(config.hf_config, quantisation)

@@ -1,4 +1,4 @@
-"""Describe a layer of DeepSeek-V4 as vLLM's adapter would."""
+"""Describe a layer of DeepSeek-V4 as a host's adapter would."""
 
 from dataclasses import replace
 

@@ -9,7 +9,7 @@ import torch
 from sglang.srt import runtime_context as context
 from sglang.srt.layers.attention.dsa.dsa_indexer import Indexer as HostIndexer
 from sglang.srt.layers.layer_boundary.prepare import reads_quantized
-from sglang.srt.layers.layernorm import LayerNorm, RMSNorm
+from sglang.srt.layers.layernorm import LayerNorm
 from sglang.srt.layers.moe.topk import is_expert_remapping_enabled
 from sglang.srt.models.deepseek_v2 import DeepseekV2AttentionMLA
 from sglang.srt.utils.aiter import use_aiter
@@ -20,9 +20,17 @@ from mlafuse.fusions import AROUND_ATTENTION, ATTENTION, Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import backends
 from mlafuse.hosts.sglang.blocks import attention as attention_hooks
-from mlafuse.hosts.sglang.blocks import describe_decode, describe_mlp, linears, moe, pool
+from mlafuse.hosts.sglang.blocks import (
+    describe_decode,
+    describe_mlp,
+    describe_windowed,
+    linears,
+    moe,
+    pool,
+)
 from mlafuse.hosts.sglang.blocks import indexer as indexer_hooks
 from mlafuse.hosts.sglang.blocks.linears import describe_projection
+from mlafuse.hosts.sglang.blocks.norms import norm_fault
 from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.rules import families
 from mlafuse.hosts.sglang.rules import launch as rules
@@ -65,16 +73,22 @@ def describe_runner(runner: Any) -> Description:
     cache = partial(pool.describe_cache, kv_pool, dtype=runner.model_config.dtype, gpu=gpu)
     layers = _layers(runner, backend, gpu, cache)
     latent = [decoder for decoder, layer in layers.items() if layer.mla]
-    if latent:
-        launch = replace(launch, obstacles=(*launch.obstacles, *_backend_faults(runner, backend)))
-    scopes = {"rocm" if is_rocm() else "cuda", *names}.union(*map(_scopes_of, latent))
+    windowed = [decoder for decoder, layer in layers.items() if layer.windowed]
+    if latent or windowed:
+        faults = (
+            _backend_faults(runner, backend) if latent else describe_windowed.runner_faults(runner)
+        )
+        launch = replace(launch, obstacles=(*launch.obstacles, *faults))
+    scopes = {"rocm" if is_rocm() else "cuda", *names}.union(
+        *map(_scopes_of, latent), *map(describe_windowed.scopes_of, windowed)
+    )
     experts = moe.chosen(runner.model)
     return Description(
         launch=replace(launch, version=HOST.version),
         layers=layers,
         moe=MoeChoice(experts, {}) if experts else None,
         backend=backend,
-        changed=HOST.changed(scopes) if latent else (),
+        changed=HOST.changed(scopes) if latent or windowed else (),
     )
 
 
@@ -137,7 +151,8 @@ def _layers(
     obstacles = [obstacle for layer in layers.values() for obstacle in layer.obstacles]
     against = Fusion.GATHER_KV.spec.objection(obstacles)
     shared = [only(Fusion.GATHER_KV, against)] if against else []
-    shared += families.obstacles(holder.model_config.hf_config.architectures[0])
+    if not any(layer.windowed for layer in layers.values()):
+        shared += families.obstacles(holder.model_config.hf_config.architectures[0])
     return {
         decoder: replace(layer, obstacles=(*layer.obstacles, *shared), draft=holder.is_draft_worker)
         for decoder, layer in layers.items()
@@ -227,6 +242,8 @@ def describe_layer(
 ) -> Layer:
     """One decoder layer of a model with this ModelConfig."""
     attention, dtype = decoder.self_attn, config.dtype
+    if describe_windowed.is_windowed(decoder, gpu):
+        return describe_windowed.describe_layer(decoder, index, dtype)
     layer = Layer(index, config.hidden_size, name_of(dtype), ())
     if not isinstance(attention, DeepseekV2AttentionMLA):
         return layer
@@ -272,11 +289,11 @@ def _layer_obstacles(decoder: Any, width: int, dtype: torch.dtype) -> Iterator[O
     elif not all(reads_quantized(path.entry) for path in decoder.attn_boundary.plan.paths.values()):
         yield rules.GATHERED_INPUT
     faults = {
-        Fusion.INPUT_NORM_QUANT: _norm_fault(decoder.input_layernorm, "input", dtype)
+        Fusion.INPUT_NORM_QUANT: norm_fault(decoder.input_layernorm, "input", dtype)
         or _readers_fault(attention, Fusion.INPUT_NORM_QUANT),
         Fusion.Q_NORM_QUANT: attention.q_lora_rank
         and (
-            _norm_fault(attention.q_a_layernorm, "q", dtype)
+            norm_fault(attention.q_a_layernorm, "q", dtype)
             or _readers_fault(attention, Fusion.Q_NORM_QUANT)
         ),
         Fusion.MOE_NORM_QUANT: _moe_norm_fault(decoder, dtype),
@@ -301,18 +318,7 @@ def _moe_norm_fault(decoder: Any, dtype: torch.dtype) -> str | None:
         return None
     if type(decoder).__name__ != "DeepseekV2DecoderLayer":
         return f"the post-attention norm of {type(decoder).__name__} is not hooked"
-    return _norm_fault(decoder.post_attention_layernorm, "post-attention", dtype)
-
-
-def _norm_fault(norm: Any, which: str, dtype: torch.dtype) -> str | None:
-    plain = (
-        type(norm) is RMSNorm
-        and norm.has_weight
-        and norm.weight.dtype == dtype
-        and not (norm.cast_x_before_out_mul or norm.fp32_residual or norm.override_orig_dtype)
-        and norm.variance_size_override is None
-    )
-    return watched(norm) if plain else f"the {which} norm is not a plain RMSNorm"
+    return norm_fault(decoder.post_attention_layernorm, "post-attention", dtype)
 
 
 def _rotary_fault(rotary: Any) -> str | None:
@@ -337,7 +343,7 @@ def _rope_store_fault(attention: Any, dtype: torch.dtype) -> str | None:
     }
     return (
         next(filter(faults.get, faults), None)
-        or _norm_fault(attention.kv_a_layernorm, "kv", dtype)
+        or norm_fault(attention.kv_a_layernorm, "kv", dtype)
         or _rotary_fault(attention.rotary_emb)
     )
 
@@ -359,7 +365,7 @@ def _projections_fault(attention: Any, width: int, dtype: torch.dtype) -> str | 
         replaced(attention, *attention_hooks.PROJECTING)
         or linears.raw_weights_refusal("fused_qkv_a_proj", a, rows=latents, columns=width)
         or linears.raw_weights_refusal("q_b_proj", q_b, rows=queries, columns=rank)
-        or _norm_fault(attention.q_a_layernorm, "q", dtype)
+        or norm_fault(attention.q_a_layernorm, "q", dtype)
     )
 
 

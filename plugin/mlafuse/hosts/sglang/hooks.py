@@ -56,6 +56,10 @@ class Hooks:
         yield from prefill_cases.cases(layers, decoders, plan, like=like, most_tokens=most)
         yield from mlp_cases.cases(Blocks(runner), decoders, plan, like=like, most_tokens=most)
         yield from pool_cases.cases(runner, decoders, plan)
+        if _is_windowed(plan):
+            from mlafuse.hosts.sglang.cases import windowed
+
+            yield from windowed.cases(runner, decoders, plan)
 
     def apply(self, plan: Plan, edits: Edits) -> None:
         """Hook each layer, the pool's writer and the back ends."""
@@ -65,6 +69,10 @@ class Hooks:
                 _hook_norms(decoder, layer, dtype, edits)
                 _hook_attention(decoder.self_attn, layer, describe.device_of(runner), edits)
                 _hook_mlp(decoder, layer, edits)
+        if _is_windowed(plan):
+            from mlafuse.hosts.sglang import hooks_windowed
+
+            hooks_windowed.apply(runner, list(self.described.layers), plan, edits)
         if Fusion.SPARSE_ATTENTION in plan.enabled:
             prefill.fuse_backends(backends.instances(runner), edits)
         if everywhere(plan, Fusion.STORE_KV):
@@ -75,6 +83,11 @@ class Hooks:
         ):
             buffer = partial(staging.buffer_for, dtype=dtype) if gathers else None
             backends.fuse_backends(runner, module, buffer, edits)
+
+
+def _is_windowed(plan: Plan) -> bool:
+    """No other model imports SGLang's code for DeepSeek-V4, which a release may have moved."""
+    return any(planned.layer.windowed for planned in plan.layers)
 
 
 def _hook_norms(decoder: Any, plan: LayerPlan, dtype: torch.dtype, edits: Edits) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, ATTENTION, OF_EXPERTS, Fusion
 from mlafuse.hosts.seams import Host, Seam
+from mlafuse.hosts.sglang import seams_windowed
 from mlafuse.hosts.sglang.rules.launch import NORMS
 
 _INPUT_NORM = frozenset({Fusion.INPUT_NORM_QUANT})
@@ -22,7 +23,10 @@ _INT4 = frozenset({Fusion.INT4_MOE_BLOCK})
 _GATHER_KV = frozenset({Fusion.GATHER_KV})
 _DECODE_ATTENTION, _O_PROJ = frozenset({Fusion.DECODE_ATTENTION}), frozenset({Fusion.O_PROJ})
 _FEEDING = NORMS | _PROJECTIONS  # These quantise in a linear layer's place.
-_MULTIPLYING = _FEEDING | _O_PROJ | AFTER_ATTENTION  # These rest on its quant method and GEMM.
+# These rest on its quant method and GEMM.
+_MULTIPLYING = (
+    _FEEDING | _O_PROJ | AFTER_ATTENTION | {Fusion.WINDOW_PROJECTIONS, Fusion.GROUPED_OUTPUT}
+)
 _WRITING = AROUND_ATTENTION | {Fusion.STORE_KV}
 
 _LAYERS = "sglang.srt.layers"
@@ -475,6 +479,7 @@ HOST = Host(
     [
         *(*_NORM_SEAMS, *_PROLOGUE_SEAMS, *_POOL_SEAMS),
         *(*_SPARSE_SEAMS, *_BACKEND_SEAMS, *_DECODE_SEAMS, *_MLP_SEAMS, *_linear_seams()),
+        *seams_windowed.SEAMS,
     ],
     Path(__file__).with_name("fingerprints.json"),
 )

@@ -3,16 +3,31 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+from sglang.srt.layers.layernorm import RMSNorm
 from torch import Tensor
 
 from mlafuse import ops
 from mlafuse.formats import Activation
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.hosts.sglang.blocks.linears import Pair
+from mlafuse.hosts.sglang.foreign import watched
 from mlafuse.prove.edits import Edits
 
 # Up to this many tokens, some layers multiply 16-bit input by FP8 weights, with no quantiser.
 _WEIGHT_ONLY_TOKENS = 16
+
+
+def norm_fault(norm: Any, which: str, dtype: torch.dtype) -> str | None:
+    """Why a kernel of ours cannot stand in for this module. `which` names it."""
+    plain = (
+        type(norm) is RMSNorm
+        and norm.has_weight
+        and norm.weight.dtype == dtype
+        and not (norm.cast_x_before_out_mul or norm.fp32_residual or norm.override_orig_dtype)
+        and norm.variance_size_override is None
+    )
+    return watched(norm) if plain else f"the {which} norm is not a plain RMSNorm"
 
 
 def pair_of(normed: Tensor) -> Pair | None:

@@ -12,7 +12,7 @@ from mlafuse.model.checkpoint.methods.weight_only import AutoRound, is_regex
 from mlafuse.model.checkpoint.patterns import Patterns, Style
 from mlafuse.model.fields import Field
 
-RENAMED = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa"}
+RENAMED = {"fused_qkv_a_proj": "fused_qkv_a_proj_with_mqa", "fused_wqa_wkv": "wqkv_a"}
 _GLOBS, _REGEXES = Style.GLOB | Style.PATH, Style.REGEX | Style.SUFFIX
 _MODELOPT = Reading(format=Style.GLOB, fused=_GLOBS, parts=Style.PATH)
 _COMPRESSED = Reading(format=Style.REGEX, fused=_REGEXES, parts=_REGEXES)

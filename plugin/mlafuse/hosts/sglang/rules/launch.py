@@ -5,16 +5,18 @@ from dataclasses import replace
 from enum import StrEnum
 
 from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, Rule
-from mlafuse.fusions import AROUND_ATTENTION, Fusion, specs
+from mlafuse.fusions import AROUND_ATTENTION, WINDOWED, Fusion, specs
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FN
 from mlafuse.model.layer import Cache, Layer, Projection
-from mlafuse.model.obstacles import Need, Obstacle, Trait, by_trait, only
+from mlafuse.model.obstacles import Need, Obstacle, Trait, only
 from mlafuse.plan.decisions import Plan
 from mlafuse.plan.facts import Launch
 
 # The fusions that the adapter has hooks for.
 FUSIONS = specs(
+    Fusion.HYPER_CONNECTION,
+    Fusion.WINDOW_PROJECTIONS,
     Fusion.INPUT_NORM_QUANT,
     Fusion.INPUT_NORM,
     Fusion.Q_NORM_QUANT,
@@ -29,6 +31,8 @@ FUSIONS = specs(
     Fusion.DECODE_ATTENTION,
     Fusion.SPARSE_ATTENTION,
     Fusion.O_PROJ,
+    Fusion.WINDOW_ATTENTION,
+    Fusion.GROUPED_OUTPUT,
     Fusion.MOE_BLOCK,
     Fusion.INT4_MOE_BLOCK,
     Fusion.DENSE_MLP,
@@ -96,14 +100,17 @@ _RULED_OUT = {
 }
 
 
+def _obstacle_of(feature: Feature) -> Obstacle:
+    if feature not in _RULED_OUT:
+        return Obstacle(feature.value)
+    # Under this one, DeepSeek-V4's layers may cut their weights anew in each step.
+    names = WINDOWED if feature == Feature.PREFILL_CONTEXT else frozenset()
+    return Obstacle(feature.value, fusions=names, traits=frozenset(_RULED_OUT[feature]))
+
+
 def launch(features: Iterable[Feature], aiter: bool, aiter_input_norm: bool) -> Launch:
     """SGLang with `features`. AITER always fuses the two latent norms, and may the input norm."""
-    obstacles = tuple(
-        by_trait(feature.value, *_RULED_OUT[feature])
-        if feature in _RULED_OUT
-        else Obstacle(feature.value)
-        for feature in features
-    )
+    obstacles = tuple(map(_obstacle_of, features))
     left = {Fusion.Q_NORM_QUANT: aiter, Fusion.ROPE_STORE: aiter}
     left[Fusion.INPUT_NORM_QUANT] = aiter and aiter_input_norm
     left_to_aiter = frozenset(filter(left.get, left))

@@ -7,13 +7,15 @@ from mlafuse.hosts import line
 from mlafuse.hosts.line import Line, dashed, flag_in, json_object
 from mlafuse.hosts.options import Options, flag_of
 from mlafuse.hosts.sglang.rules.launch import Feature
+from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
 from mlafuse.model.checkpoint import Source
 
 PROGRAMS = (("sglang", "serve"), ("-m", "sglang.launch_server"))
 SWITCH = ("--enable-mlafuse",)
 UNFOLLOWED_VARIABLES = (
     *("SGLANG_ENABLE_JIT_DEEPGEMM", "SGLANG_PLUGINS", "SGLANG_ROCM_FUSED_DECODE_MLA"),
-    "SGLANG_USE_DEEPGEMM_BMM",
+    *("SGLANG_USE_DEEPGEMM_BMM", "SGLANG_OPT_FUSE_WQA_WKV", "SGLANG_OPT_FUSE_MHC_POST_PRE"),
+    *("SGLANG_OPT_USE_TILELANG_MHC_PRE", "SGLANG_OPT_USE_TILELANG_MHC_POST"),
 )
 _UNFOLLOWED = (
     *("--cuda-graph-config", "--dsa-decode-backend", "--dsa-prefill-backend", "--dwdp-size"),
@@ -106,6 +108,7 @@ def read(words: Sequence[str], environ: Mapping[str, str]) -> Line:
         "enable_lora": "enable_lora" in given or bool(given.get("lora_paths")),
         "batch_invariant": "batch_invariant" in given or "rl_on_policy_target" in given,
         "aiter": line.is_on(environ, "SGLANG_USE_AITER"),
+        "fp8_wo_a": line.is_on(environ, FP8_WO_A),
     }
     options = Options(host="sglang", features=_features(given), **values)
     removed = [flag for flag in REMOVED if flag in ignored]

@@ -10,7 +10,7 @@ from mlafuse.formats import Quant
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.options import Options
 from mlafuse.hosts.prediction import Attention, Online, Prediction, arguments, by_token_if
-from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms, line
+from mlafuse.hosts.sglang.rules import attention, checkpoints, gemms, line, windowed
 from mlafuse.hosts.sglang.rules import families as built
 from mlafuse.hosts.sglang.rules import launch as rules
 from mlafuse.hosts.sglang.rules.launch import Feature
@@ -108,7 +108,8 @@ class Sglang(Prediction):
 
     @staticmethod
     def variables(options: Options) -> dict[str, str]:
-        return {MOE.aiter_switch: "1"} if options.aiter else {}
+        switches = {MOE.aiter_switch: options.aiter, windowed.FP8_WO_A: options.fp8_wo_a}
+        return dict.fromkeys(filter(switches.get, switches), "1")
 
     def launch(self) -> Launch:
         return self._launch
@@ -161,14 +162,23 @@ class Sglang(Prediction):
         swaps = {"fa3": "triton"} if options.kv_cache_dtype == "fp8_e5m2" else {}
         return [swaps.get(name, name) for name in names]
 
+    def is_windowed(self) -> bool:
+        return windowed.is_hooked(self.model, self.gpu)
+
     def attention(self) -> Attention:
         model, options = self.model, self.options
+        if self.is_windowed():  # SGLang takes this back end, whichever is named.
+            if options.kv_cache_dtype not in ("auto", "fp8_e4m3"):
+                self.refusal = f"SGLang will not start: {windowed.BACKEND} needs an FP8 KV cache"
+            return Attention(windowed.BACKEND, windowed.CACHE)
         backend = " and ".join(dict.fromkeys(self._backends()))
         declared = self.method.kv_cache if self.method else None
         cache = attention.cache(model, self.gpu, options.kv_cache_dtype, declared, options.aiter)
         return Attention(backend, cache)
 
     def obstacles(self, attention: Attention | None, draft: bool) -> tuple[Obstacle, ...]:
+        if self.is_windowed():
+            return () if self.options.fp8_wo_a else (windowed.WIDENED_WO_A,)
         return built.obstacles(self.model.architecture)
 
     def block_fp8_experts(self, backend: str) -> Projection:
@@ -234,7 +244,7 @@ class Sglang(Prediction):
 
     def projection(self, module: Module, scheme: Scheme) -> Projection:
         gpu, options, quant = self.gpu, self.options, scheme.inputs
-        if scheme.weights == Weights.PLAIN:
+        if scheme.weights == Weights.PLAIN or (module.name == "wo_a" and not options.fp8_wo_a):
             return Projection(module.name)
         if not scheme.is_fp8:
             kind = "weight-only" if quant == Quant.NONE else quant

@@ -1,0 +1,109 @@
+"""The code of SGLang that the hooks in DeepSeek-V4's layers rest on. seams.py has the rules."""
+
+from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.hosts.seams import Seam
+from mlafuse.hosts.sglang.rules.windowed import ATTENTION, DECODER
+
+_MODEL = "sglang.srt.models.deepseek_v4"
+_ATTENTION = "sglang.srt.layers.attention"
+_BACKEND = f"{_ATTENTION}.deepseek_v4_backend"
+_POOL = "sglang.srt.mem_cache.deepseek_v4_memory_pool"
+_KERNELS = "sglang.kernels.ops"
+_LINEARS = "sglang.srt.layers.linear"
+_ROPE = {
+    f"{_KERNELS}.attention.dsv4.rope": ["precompute_freqs_cis"],
+    "sglang.srt.layers.rotary_embedding.base": [
+        *("RotaryEmbedding._compute_inv_freq", "RotaryEmbedding._compute_cos_sin_cache")
+    ],
+}
+_PAGES = {f"{_KERNELS}.attention.dsv4.kv_layout": ["KVLayout"]}
+
+
+def _of(owner: str, *methods: str) -> list[str]:
+    return [f"{owner}.{method}" for method in methods]
+
+
+def _seam(*fusions: str, code: dict[str, list[str]]) -> Seam:
+    return Seam(frozenset(fusions), code, scope=ATTENTION)
+
+
+SEAMS = [
+    _seam(
+        *WINDOWED,
+        code={
+            _MODEL: [*_of(DECODER, "forward", "_run_boundary_attention"), f"{ATTENTION}.forward"]
+        },
+    ),
+    _seam(
+        Fusion.HYPER_CONNECTION,
+        code={
+            f"{_MODEL}_boundary": ["ReadState", "HcRead", "HcReadCall", "HcUpdate"],
+            "sglang.srt.models.deepseek_common.amd.deepseek_v4_fused_mhc": [
+                "apply_mhc_post_pre_boundary"
+            ],
+            f"{_KERNELS}.layernorm.mhc": [
+                *("mhc_fused_post_pre", "mhc_fused_post_pre_fma_tilelang", "mhc_post_tilelang"),
+                "mhc_pre_big_fuse_with_norm_tilelang",
+            ],
+        },
+    ),
+    _seam(
+        *(Fusion.WINDOW_PROJECTIONS, Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT),
+        code={
+            _MODEL: [
+                "MqaAttentionBase._normalize_q_lora",
+                *_of(ATTENTION, "_forward_prepare", "_forward_prepare_multi_stream"),
+                *_of(ATTENTION, "_normalize_q_lora", "_compute_q_a", "_compute_q_b"),
+                f"{ATTENTION}._compute_kv_to_cache",
+            ],
+            f"{_ATTENTION}.dsv4.indexer": [
+                *_of("C4Indexer", "forward", "compute_q", "compute_weights"),
+                *_of("C4IndexerBackendMixin", "forward_c4_indexer", "_forward_prepare_normal"),
+                "C4IndexerBackendMixin._forward_prepare_multi_stream",
+            ],
+            _LINEARS: ["ReplicatedLinear.forward", "ColumnParallelLinear.forward"],
+        },
+    ),
+    _seam(
+        Fusion.WINDOW_PROJECTIONS,
+        code={
+            f"{_ATTENTION}.dsv4.compressor": _of(
+                "Compressor", "compute_kv_score", "_compute_wkv_gate"
+            ),
+            f"{_ATTENTION}.dsv4.compressor_v2": _of(
+                "CompressorBackendMixin", "forward_unified", "_forward_compress_all_in_one"
+            ),
+            _POOL: ["DeepSeekV4TokenToKVPool.set_swa_key_buffer_radix_fused_norm_rope"],
+            f"{_KERNELS}.attention.dsv4.norm_rope": [
+                "fused_q_norm_rope",
+                "fused_k_norm_rope_flashmla",
+            ],
+            **_PAGES,
+            **_ROPE,
+        },
+    ),
+    _seam(
+        Fusion.WINDOW_ATTENTION,
+        code={
+            _BACKEND: [
+                *_of("DeepseekV4AttnBackend", "forward", "_forward_attention"),
+                "DeepseekV4AttnBackend._use_sparse_prefill",
+            ],
+            f"{_ATTENTION}.dsv4.indexer": ["C4IndexerBackendMixin.forward_c4_indexer"],
+            f"{_KERNELS}.attention.flash_mla_interface": ["flash_mla_with_kvcache"],
+            **_PAGES,
+        },
+    ),
+    _seam(
+        Fusion.GROUPED_OUTPUT,
+        code={
+            _MODEL: [
+                *_of(ATTENTION, "_project_wo_a", "_project_wo_b"),
+                *("_fp8_wo_a_einsum", "DeepseekV4ForCausalLM._setup_fp8_wo_a_scales"),
+            ],
+            f"{_KERNELS}.attention.dsv4.norm_rope": ["fused_rope_inplace"],
+            _LINEARS: ["RowParallelLinear.forward"],
+            **_ROPE,
+        },
+    ),
+]

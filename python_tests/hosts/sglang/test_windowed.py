@@ -1,0 +1,185 @@
+"""Steps through SGLang's real layers of DeepSeek-V4, posing as an H100, with csrc on the CPU."""
+
+from collections import Counter
+from pathlib import Path
+from unittest.mock import patch
+
+import pytest
+
+import attention_kernels
+import sglang_v4_on_cpu as v4
+from mlafuse import ops
+from mlafuse.explain.prediction import explain
+from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.hardware import GPUS
+from mlafuse.hosts.options import Options
+from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
+from mlafuse.runtime.readback import relative_error
+from mlafuse.settings import Backend, Settings
+from posing import run_in_subprocess
+
+pytestmark = pytest.mark.sglang
+
+HOOKED = WINDOWED - {Fusion.MXFP4_MOE_BLOCK} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
+SETTINGS = Settings(backend=Backend.REFERENCE)
+# The first boundary is the host's, and so is the indexer's projection, which takes our q norm.
+SMALL = {"hyper_connection": 5, "norm_quant": 1, "window_attention": 3}
+SMALL |= dict.fromkeys(("input_projections", "window_query", "grouped_output", "linear"), 3)
+LARGE = {"hyper_connection": 5, "norm_quant": 3, "window_attention": 3}
+# Name: the mode, the requests' cached tokens, whether a graph is being captured, and our launches.
+# The first request has more pooled rows than the indexer selects, and one of 0 tokens is padding.
+STEPS = {
+    "a graph": ("DECODE", [2300, 2, 0], True, SMALL),
+    "drafts": ("TARGET_VERIFY", [254], False, SMALL),
+    "more drafts": ("TARGET_VERIFY", range(130, 166, 4), True, LARGE),
+}
+
+
+def _swap_streams(x, residual, post_mix, res_mix, **options):
+    return (x, residual, post_mix, res_mix.mT.contiguous()), options
+
+
+def _changing(name, change):
+    return lambda *given, **options: (given, options | {name: change(options[name])})
+
+
+# Name: the op, what is done to its arguments, and the fusion that must stand down.
+FAULTS = {
+    "a transposed mix": ("hyper_connection", _swap_streams, Fusion.HYPER_CONNECTION),
+    "another slot": ("window_query", _changing("slots", lambda s: s + 1), "window_projections"),
+    "no sink": ("window_attention", _changing("sinks", lambda s: s - 9), Fusion.WINDOW_ATTENTION),
+    # SGLang's own table in our order is too large by this much.
+    "YaRN's factor": ("grouped_output", _changing("cos_sin", lambda t: 1.28 * t), "grouped_output"),
+}
+
+
+def reasons(plan):
+    """For each fusion, True or why the first layer does not have it."""
+    fusions = plan.layers[0].fusions
+    return {name: fusions[name].enabled or fusions[name].reason for name in HOOKED}
+
+
+def fused(runner, settings):
+    from mlafuse.hosts.sglang import adapter, describe
+
+    return adapter.fuse(runner, describe.describe_runner(runner), settings)
+
+
+def served(folder):
+    runner = v4.load(v4.build(folder, 0, 4, 128, most_tokens=33))
+
+    def step(name):
+        mode, lengths, capturing, _ = STEPS[name]
+        return v4.step(runner, mode, list(lengths), capturing=capturing)
+
+    stock = {name: step(name)[0] for name in STEPS}
+    found = {"reasons": reasons(fused(runner, SETTINGS))}
+    for name, want in stock.items():
+        with (
+            attention_kernels.our_kernels(*SMALL) as launched,
+            patch.object(ops, "window_attention", wraps=ops.window_attention) as attention,
+        ):
+            got, order = step(name)
+        assert got.keys() == want.keys()
+        found[name] = {
+            "errors": {key: relative_error(got[key], want[key]) for key in want},
+            "launches": Counter(launched),
+            "settled": [call.kwargs["settled"] for call in attention.call_args_list],
+            "before": order.before,
+        }
+    return found
+
+
+def with_faults(folder):
+    runner = v4.load(v4.build(folder, 4, most_tokens=5))
+
+    def faulty(op, change):
+        def call(*given, **options):
+            given, options = change(*given, **options)
+            return op(*given, **options)
+
+        return call
+
+    planted = {name: faulty(getattr(ops, name), change) for name, change, _ in FAULTS.values()}
+    with patch.multiple(ops, **planted):
+        found = reasons(fused(runner, SETTINGS))
+    decoder = runner.model.model.layers[0]
+    own = {name for module in decoder.modules() for name in vars(module)}
+    hooks = {"forward", "_project_wo_a", "_compute_wkv_gate", "compute_weights"}
+    return found | {"left": [name for name in own if name in hooks or "mlafuse" in name]}
+
+
+def beside_the_prediction(folder, fp8_wo_a):
+    """The plan for the built layers, and the one that `explain` makes from the config."""
+    from sglang.srt.models import deepseek_v4
+
+    from mlafuse.hosts.sglang import describe
+    from mlafuse.plan import Kernels, decide
+
+    with patch.object(deepseek_v4, "_FP8_WO_A_GEMM", fp8_wo_a):
+        described = describe.describe_runner(v4.build(folder, 0, 4, 128))
+    assert not described.changed
+    gpu, layers = GPUS["sm90"], list(described.layers.values())
+    plans = (
+        decide(layers, gpu, described.launch, SETTINGS, Kernels()),
+        explain(str(folder), gpu, Options("sglang", fp8_wo_a=fp8_wo_a), SETTINGS).plan,
+    )
+    return [
+        [[repr(layer.layer.windowed), layer.as_json()] for layer in plan.layers] for plan in plans
+    ]
+
+
+def everything(folder):
+    v4.pose()
+    found = {
+        f"wo_a in {name}": beside_the_prediction(Path(folder, name), fp8_wo_a=name == "FP8")
+        for name in ("FP8", "BF16")
+    }
+    return found | {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
+
+
+@pytest.fixture(scope="module")
+def found(tmp_path_factory):
+    return run_in_subprocess(everything, tmp_path_factory.mktemp("v4"))
+
+
+def test_every_fusion_passes_its_proof(found):
+    assert found["reasons"] == dict.fromkeys(HOOKED, True)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_a_step_gives_the_hosts_results_around_the_hosts_own_steps(found, name):
+    errors = found[name]["errors"]
+    assert found[name]["launches"] == STEPS[name][3]
+    assert len(errors) == 11
+    # The indexer's query is in FP8, and in the largest batch so are our norms. Each rounds by 2.7%.
+    assert errors.pop("score 1") < 0.08
+    assert max(errors.values()) < (0.08 if STEPS[name][3] == LARGE else 0.02)
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_attention_waits_before_it_reads_a_selection(found, name):
+    assert found[name]["settled"] == [True, False, True]
+
+
+def test_in_a_graph_the_compressors_run_beside_the_query_and_before_attention(found):
+    before = found["a graph"]["before"]
+    for step in "compress 512 1", "compress 128 1", "score 1", "compress 512 2":
+        layer = step[-1]
+        assert f"input_projections {layer}" in before[step]
+        assert f"window_query {layer}" not in before[step]
+        assert {step, f"window_query {layer}"} <= set(before[f"window_attention {layer}"])
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught_and_the_hook_withdrawn(found, fault):
+    assert "of layer 0 with" in found["faults"][FAULTS[fault][2]]
+    assert not found["faults"]["left"]
+
+
+@pytest.mark.parametrize("weights", ["FP8", "BF16"])
+def test_explain_predicts_the_built_layers(found, weights):
+    built, predicted = found[f"wo_a in {weights}"]
+    assert built == predicted
+    verdict = built[0][1]["fusions"][Fusion.GROUPED_OUTPUT]
+    assert verdict["enabled"] if weights == "FP8" else FP8_WO_A in verdict["reason"]
