@@ -9,7 +9,7 @@ _CHART = "whole-step.svg"
 
 
 def recorded_runs(root: Path) -> list[Run]:
-    """The runs that the repository at `root` keeps, each host's together."""
+    """The runs that the repository at `root` keeps: by host, and then by their files' names."""
     files = sorted((root / "benchmarks/results").glob("*.json"))
     return sorted(map(results.load, files), key=lambda run: run.host, reverse=True)
 

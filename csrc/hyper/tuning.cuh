@@ -1,4 +1,4 @@
-// The hyper-connection's tuning. None of it has been measured.
+// The hyper-connection's tuning. No other values have been timed.
 #pragma once
 
 namespace mlafuse::hyper {

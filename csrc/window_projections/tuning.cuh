@@ -1,4 +1,4 @@
-// The tuning of DeepSeek-V4's prologue. It is reasoned from an H100's budgets, and not measured.
+// The tuning of DeepSeek-V4's prologue. It is reasoned from an H100's budgets, not searched.
 // kTiles counts a batch's tiles of eight tokens: 1, 2 or 4.
 #pragma once
 

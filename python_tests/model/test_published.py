@@ -16,8 +16,8 @@ EXPECTED = {
     "DeepSeek-V2-Lite": (27, 27, "q_proj", "none", True),
     "DeepSeek-V3.1-NVFP4": (62, 62, FUSED, "none", True),
     "DeepSeek-V3.2": (62, 62, FUSED, "fp8-group128", True),
-    "DeepSeek-V4-Flash": (44, 44, "fused_wqa_wkv", "fp8-group128", False),
-    "DeepSeek-V4-Flash-NVFP4": (44, 44, "fused_wqa_wkv", "fp8-group128", False),
+    "DeepSeek-V4-Flash": (44, 44, "fused_wqa_wkv", "fp8-group128", True),
+    "DeepSeek-V4-Flash-NVFP4": (44, 44, "fused_wqa_wkv", "fp8-group128", True),
     "DeepSeek-V4.1-Flash-NVFP4": (43, 43, "fused_wqa_wkv", "mxfp8", False),
     "GLM-4.7-Flash": (47, 47, FUSED, "none", True),
     "GLM-5.1-FP8": (79, 79, FUSED, "fp8-group128", True),
@@ -46,5 +46,4 @@ def test_a_published_config_resolves_on_every_gpu_in_both_hosts(folder):
 def test_a_model_that_is_not_hooked_says_so(folder):
     plan = explain(str(SHARED / folder), GPUS["sm90"]).plan
     reasons = " ".join(each.reason for layer in plan.layers for each in layer.fusions.values())
-    is_off = "not hooked" in reasons or all(planned.layer.windowed for planned in plan.layers)
-    assert (plan.fuses_anything, not is_off) == (EXPECTED[folder][-1],) * 2
+    assert (plan.fuses_anything, "not hooked" not in reasons) == (EXPECTED[folder][-1],) * 2

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import configs
 from mlafuse.errors import InputError
 from mlafuse.formats import Activation, MlaShape, Quant
-from mlafuse.fusions import WINDOWED, Fusion
+from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
 from mlafuse.hardware import GPUS, by_architecture
 from mlafuse.hosts.vllm.rules.launch import FUSIONS
@@ -55,7 +55,7 @@ def check(plan):
         layer, verdicts = planned.layer, planned.fusions
         absent = {
             "vllm": {Fusion.STORE_KV, Fusion.GATHER_KV},
-            "sglang": {Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM, *WINDOWED},
+            "sglang": {Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM, Fusion.MXFP4_MOE_BLOCK},
         }[plan.launch.host]
         assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())

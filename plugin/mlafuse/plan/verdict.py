@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from mlafuse.model.layer import Attention
+from mlafuse.model.obstacles import Trait
 from mlafuse.plan import measured
 from mlafuse.plan.decisions import Plan
 from mlafuse.plan.measured import WholeStep
@@ -48,9 +48,9 @@ def verdict_on(plan: Plan, refusal: str | None = None) -> Verdict:
 def _main_reasons(plan: Plan) -> str:
     """Without MLA, that is the commonest reason, and the next one is about the norms."""
     latent = [layer for layer in plan.layers if layer.layer.attention]
-    # A preview has no say in a model with MLA, or each new one could change the reason.
-    previews = {s.name for s in plan.launch.fusions if not s.has_run and s.only_in == Attention.MLA}
-    names = [name for name in plan.relevant if name not in previews]
+    # The experts' many fusions share their reasons, and would outvote those about the whole layer.
+    of_experts = {spec.name for spec in plan.launch.fusions if Trait.ROUTES_TOKENS in spec.traits}
+    names = [name for name in plan.relevant if name not in of_experts]
     reasons = Counter(
         layer.fusions[name].reason for layer in latent or plan.layers for name in names
     )

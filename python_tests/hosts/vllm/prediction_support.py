@@ -8,14 +8,12 @@ from unittest.mock import patch
 import posing
 from mlafuse.errors import InputError
 from mlafuse.explain import Options, explain
-from mlafuse.fusions import Fusion
 from mlafuse.hardware import by_architecture
 from mlafuse.hosts.prediction import arguments
 from mlafuse.hosts.vllm.rules.launch import cache_of
 from mlafuse.plan import Kernels, decide
 from mlafuse.settings import Settings
 
-PREVIEW = Settings(preview=frozenset(Fusion))
 # For the launches of which `explain` prints no command.
 _FLAGS = {"aiter": None, "enable_dbo": "--enable-dbo --all2all-backend deepep_low_latency"}
 
@@ -47,7 +45,7 @@ def _predict(folder, gpu, options):
     plain = shlex.join(["vllm", "serve", folder, "--additional-config", "{}"])
     plain += f" {shlex.join(arguments(options, _FLAGS))}"
     try:
-        explanation = explain(folder, gpu, options, PREVIEW)
+        explanation = explain(folder, gpu, options, Settings())
     except InputError:
         return plain, None
     if explanation.refusal:
@@ -94,7 +92,7 @@ def _build(command, gpu):
     attention = next(
         (module for module in model.modules() if isinstance(module, MLAAttention)), None
     )
-    plan = decide([*found.layers.values()], gpu, found.launch, PREVIEW, Kernels())
+    plan = decide([*found.layers.values()], gpu, found.launch, Settings(), Kernels())
     cache = cache_of(attention.kv_cache_dtype).layout if attention else plan.kv_cache()["layout"]
     return _facts(plan, found.attention_backend, drafts) | {"cache": cache}
 

@@ -3,7 +3,7 @@
 ARCHITECTURE = "sm90"
 STREAMS = 4  # This is also in csrc/hyper/arguments.cuh.
 HIDDEN_SIZES = (512, 4096, 7168)  # of a model for tests, V4-Flash and V4-Pro
-# The largest batch that a hook gives the op, which itself takes any. It has not been measured.
+# The largest batch that a hook gives the op, which itself takes any. No larger one has been timed.
 HOOK_TOKENS = 64
 # Up to this many tokens vLLM projects the streams in float32, before they are rounded. So do we.
 FLOAT_TOKENS = 32

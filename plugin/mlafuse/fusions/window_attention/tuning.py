@@ -1,4 +1,4 @@
-"""How a batch is split over the GPU. These choices have not been timed."""
+"""How a batch is split over the GPU. No other choices have been timed."""
 
 from typing import NamedTuple
 

@@ -11,15 +11,18 @@ from typing import Any
 from vllm import envs
 from vllm.model_executor.layers.quantization.utils.humming import moe as humming_moe
 
+from mlafuse.formats import moe
 from mlafuse.hosts.patching import Function, Patch
 from mlafuse.hosts.vllm.blocks.describe_experts import is_tiled_int4
+from mlafuse.hosts.vllm.platform import current_gpu
 from mlafuse.prove.edits import Edits
 
 
 def _without_recoding(original: Function) -> Function:
     def convert(layer: Any, *, weight_schema: Any, **given: Any) -> Any:
         with Edits() as edits:
-            if is_tiled_int4(layer) and not envs.VLLM_HUMMING_INPUT_QUANT_CONFIG:
+            can_fuse = current_gpu().architecture == moe.ARCHITECTURE and is_tiled_int4(layer)
+            if can_fuse and not envs.VLLM_HUMMING_INPUT_QUANT_CONFIG:
                 kept = partial(weight_schema.convert_humming, convert_symmetric_integer=False)
                 edits.set(weight_schema, convert_humming=kept)
             return original(layer, weight_schema=weight_schema, **given)
