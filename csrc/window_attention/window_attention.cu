@@ -3,7 +3,7 @@
 #ifndef __HIP__  // AMD builds have no such entry
 
 #include "../common/entry.cuh"
-#include "../sm90/split_barrier.cuh"
+#include "../sm90/clusters.cuh"
 #include "combine.cuh"
 
 namespace mlafuse {
@@ -41,7 +41,7 @@ MLAFUSE_DEVICE void attend(const Attention& p, Memory<kTiles>& memory) {
   const Combiner<kTiles> combiner(p, memory.inbox(), memory.softmaxes, rank, first_head);
   const Share share(p, token, rank);
   combiner.init();
-  arrive_in_cluster();
+  cluster_arrive();
 
   // The previous kernel may still be writing the query, the caches and the selection.
   Loader loader(p, share);
@@ -76,7 +76,7 @@ MLAFUSE_DEVICE void attend(const Attention& p, Memory<kTiles>& memory) {
   }
 
   // Every block must have made its mbarrier, and be done with any rows that lie in its inbox.
-  wait_for_cluster();
+  cluster_wait();
   if (share.longest > (kStages - 1) * kTileRows) {
     fence_proxy_async();
     __syncthreads();
