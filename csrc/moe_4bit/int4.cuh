@@ -1,25 +1,16 @@
 // INT4 weights in the tiles of Marlin, which are also Humming's for 16-bit activations.
 //
-// Marlin's tile is 64 outputs by 16 inputs, as 16 bytes for each lane: a word for each band, whose
-// nibbles are the lane's share of `mma`'s A operand, plus 8. A group has a bfloat16 scale for each
-// output. An expert's tiles lie by their inputs first, and so do its scales.
+// A nibble is the weight plus 8, and a scale is a bfloat16.
 #pragma once
 
-#include "tiles.cuh"
+#include "marlin.cuh"
 
 namespace mlafuse::moe::four_bit {
 
-struct Int4 {
-  static constexpr int kScaleBytes = 2, kFactorPieces = 1;
+struct Int4 : MarlinTiles {
+  static constexpr int kScaleBytes = 2;
 
-  using Weights = uint4[2 * kStepGroups][kWarpSize];
   using Scales = uint4[kStepGroups][kWarpSize / 4];
-
-  // What the lane points `ldmatrix` to, among `count` columns.
-  static MLAFUSE_DEVICE int first_input(int count, int pitch) {
-    const int lane = threadIdx.x % kWarpSize;
-    return min(lane % kTileTokens, count - 1) * pitch + lane / kTileTokens * kVector;
-  }
 
   // A group's product starts from -8 times the sum of its inputs, so no weight needs a subtraction.
   static MLAFUSE_DEVICE void add_product(Sums& sums, const Weights& tiles, const Scales& scales,
@@ -47,13 +38,8 @@ struct Int4 {
     }
   }
 
-  // This format has no factors but the one that widening leaves owing.
-  static MLAFUSE_DEVICE int factor_bytes(const Factors&, int) { return 0; }
-  static MLAFUSE_DEVICE const void* factors(const Factors&, int, int) { return nullptr; }
-
   static MLAFUSE_DEVICE void apply_factors(Sums& sums, const uint4*, const Factors&, int) {
-#pragma unroll
-    for (int i = 0; i < 4 * kTileBands; ++i) sums[i / 4][i % 4] *= 0x1p69f;
+    multiply_sums(sums, 0x1p69f);
   }
 
  private:

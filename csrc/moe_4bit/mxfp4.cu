@@ -4,13 +4,15 @@
 #include "../common/entry.cuh"
 #include "launch.cuh"
 #include "mxfp4.cuh"
+#include "tiled_mxfp4.cuh"
 #include "v4_routing.cuh"
 
 namespace mlafuse {
 namespace moe::four_bit {
 
+template <class Packing>
 struct DeepSeekV4 {
-  using Format = Mxfp4;
+  using Format = Packing;
   using Shared = BlockFp8Shared;
 
   static MLAFUSE_DEVICE V4Chooser chooser(const Params& p) { return {p}; }
@@ -21,7 +23,10 @@ struct DeepSeekV4 {
 using Mxfp4MoeBlock = moe::four_bit::Params;
 
 inline const char* mxfp4_moe_block(const Mxfp4MoeBlock& p, const Stream& stream) {
-  return moe::four_bit::launch_block<moe::four_bit::DeepSeekV4>(p, stream);
+  using namespace moe::four_bit;
+  // Only Humming's packing has factors.
+  if (p.down_factors.values.data) return launch_block<DeepSeekV4<Mxfp4>>(p, stream);
+  return launch_block<DeepSeekV4<TiledMxfp4>>(p, stream);
 }
 
 }  // namespace mlafuse

@@ -68,9 +68,7 @@ struct Mxfp4 {
                                            int expert) {
     const int quad = threadIdx.x % kWarpSize / 4;
     if (!of.by_output) {
-      const float factor = reinterpret_cast<const float*>(factors)[expert & 3];
-#pragma unroll
-      for (int i = 0; i < 4 * kTileBands; ++i) sums[i / 4][i % 4] *= factor;
+      multiply_sums(sums, reinterpret_cast<const float*>(factors)[expert & 3]);
       return;
     }
 #pragma unroll

@@ -31,6 +31,11 @@ MLAFUSE_DEVICE void add_scaled(float (&sums)[4], const float (&products)[4], flo
   for (int i = 0; i < 4; ++i) sums[i] = fmaf(products[i], i < 2 ? scales.x : scales.y, sums[i]);
 }
 
+MLAFUSE_DEVICE void multiply_sums(Sums& sums, float factor) {
+#pragma unroll
+  for (int i = 0; i < 4 * kTileBands; ++i) sums[i / 4][i % 4] *= factor;
+}
+
 MLAFUSE_DEVICE uint32_t word_of(uint4 words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }

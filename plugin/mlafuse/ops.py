@@ -11,7 +11,7 @@ from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
-from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp
+from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp, TiledMxfp4Experts
 from mlafuse.fusions.moe_4bit.op import int4_moe_block, mxfp4_moe_block
 from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
@@ -34,6 +34,7 @@ __all__ = [
     "PlainMlp",
     "Routing",
     "Scoring",
+    "TiledMxfp4Experts",
     "concat_k",
     "decode_attention",
     "decode_prologue",

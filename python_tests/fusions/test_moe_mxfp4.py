@@ -1,5 +1,6 @@
-"""`mxfp4_moe_block` against its reference, and against transformers on what Humming has packed."""
+"""`mxfp4_moe_block` against its reference, and against transformers on repacked checkpoints."""
 
+import itertools
 from dataclasses import replace
 from unittest.mock import patch
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import silu, softplus
 
+import four_bit
 import humming_packing
 import moe_blocks
 from devices import native, on_gpu
@@ -18,7 +20,7 @@ from mlafuse.fusions.moe.trial import random_tokens
 from mlafuse.fusions.moe_4bit import bench, reference, trial
 from mlafuse.hardware import GPUS
 from mlafuse.model import layer as layers
-from mlafuse.ops import Mlp, Mxfp4Experts, Routing, Scoring
+from mlafuse.ops import Mlp, Mxfp4Experts, Routing, Scoring, TiledMxfp4Experts
 from mlafuse.plan import Kernels, Launch
 from mlafuse.plan.spec import Context
 from mlafuse.runtime import library
@@ -33,9 +35,21 @@ ROUNDING = 0.004  # of the activations and of the result, to bfloat16
 E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
-def inputs(device, tokens, *, top_k=2, by_id=False, hidden=2048, width=128, experts=16, **factors):
+def inputs(
+    device,
+    tokens,
+    *,
+    top_k=2,
+    by_id=False,
+    hidden=2048,
+    width=128,
+    experts=16,
+    tiled=False,
+    **factors,
+):
     scratch = Scratch(device, torch.bfloat16, torch.float8_e4m3fn)
-    given = trial.mxfp4_layer(scratch, hidden=hidden, width=width, experts=experts, **factors)
+    layer = trial.tiled_mxfp4_layer if tiled else trial.mxfp4_layer
+    given = layer(scratch, hidden=hidden, width=width, experts=experts, **factors)
     if by_id:
         given |= trial.random_table(scratch, tokens=tokens, experts=experts, top_k=top_k)
     x = random_tokens(scratch, tokens, hidden)
@@ -89,6 +103,30 @@ def test_the_reference_reads_exactly_what_humming_has_packed(where, apart, facto
     assert torch.equal(torch.stack(got), widened(*stored))
 
 
+def as_tiled(codes, scales):
+    """By vLLM's Python for Marlin, which orders these as SGLang does."""
+    from vllm.model_executor.layers.quantization.utils import (
+        marlin_utils,
+        marlin_utils_fp4,
+        marlin_utils_test,
+    )
+
+    order, tiles, ordered = marlin_utils_test.get_weight_perm(4), [], []
+    for words, exponents in zip(codes.cpu().view(torch.int32), scales.cpu(), strict=True):
+        nibbles, factors = four_bit.unpacked(words).T, (exponents.T - 127.0).exp2().bfloat16()
+        tiles.append(marlin_utils_test.marlin_weights(nibbles, *nibbles.shape, 4, order))
+        factors = marlin_utils.marlin_permute_scales(factors, *nibbles.shape, 32)
+        ordered.append(marlin_utils_fp4.mxfp4_marlin_process_scales(factors).view(torch.uint8))
+    return torch.stack(tiles).to(codes.device), torch.stack(ordered).to(codes.device)
+
+
+@pytest.mark.vllm
+def test_and_what_marlin_has_tiled():
+    stored = checkpoint("cpu", 3, 256, 384, apart=20)
+    got = [reference.widened_tiled_mxfp4(*it) for it in zip(*as_tiled(*stored), strict=True)]
+    assert torch.equal(torch.stack(got), widened(*stored))
+
+
 def by_transformers(given, gate_up, down):
     """DeepSeek-V4's block in float32, with these routed weights: its output and ids."""
     from transformers.models.deepseek_v4 import DeepseekV4Config, modeling_deepseek_v4
@@ -130,13 +168,20 @@ def by_transformers(given, gate_up, down):
 
 @pytest.mark.vllm
 @native
-@pytest.mark.parametrize(("by_id", "apart"), [(False, (0, 20)), (True, (20, 0))])
-def test_it_matches_transformers_on_a_checkpoint_that_humming_has_packed(device, by_id, apart):
+@pytest.mark.parametrize(
+    ("by_id", "apart", "kind", "repack"),
+    [
+        (False, (0, 20), Mxfp4Experts, as_packed),
+        (True, (20, 0), Mxfp4Experts, as_packed),
+        (False, (0, 20), TiledMxfp4Experts, as_tiled),
+    ],
+)
+def test_it_matches_transformers_on_a_repacked_checkpoint(device, by_id, apart, kind, repack):
     gate_up = checkpoint(device, 8, 256, 2048, apart=apart[0])
     down = checkpoint(device, 8, 2048, 128, apart=apart[1])
     down[1].add_(3)  # The routed experts then count as much as the shared one.
     given = inputs(device, 5, top_k=6, experts=8, by_id=by_id)
-    given["experts"] = Mxfp4Experts(*as_packed(*gate_up), *as_packed(*down))
+    given["experts"] = kind(*repack(*gate_up), *repack(*down))
     out, ids = ops.mxfp4_moe_block(**given)
     want, wanted_ids = by_transformers(given, widened(*gate_up), widened(*down))
     assert torch.equal(ids.sort()[0], wanted_ids.sort()[0].int())
@@ -156,6 +201,8 @@ def test_it_matches_transformers_on_a_checkpoint_that_humming_has_packed(device,
         (1, {"by_id": True, "top_k": 3}),
         (13, {"by_id": True}),
         (32, {"experts": 8}),
+        (1, FLASH | {"top_k": 6, "tiled": True}),
+        (11, {"hidden": 3072, "width": 256, "experts": 8, "by_id": True, "tiled": True}),
     ],
 )
 def test_it_matches_the_reference(device, by_reference, tokens, shape):
@@ -238,8 +285,9 @@ def test_scores_are_as_precise_as_float32_over_the_range_of_logits(device):
 
 @native
 @pytest.mark.parametrize("size", [2.0**-20, 2.0**20])
-def test_activations_keep_their_range(device, by_reference, size):
-    given = inputs(device, 1) | {"swiglu_limit": None}
+@pytest.mark.parametrize("tiled", [False, True])
+def test_activations_keep_their_range(device, by_reference, size, tiled):
+    given = inputs(device, 1, tiled=tiled) | {"swiglu_limit": None}
     check(given | {"x": given["x"] * size, "router": given["router"] / size}, by_reference)
 
 
@@ -265,8 +313,9 @@ def test_no_tokens(device):
     assert out.shape == (0, 2048) and ids.shape == (0, 2)
 
 
-def test_it_traces_whole():
-    given = inputs(torch.device("cpu"), 1, by_id=True)
+@pytest.mark.parametrize("tiled", [False, True])
+def test_it_traces_whole(tiled):
+    given = inputs(torch.device("cpu"), 1, by_id=True, tiled=tiled)
     traced = torch.compile(ops.mxfp4_moe_block, fullgraph=True, backend="eager")
     assert torch.equal(traced(**given)[0], ops.mxfp4_moe_block(**given)[0])
 
@@ -275,8 +324,8 @@ def test_it_traces_whole():
 @pytest.mark.parametrize("by_id", [False, True])
 @pytest.mark.parametrize(("model", "width"), [(FLASH, 256), (FLASH, 512), (PRO, 384), (PRO, 768)])
 def test_both_models_at_4_and_8_ranks_with_the_same_bits(device, by_reference, model, width, by_id):
-    for tokens in 1, 4, 8, 9, 32:
-        given = inputs(device, tokens, top_k=6, width=width, by_id=by_id, **model)
+    for tokens, tiled in itertools.product((1, 4, 8, 9, 32), (False, True)):
+        given = inputs(device, tokens, top_k=6, width=width, by_id=by_id, tiled=tiled, **model)
         out, _ = check(given, by_reference)
         assert all(torch.equal(ops.mxfp4_moe_block(**given)[0], out) for _ in range(50))
 
@@ -354,6 +403,10 @@ def with_experts(**changes):
         (lambda it: {"tid2eid": it["tid2eid"][:0]}, "tid2eid: expected at least one row"),
         (lambda it: {"swiglu_limit": 0.0}, "swiglu_limit: expected a positive number"),
         (lambda it: {"swiglu_limit": torch.nan}, "swiglu_limit: expected a positive number"),
+        (
+            lambda it: {"experts": TiledMxfp4Experts(*it["experts"][:2], *it["experts"][3:5])},
+            r"gate_up: expected shape \[16, 128, 512",
+        ),
         # Humming's layout for activations that are quantised by token
         (with_experts(down=lambda it: it.reshape(16, 4, -1)), r"down: expected shape \[16, 2,"),
         (with_experts(down_factor=torch.Tensor.bfloat16), "down_factor: expected dtype"),

@@ -79,8 +79,9 @@ def launch_4bit_experts():
     for tokens, hidden in product((1, 27), (4096, 7168)):
         shape = {"hidden": hidden, "width": 640}
         ops.int4_moe_block(**test_moe_int4.inputs(device, tokens, **shape))
-        shape |= {"top_k": 6, "by_id": hidden == 4096, "by_output": tokens == 1}
-        ops.mxfp4_moe_block(**test_moe_mxfp4.inputs(device, tokens, **shape))
+        shape |= {"top_k": 6, "by_id": hidden == 4096}
+        for layout in {"by_output": tokens == 1}, {"tiled": True}:
+            ops.mxfp4_moe_block(**test_moe_mxfp4.inputs(device, tokens, **shape, **layout))
     torch.cuda.synchronize()
 
 

@@ -55,7 +55,7 @@ def check(plan):
         layer, verdicts = planned.layer, planned.fusions
         absent = {
             "vllm": {Fusion.STORE_KV, Fusion.GATHER_KV},
-            "sglang": {Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM, Fusion.MXFP4_MOE_BLOCK},
+            "sglang": {Fusion.MOE_SILU_QUANT, Fusion.MOE_SUM},
         }[plan.launch.host]
         assert set(verdicts) == set(Fusion) - absent
         assert all(verdict.reason for verdict in verdicts.values())

@@ -22,6 +22,7 @@ from mlafuse.settings import Backend, Settings
 HIDDEN = 2048
 FEW_EXPERTS = moe_blocks.FLAT | {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
+_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def widen_each_expert_once():
@@ -36,7 +37,7 @@ def widen_each_expert_once():
 
         return widened
 
-    for name in "widened_int4", "widened_mxfp4":
+    for name in "widened_int4", "widened_mxfp4", "widened_tiled_mxfp4":
         setattr(reference, name, remembering(getattr(reference, name)))
 
 
@@ -126,6 +127,14 @@ def fill_int4(words, scales, least=-8):
     return values * scales.float().cpu().repeat_interleave(32, 2)
 
 
+def fill_mxfp4(codes, scales):
+    """Randomise [experts, outputs, inputs / 2] and its scales. Returns the weights in float32."""
+    codes.random_(256)
+    scales.random_(4).add_(127 - 3 - (2 * codes.shape[2]).bit_length() // 2)
+    values = torch.cat([_E2M1, -_E2M1])[unpacked(codes.view(torch.int32))]
+    return values * (scales - 127.0).exp2().repeat_interleave(32, 2)
+
+
 def marlin_tiles(words):
     """What Marlin's repacking kernel makes of [experts, outputs, inputs / 8]."""
     codes = unpacked(words).unflatten(2, (-1, 2, 4, 2)).unflatten(1, (-1, 4, 2, 8))
@@ -160,6 +169,8 @@ MXFP4_FAULTS = _FAULTS | {
     "table": (_if_given("tid2eid", lambda table: table.roll(1, 0)), _OTHER_CHOICE),
     "token ids": (_if_given("input_ids", lambda ids: ids.flip(0)), _OTHER_CHOICE),
     "no limit": (lambda given: {"swiglu_limit": None}, "output is off by"),
+}
+HUMMING_FAULTS = MXFP4_FAULTS | {
     "factor": (
         lambda given: {
             "experts": given["experts"]._replace(down_factor=2 * given["experts"].down_factor)

@@ -137,6 +137,8 @@ def build(folder, kind=None):
     config, kind = ModelConfig(str(folder)), kind or DeepseekV3ForCausalLM
     mapping = getattr(kind, "packed_modules_mapping", {})
     quantisation = config.quantization and get_quant_config(config, LoadConfig(), mapping)
+    if config.is_fp4_experts:  # as SGLang's loader tells it
+        quantisation.is_fp4_experts = True
     shared = resolve_shared_experts_config(kind, config.hf_config, quantisation)
     with (
         set_default_torch_dtype(config.dtype),

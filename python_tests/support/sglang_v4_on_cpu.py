@@ -1,7 +1,7 @@
 """SGLang's real layers, pool and back end of DeepSeek-V4, on the CPU while posing as an H100.
 
-The back end builds its own lists of slots. The compressors' kernels, the indexer's scoring and the
-experts are recorded instead of run.
+The back end builds its own lists of slots. The compressors' kernels, the indexer's scoring and, by
+default, the experts are recorded instead of run.
 """
 
 import contextlib
@@ -41,7 +41,7 @@ def pose():
     )
 
 
-def build(folder, *ratios, most_tokens=8, **changes):
+def build(folder, *ratios, most_tokens=8, experts="marlin", **changes):
     """A model runner, as far as mlafuse and the back end read one. It has no weights yet."""
     from sglang.srt.layers.attention.deepseek_v4_backend import DeepseekV4AttnBackend
     from sglang.srt.mem_cache.memory_pool import ReqToTokenPool
@@ -51,7 +51,7 @@ def build(folder, *ratios, most_tokens=8, **changes):
     write(folder, windowed(*ratios, **_PUBLISHED | changes))
     sglang_posing.start(
         attention_backend="dsv4",
-        moe_runner_backend="marlin",
+        moe_runner_backend=experts,
         dsa_topk_backend="torch",
         speculative_num_draft_tokens=DRAFTED,
         chunked_prefill_size=most_tokens,
@@ -93,7 +93,7 @@ def load(runner):
     generator = torch.Generator().manual_seed(0)
     for name, parameter in runner.model.model.named_parameters():
         if ".mlp." not in name:
-            _fill(name, parameter.data, generator)
+            fill(name, parameter.data, generator)
     runner.model.post_load_weights()
     for layer in runner.model.model.layers:
         for linear in filter(lambda it: hasattr(it, "output_size"), layer.self_attn.modules()):
@@ -106,7 +106,7 @@ def load(runner):
     return runner
 
 
-def _fill(name, tensor, generator):
+def fill(name, tensor, generator):
     if tensor.dtype == torch.float8_e4m3fn:
         fills.fp8(tensor, generator)
     elif name.endswith("weight_scale_inv"):
@@ -147,7 +147,7 @@ def _batch(runner, mode, lengths):
     )
 
 
-def step(runner, mode, lengths, *, capturing=False):
+def step(runner, mode, lengths, *, capturing=False, with_experts=False):
     """What each layer's attention returns and what its recorded steps are given, by name.
 
     The second result is the `Order` of those steps.
@@ -197,7 +197,8 @@ def step(runner, mode, lengths, *, capturing=False):
                 layer.self_attn.register_forward_hook(lambda _, __, out: note("attention", out)),
             ):
                 stack.callback(hook.remove)
-            stack.enter_context(patch.object(layer.mlp, "forward", experts))
+            if not with_experts:
+                stack.enter_context(patch.object(layer.mlp, "forward", experts))
         for context in (
             *(noting(ops, name) for name in ("input_projections", "window_query")),
             noting(ops, "window_attention"),

@@ -23,7 +23,6 @@ CONFIG = windowed(0, 0) | {
     "routed_scaling_factor": 1.5,
     "swiglu_limit": 10.0,
 }
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def _top_k(gains, ids, _, logits, renormalise, scale, bias, tokens, table, is_padding, **__):
@@ -33,15 +32,6 @@ def _top_k(gains, ids, _, logits, renormalise, scale, bias, tokens, table, is_pa
     gains.copy_(scale * (chosen / chosen.sum(1, keepdim=True) if renormalise else chosen))
     if is_padding is not None:
         ids[is_padding] = -1
-
-
-def _fill_mxfp4(codes, scales):
-    """Randomise [experts, outputs, inputs / 2] and its scales. Returns the weights in float32."""
-    codes.random_(256)
-    scales.random_(4).add_(127 - 3 - (2 * codes.shape[2]).bit_length() // 2)
-    nibbles = four_bit.unpacked(codes.view(torch.int32))
-    values = torch.cat([_E2M1, -_E2M1])[nibbles]
-    return values * (scales - 127.0).exp2().repeat_interleave(32, 2)
 
 
 def _fill(block, config, widens_scales):
@@ -58,8 +48,8 @@ def _fill(block, config, widens_scales):
     method = experts.quant_method
     if method.experts_cls.__name__.startswith("Humming") and method.activation_key:
         weights = [
-            _fill_mxfp4(experts.w13_weight.data, experts.w13_weight_scale.data),
-            _fill_mxfp4(experts.w2_weight.data, experts.w2_weight_scale.data),
+            four_bit.fill_mxfp4(experts.w13_weight.data, experts.w13_weight_scale.data),
+            four_bit.fill_mxfp4(experts.w2_weight.data, experts.w2_weight_scale.data),
         ]
         vllm_four_bit.finish_loading(experts, config, weights)
 

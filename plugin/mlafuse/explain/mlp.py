@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from mlafuse.formats import Quant, int4, mxfp4
+from mlafuse.formats import Quant, int4
 from mlafuse.formats.moe import BLOCK, Routing, Scoring
 from mlafuse.fusions import OF_EXPERTS, Fusion
 from mlafuse.hosts.prediction import Prediction
@@ -77,9 +77,8 @@ def _routed(
     host: Prediction, layer: Layer, scheme: Scheme, moe: MoeChoice | None, width: int
 ) -> Projection:
     if layer.windowed:
-        if scheme.weights == Weights.MXFP4 and host.packs_mxfp4_experts(width):
-            return Projection("experts", Quant.FP8_GROUP128, mxfp4.PACKED_EXPERTS)
-        return Projection("experts", Quant.OTHER)
+        known = host.mxfp4_experts(width) if scheme.weights == Weights.MXFP4 else None
+        return known or Projection("experts", Quant.OTHER)
     native = host.method and host.method.name == "fp8" and moe and moe.selected
     if native and _is_block_fp8(scheme):
         return host.block_fp8_experts(native)

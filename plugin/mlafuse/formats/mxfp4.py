@@ -1,10 +1,11 @@
-"""MXFP4 experts as Humming packs them on Hopper for FP8 activations in groups of 128."""
+"""MXFP4 experts in Marlin's tiles, or as Humming packs them on Hopper for block-FP8 input."""
 
 from mlafuse.formats import moe
 
 GROUP = 32  # inputs that share a scale
-TILE_INPUTS = 64  # in a row of the packed weights
+TILE_INPUTS = 64  # in a row of Humming's. Marlin's tiles are as for INT4.
 MAX_EXPONENT = 12  # Humming leaves a group's from 1 to this, and moves the rest into a factor.
 # What the adapters call such experts.
 PACKED_EXPERTS = "MXFP4 experts as Humming packs them for block-FP8 inputs"
+TILED_EXPERTS = "MXFP4 experts in Marlin's tiles"
 MAX_TOKENS = moe.MAX_4BIT_TOKENS

@@ -109,9 +109,9 @@ class Prediction(ABC):
     def tiles_int4_experts(self, width: int) -> bool:
         """Whether INT4 experts that are this wide on a rank end up in Marlin's tiles, unpadded."""
 
-    def packs_mxfp4_experts(self, width: int) -> bool:
-        """The same for MXFP4 experts, and Humming's packing for block-FP8 input."""
-        return False
+    @abstractmethod
+    def mxfp4_experts(self, width: int) -> Projection | None:
+        """DeepSeek-V4's experts of this width, if they end up in a layout that we read."""
 
     def fuses_shared_expert(self) -> bool:
         """Whether the shared expert becomes one more of the routed ones."""

@@ -46,7 +46,7 @@ INT4_STANDING_DOWN = {
     "one more expert": (
         {"quantization_config": four_bit.int4(ignore=())},
         {"enforce_shared_experts_fusion": True},
-        "one more of the INT4 experts",
+        "one more of the 4-bit experts",
     ),
 }
 QUANTISED_BY_THE_HOST = []  # the width of each input for which a GEMM got no pair

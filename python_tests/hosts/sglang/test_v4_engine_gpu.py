@@ -59,10 +59,10 @@ ARGUMENTS = {
     "mtp": COMMON | MTP | {"cuda_graph_bs_decode": [1, 8, 16], "max_running_requests": 16},
 }
 # Not strict: if a fusion stands down, one test fails, and the others still try the rest.
-ENVIRONMENTS = {"stock": {}, "mlafuse": {"MLAFUSE_ENABLE": "1"}}
+ENVIRONMENTS = {"stock": {}, "mlafuse": {"MLAFUSE_ENABLE": "1", "MLAFUSE_PREVIEW": "all"}}
 FUSIONS = (
     *("hyper_connection", "input_norm_quant", "window_projections", "q_norm_quant"),
-    *("window_attention", "grouped_output"),
+    *("window_attention", "grouped_output", "mxfp4_moe_block"),
 )
 
 

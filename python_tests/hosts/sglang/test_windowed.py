@@ -1,12 +1,17 @@
 """Steps through SGLang's real layers of DeepSeek-V4, posing as an H100, with csrc on the CPU."""
 
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from unittest.mock import patch
 
 import pytest
 
 import attention_kernels
+import four_bit
+import moe_blocks
+import sglang_v4_experts
 import sglang_v4_on_cpu as v4
 from mlafuse import ops
 from mlafuse.explain.prediction import explain
@@ -20,7 +25,8 @@ from posing import run_in_subprocess
 
 pytestmark = pytest.mark.sglang
 
-HOOKED = WINDOWED - {Fusion.MXFP4_MOE_BLOCK} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
+EXPERTS = Fusion.MXFP4_MOE_BLOCK
+HOOKED = WINDOWED - {EXPERTS} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
 SETTINGS = Settings(backend=Backend.REFERENCE)
 # The first boundary is the host's, and so is the indexer's projection, which takes our q norm.
 SMALL = {"hyper_connection": 5, "norm_quant": 1, "window_attention": 3}
@@ -117,7 +123,9 @@ def beside_the_prediction(folder, fp8_wo_a):
     from mlafuse.plan import Kernels, decide
 
     with patch.object(deepseek_v4, "_FP8_WO_A_GEMM", fp8_wo_a):
-        described = describe.describe_runner(v4.build(folder, 0, 4, 128))
+        described = describe.describe_runner(
+            v4.build(folder, 0, 4, 128, experts="flashinfer_mxfp4")
+        )
     assert not described.changed
     gpu, layers = GPUS["sm90"], list(described.layers.values())
     plans = (
@@ -129,13 +137,45 @@ def beside_the_prediction(folder, fp8_wo_a):
     ]
 
 
+def with_experts(folder):
+    """Only the experts are fused, in a layer that routes by token id and one that has scores."""
+    four_bit.widen_each_expert_once()
+    runner = sglang_v4_experts.load(folder)
+    settings = replace(four_bit.only(EXPERTS), preview=frozenset({EXPERTS}))
+    blocks = [layer.mlp for layer in runner.model.model.layers]
+
+    def outcomes(settings=settings):
+        return [four_bit.outcome(planned, EXPERTS) for planned in fused(runner, settings).layers]
+
+    def step(**options):
+        return v4.step(runner, "DECODE", [300, 2, 9], with_experts=True, **options)[0]["residual"]
+
+    found = {"by default": outcomes(four_bit.only(EXPERTS)), "faults": {}}
+    for name in four_bit.MXFP4_FAULTS:
+        with moe_blocks.planted(name, EXPERTS, four_bit.MXFP4_FAULTS):
+            found["faults"][name] = outcomes()[0][0]
+    stock = step()
+    run = partial(sglang_v4_experts.run, runner)
+    found["blocks"] = four_bit.against_stock(partial(run, blocks[1]), fuse=outcomes, op=EXPERTS)
+    found["csrc"] = [four_bit.error_of_csrc(partial(run, block), EXPERTS) for block in blocks]
+    with patch.object(ops, EXPERTS, wraps=ops.mxfp4_moe_block) as op:
+        found["steps"] = [relative_error(step(capturing=it), stock) for it in (False, True)]
+    options = Options("sglang", moe_backend="marlin")
+    predicted = explain(str(folder), GPUS["sm90"], options, settings).plan.layers
+    return found | {
+        "token ids": [str(call.kwargs.get("input_ids")) for call in op.call_args_list],
+        "predicted": [four_bit.outcome(planned, EXPERTS) for planned in predicted],
+    }
+
+
 def everything(folder):
     v4.pose()
     found = {
         f"wo_a in {name}": beside_the_prediction(Path(folder, name), fp8_wo_a=name == "FP8")
         for name in ("FP8", "BF16")
     }
-    return found | {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
+    found |= {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
+    return found | {"experts": with_experts(Path(folder, "experts"))}
 
 
 @pytest.fixture(scope="module")
@@ -183,3 +223,28 @@ def test_explain_predicts_the_built_layers(found, weights):
     assert built == predicted
     verdict = built[0][1]["fusions"][Fusion.GROUPED_OUTPUT]
     assert verdict["enabled"] if weights == "FP8" else FP8_WO_A in verdict["reason"]
+    assert "in Marlin's tiles" in built[0][1]["fusions"][EXPERTS]["reason"]
+
+
+def test_marlins_experts_are_fused_as_predicted_and_give_stocks_results(found):
+    experts = found["experts"]
+    served = experts["blocks"]
+    assert served["fused"] == experts["predicted"]
+    assert [on for on, _ in served["fused"]] == [True, True]
+    assert served["calls"] == [9] and served["same experts"] == 1
+    small, large = served["errors"]
+    assert 0 < small < 0.01 and large == 0 and max(experts["csrc"]) < 0.004
+
+
+def test_the_experts_sum_goes_through_the_hosts_boundary_on_one_stream_or_two(found):
+    assert found["experts"]["token ids"] == ["tensor([0, 1, 2])", "None"] * 2
+    assert all(0 < error < 0.02 for error in found["experts"]["steps"])
+
+
+@pytest.mark.parametrize("name", four_bit.MXFP4_FAULTS)
+def test_a_fault_planted_in_the_experts_is_caught(found, name):
+    assert four_bit.MXFP4_FAULTS[name][1] in found["experts"]["faults"][name]
+
+
+def test_the_experts_wait_for_a_preview(found):
+    assert all("MLAFUSE_PREVIEW" in reason for reason, _ in found["experts"]["by default"])

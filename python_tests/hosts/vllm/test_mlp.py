@@ -242,8 +242,8 @@ def without_minus_8(folders):
 def v4_served(folder):
     loaded = config, model = v4.load(folder)
     found = {"faults": {}}
-    for name in four_bit.MXFP4_FAULTS:
-        with moe_blocks.planted(name, MXFP4, four_bit.MXFP4_FAULTS):
+    for name in four_bit.HUMMING_FAULTS:
+        with moe_blocks.planted(name, MXFP4, four_bit.HUMMING_FAULTS):
             found["faults"][name] = verdict(loaded, MXFP4)
 
     def both(x, is_padding=None):
@@ -403,9 +403,9 @@ def test_v4s_experts_are_fused_as_predicted_and_give_stocks_results(found):
     assert served["padded"] == [[[-1] * 2] * 2, True]
 
 
-@pytest.mark.parametrize("name", four_bit.MXFP4_FAULTS)
+@pytest.mark.parametrize("name", four_bit.HUMMING_FAULTS)
 def test_a_fault_planted_in_v4s_experts_is_caught(found, name):
-    assert four_bit.MXFP4_FAULTS[name][1] in found["v4"]["faults"][name]
+    assert four_bit.HUMMING_FAULTS[name][1] in found["v4"]["faults"][name]
 
 
 @pytest.mark.parametrize("name", V4_STANDING_DOWN)

@@ -35,12 +35,25 @@ class Mxfp4Experts(NamedTuple):
     down_factor: Tensor
 
 
+class TiledMxfp4Experts(NamedTuple):
+    """MXFP4 experts as Marlin repacks them for 16-bit activations.
+
+    A matrix is int32 [experts, inputs / 16, 2 x outputs], the gate's outputs first. Its scales are
+    the checkpoint's bytes in Marlin's order, [experts, inputs / 32, outputs].
+    """
+
+    gate_up: Tensor
+    gate_up_scale: Tensor
+    down: Tensor
+    down_scale: Tensor
+
+
 class Block(NamedTuple):
     """`x` through the shared expert and the routed ones, into `out`."""
 
     x: Tensor
     router: Router
-    routed: Mlp | Mxfp4Experts
+    routed: Mlp | Mxfp4Experts | TiledMxfp4Experts
     shared: PlainMlp | Mlp | None
     width: int
     out: Tensor
@@ -70,15 +83,22 @@ def check_int4(
             expect(f"shared.{part}", getattr(shared, part), (outputs, inputs), (x.dtype,), device)
 
 
-def check_mxfp4(routed: Mxfp4Experts, *, x: Tensor, width: int, experts: int) -> None:
+def check_mxfp4(
+    routed: Mxfp4Experts | TiledMxfp4Experts, *, x: Tensor, width: int, experts: int
+) -> None:
     """Vet MXFP4 experts."""
     device, sizes = x.device, _sizes(hidden=x.shape[1], width=width, step=MXFP4_WIDTH_STEP)
+    is_tiled = isinstance(routed, TiledMxfp4Experts)
+    row_inputs = int4.TILE_INPUTS if is_tiled else mxfp4.TILE_INPUTS
     for part, (outputs, inputs) in sizes.items():
-        words, scales, factor = (getattr(routed, part + end) for end in ("", "_scale", "_factor"))
-        size = experts, inputs // mxfp4.TILE_INPUTS, 8 * outputs
+        words, scales = getattr(routed, part), getattr(routed, f"{part}_scale")
+        size = experts, inputs // row_inputs, row_inputs // 8 * outputs
         expect(f"experts.{part}", words, size, (torch.int32,), device)
         size = experts, inputs // mxfp4.GROUP, outputs
         expect(f"experts.{part}_scale", scales, size, UE8M0, device)
+        if is_tiled:
+            continue
+        factor = getattr(routed, f"{part}_factor")
         if factor.dim() == 2:
             expect(f"experts.{part}_factor", factor, (experts, outputs), (torch.bfloat16,), device)
         else:

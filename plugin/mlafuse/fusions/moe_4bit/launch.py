@@ -7,6 +7,7 @@ from torch import Tensor
 
 from mlafuse.formats import moe
 from mlafuse.fusions.moe import launch as moe_launch
+from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.launch import Experts, Matrices, block_fp8, router_of
 from mlafuse.fusions.moe_4bit import limits
 from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, PlainMlp
@@ -78,13 +79,12 @@ def _by_id(call: Block) -> ExpertsById:
 def moe_block(call: Block, target: Target) -> Launch:
     """Vet what only kernels care about, and fill their parameters."""
     x, width, (tokens, hidden), routed = call.x, call.width, call.x.shape, call.routed
-    is_mxfp4 = isinstance(routed, Mxfp4Experts)
     refusal = limits.kernel_refusal(
         architecture=library.architecture_of(x.device, emulated=moe.ARCHITECTURE),
         dtype=name_of(x.dtype),
         hidden=hidden,
         width=width,
-        width_step=limits.MXFP4_WIDTH_STEP if is_mxfp4 else limits.INT4_WIDTH_STEP,
+        width_step=limits.INT4_WIDTH_STEP if isinstance(routed, Mlp) else limits.MXFP4_WIDTH_STEP,
     )
     require(refusal)
     if tokens > moe.MAX_4BIT_TOKENS:

@@ -9,7 +9,14 @@ from mlafuse.formats.moe import Routing, Scoring
 from mlafuse.fusions.moe.call import ExpertsById, Mlp, count_experts, new_router, shared_expert
 from mlafuse.fusions.moe.op import vet_routing, vet_weights
 from mlafuse.fusions.moe_4bit import launch, reference
-from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, PlainMlp, check_int4, check_mxfp4
+from mlafuse.fusions.moe_4bit.call import (
+    Block,
+    Mxfp4Experts,
+    PlainMlp,
+    TiledMxfp4Experts,
+    check_int4,
+    check_mxfp4,
+)
 from mlafuse.runtime import arguments
 from mlafuse.runtime.checks import FLOAT32, mismatch
 from mlafuse.runtime.op import Op
@@ -68,7 +75,7 @@ def mxfp4_moe_block(
     *,
     router: Tensor,
     routing: Routing,
-    experts: Mxfp4Experts,
+    experts: Mxfp4Experts | TiledMxfp4Experts,
     shared: Mlp | None = None,
     bias: Tensor | None = None,
     tid2eid: Tensor | None = None,
@@ -84,7 +91,9 @@ def mxfp4_moe_block(
     clamped at `swiglu_limit` from above, and the up projection from both sides.
     """
     arguments.tensor("x", x)
-    vet_weights("experts", experts, kind=Mxfp4Experts)
+    kind = TiledMxfp4Experts if isinstance(experts, TiledMxfp4Experts) else Mxfp4Experts
+    vet_weights("experts", experts, kind=kind)
+    weights = dict(zip(kind._fields, experts, strict=True))
     if shared is not None:
         vet_weights("shared", shared)
     vet_routing(routing, Scoring.SQRT_SOFTPLUS)
@@ -101,12 +110,7 @@ def mxfp4_moe_block(
         scale=routing.scale,
         round_logits=routing.round_logits,
         swiglu_limit=math.inf if swiglu_limit is None else swiglu_limit,
-        gate_up=experts[0],
-        gate_up_scale=experts[1],
-        gate_up_factor=experts[2],
-        down=experts[3],
-        down_scale=experts[4],
-        down_factor=experts[5],
+        **{name: weights.get(name) for name in Mxfp4Experts._fields},
         shared_gate_up=shared[0] if shared else None,
         shared_gate_up_scale=shared[1] if shared else None,
         shared_down=shared[2] if shared else None,
@@ -161,10 +165,10 @@ def _build_mxfp4(
     swiglu_limit: float,
     gate_up: Tensor,
     gate_up_scale: Tensor,
-    gate_up_factor: Tensor,
+    gate_up_factor: Tensor | None,
     down: Tensor,
     down_scale: Tensor,
-    down_factor: Tensor,
+    down_factor: Tensor | None,
     shared_gate_up: Tensor | None,
     shared_gate_up_scale: Tensor | None,
     shared_down: Tensor | None,
@@ -172,7 +176,11 @@ def _build_mxfp4(
     is_padding: Tensor | None,
     real_tokens: Tensor | None,
 ) -> Built:
-    routed = Mxfp4Experts(gate_up, gate_up_scale, gate_up_factor, down, down_scale, down_factor)
+    routed: Mxfp4Experts | TiledMxfp4Experts
+    if gate_up_factor is None or down_factor is None:
+        routed = TiledMxfp4Experts(gate_up, gate_up_scale, down, down_scale)
+    else:
+        routed = Mxfp4Experts(gate_up, gate_up_scale, gate_up_factor, down, down_scale, down_factor)
     width = _width(down_scale, mxfp4.GROUP)
     check_mxfp4(routed, x=x, width=width, experts=count_experts(x, router))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale

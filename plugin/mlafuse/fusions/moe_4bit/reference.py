@@ -1,5 +1,7 @@
 """`int4_moe_block` and `mxfp4_moe_block` in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
@@ -7,7 +9,7 @@ from torch.nn.functional import silu
 from mlafuse.formats import int4, mxfp4
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.reference import dequantised, finish, route
-from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts
+from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, TiledMxfp4Experts
 
 
 def _nibbles(words: Tensor) -> Tensor:
@@ -19,22 +21,38 @@ def _by_output(scales: Tensor) -> Tensor:
     return scales.float().unflatten(1, (-1, 8, 8)).mT.flatten(1).T[..., None]
 
 
-def widened_int4(tiles: Tensor, scales: Tensor) -> Tensor:
-    """One expert's matrix [outputs, inputs] in float32."""
+def _untiled(tiles: Tensor) -> Tensor:
+    """The codes in Marlin's tiles, as [outputs, groups, 32]."""
     # An input is 16 rows + 8 later + 2 pair + odd.
     # An output is 64 block + 16 band + 8 lower + quad.
     rows, block, quad, pair, band, odd, lower, later = range(8)
     nibbles = _nibbles(tiles).view(len(tiles), -1, 8, 4, 4, 2, 2, 2)
     codes = nibbles.permute(block, band, lower, quad, rows, later, pair, odd)
-    groups = codes.reshape(scales.shape[1], -1, int4.GROUP)
-    return ((groups - int4.ZERO) * _by_output(scales)).flatten(1)
+    return codes.reshape(tiles.shape[1] // 2, -1, int4.GROUP)
+
+
+def _magnitudes(codes: Tensor) -> Tensor:
+    """Of e2m1 codes."""
+    exponents, mantissas = codes >> 1 & 3, codes & 1
+    return torch.where(exponents > 0, (2 + mantissas) << exponents, 2 * mantissas) / 4
+
+
+def widened_int4(tiles: Tensor, scales: Tensor) -> Tensor:
+    """One expert's matrix [outputs, inputs] in float32."""
+    return ((_untiled(tiles) - int4.ZERO) * _by_output(scales)).flatten(1)
+
+
+def widened_tiled_mxfp4(tiles: Tensor, scales: Tensor) -> Tensor:
+    """The same from MXFP4. Of each four scales in a row, Marlin swaps the middle two."""
+    codes, exponents = _untiled(tiles), scales.view(torch.uint8).unflatten(1, (-1, 2, 2)).mT
+    values = torch.where(codes > 7, -1, 1) * _magnitudes(codes)
+    return (values * (_by_output(exponents.flatten(1)) - 127).exp2()).flatten(1)
 
 
 def widened_mxfp4(words: Tensor, scales: Tensor, factor: Tensor) -> Tensor:
-    """One expert's matrix [outputs, inputs] in float32."""
+    """The same from Humming's packing."""
     nibbles = _nibbles(words)
-    exponents, mantissas = nibbles >> 1 & 3, nibbles & 1
-    magnitudes = torch.where(exponents > 0, (2 + mantissas) << exponents, 2 * mantissas) / 4
+    magnitudes = _magnitudes(nibbles)
     # A word's magnitude 4 later + i has its sign in nibble 2 i + later.
     negative = (nibbles > 7).unflatten(-1, (4, 2)).mT.flatten(-2)
     # An input is 64 rows + 32 group + 16 later + 4 part + i. An output is 16 band + 8 lower + quad.
@@ -66,7 +84,12 @@ def _shared(call: Block) -> Tensor:
 
 def moe_block(call: Block) -> None:
     """The experts are summed in float32. A padded row chooses none, and gives zeros."""
-    widened = widened_mxfp4 if isinstance(call.routed, Mxfp4Experts) else widened_int4
+    readers: dict[type, Callable[..., Tensor]] = {
+        Mlp: widened_int4,
+        Mxfp4Experts: widened_mxfp4,
+        TiledMxfp4Experts: widened_tiled_mxfp4,
+    }
+    widened = readers[type(call.routed)]
     # PyTorch does not index e8m0.
     stored = [part.view(torch.uint8) if part.itemsize == 1 else part for part in call.routed]
     half = len(stored) // 2  # of the tensors are of the gate and the up projection

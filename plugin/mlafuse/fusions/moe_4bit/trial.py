@@ -1,5 +1,6 @@
 """How `int4_moe_block` and `mxfp4_moe_block` are tried."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,7 +12,7 @@ from mlafuse.formats.moe import ARCHITECTURE, Routing, Scoring
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.trial import overlapping, random_mlp, random_router, tried_batch
 from mlafuse.fusions.moe_4bit import op
-from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp
+from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp, TiledMxfp4Experts
 from mlafuse.fusions.moe_4bit.spec import INT4_MOE_BLOCK, MXFP4_MOE_BLOCK
 from mlafuse.hardware import Gpu
 from mlafuse.model import layer as layers
@@ -81,6 +82,25 @@ def mxfp4_layer(
     }
 
 
+def tiled_mxfp4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
+    """The same in Marlin's tiles."""
+
+    def exponents(count: int, *, least: int) -> Tensor:
+        return _bytes(scratch, count, below=mxfp4.MAX_EXPONENT) + least
+
+    tensors = list[Tensor]()
+    for outputs, inputs in (2 * width, hidden), (hidden, width):
+        least = 128 - round(math.log2(_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5))
+        tensors += (
+            _words(scratch, experts, inputs // int4.TILE_INPUTS, 2 * outputs),
+            overlapping(exponents, experts, inputs // mxfp4.GROUP, outputs, least=least),
+        )
+    return random_router(scratch, hidden=hidden, experts=experts) | {
+        "experts": TiledMxfp4Experts(*tensors),
+        "shared": random_mlp(scratch, hidden=hidden, width=width),
+    }
+
+
 def random_table(scratch: Scratch, *, tokens: int, experts: int, top_k: int) -> dict[str, Any]:
     """`tid2eid` and `input_ids`, by name. A row may name an expert twice."""
     table = scratch.shuffled(_DRAWN_BYTES)[: _VOCABULARY * top_k] % experts
@@ -100,13 +120,19 @@ def try_int4_moe_block(
 
 
 def try_mxfp4_moe_block(
-    scratch: Scratch, hidden: int, width: int, experts: int, routing: Routing, by_token_id: bool
+    scratch: Scratch,
+    hidden: int,
+    width: int,
+    experts: int,
+    routing: Routing,
+    by_token_id: bool,
+    is_tiled: bool,
 ) -> list[Tensor]:
-    """The same batches, each with both kinds of factors, as only a checkpoint settles which."""
-    results = list[Tensor]()
-    for by_output in False, True:
-        sizes = {"hidden": hidden, "width": width, "experts": experts}
-        given = tried_batch(scratch, mxfp4_layer(scratch, by_output=by_output, **sizes))
+    """The same batches. Humming's get both kinds of factors, as only a checkpoint settles which."""
+    results, sizes = list[Tensor](), {"hidden": hidden, "width": width, "experts": experts}
+    packed = (mxfp4_layer(scratch, by_output=by_output, **sizes) for by_output in (False, True))
+    for layer in [tiled_mxfp4_layer(scratch, **sizes)] if is_tiled else packed:
+        given = tried_batch(scratch, layer)
         if by_token_id:
             tokens = len(given["x"])
             given |= random_table(scratch, tokens=tokens, experts=experts, top_k=routing.top_k)
@@ -120,7 +146,8 @@ def _int4_trial(hidden: int, block: layers.Mlp) -> Trial:
 
 
 def _mxfp4_trial(hidden: int, block: layers.Mlp) -> Trial:
-    shapes = hidden, block.width, block.experts, block.routing, block.by_token_id
+    is_tiled = any(projection.gemm == mxfp4.TILED_EXPERTS for projection in block.projections)
+    shapes = hidden, block.width, block.experts, block.routing, block.by_token_id, is_tiled
     return Trial(op.MXFP4_OP, "bfloat16", try_mxfp4_moe_block, shapes, heavy=True)
 
 
@@ -130,6 +157,8 @@ def every_kernel(gpu: Gpu) -> Iterator[Trial]:
         yield _int4_trial(7168, layers.Mlp(256, (), experts=384, routing=_KIMI))
         yield _mxfp4_trial(4096, layers.Mlp(256, (), experts=256, routing=_V4, by_token_id=True))
         yield _mxfp4_trial(7168, layers.Mlp(128, (), experts=384, routing=_V4))
+        tiled = layers.Projection("experts", gemm=mxfp4.TILED_EXPERTS)
+        yield _mxfp4_trial(4096, layers.Mlp(128, (tiled,), experts=256, routing=_V4))
 
 
 def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:

@@ -5,7 +5,14 @@ from typing import Any
 
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.norm_quant.spec import shares_input
-from mlafuse.hosts.sglang.blocks import hyper, norms, window_decode, window_output, window_prologue
+from mlafuse.hosts.sglang.blocks import (
+    hyper,
+    mlp,
+    norms,
+    window_decode,
+    window_output,
+    window_prologue,
+)
 from mlafuse.hosts.sglang.blocks.describe_windowed import query_linears
 from mlafuse.hosts.sglang.blocks.rope_tables import RopeTables
 from mlafuse.plan import LayerPlan, Plan
@@ -46,3 +53,4 @@ def _hook_layer(decoder: Any, plan: LayerPlan, tables: RopeTables, edits: Edits)
         window_output.fuse_output(
             attention, wo_b_form=layer.windowed.wo_b.form, cos_sin=tables.of(attention), edits=edits
         )
+    mlp.fuse_moe(decoder, plan, edits)

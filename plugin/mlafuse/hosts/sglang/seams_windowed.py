@@ -16,6 +16,7 @@ _ROPE = {
         *("RotaryEmbedding._compute_inv_freq", "RotaryEmbedding._compute_cos_sin_cache")
     ],
 }
+_MOE, _QUANT = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
 _PAGES = {f"{_KERNELS}.attention.dsv4.kv_layout": ["KVLayout"]}
 
 
@@ -105,5 +106,27 @@ SEAMS = [
             _LINEARS: ["RowParallelLinear.forward"],
             **_ROPE,
         },
+    ),
+    Seam(
+        frozenset({Fusion.MXFP4_MOE_BLOCK}),
+        {
+            "sglang.srt.models.deepseek_v2": ["MoEOutput", "MergedMoEOutput"],
+            "sglang.srt.models.deepseek_common.moe_transport": ["MoeFinalize"],
+            f"{_MODEL}_boundary": ["MoeTransport.prepare_output"],
+            f"{_MOE}.hash_topk": _of("HashTopK", "forward", "routing_inputs"),
+            f"{_MOE}.topk": ["biased_topk_jit_kernel_impl"],
+            f"{_MOE}.moe_runner.marlin": ["fused_experts_none_to_marlin"],
+            f"{_MOE}.fused_moe_triton.fused_marlin_moe": ["fused_marlin_moe", "swiglu_limit_func"],
+            f"{_QUANT}.mxfp4_marlin_moe": [
+                *_of("Mxfp4MarlinMoEMethod", "process_weights_after_loading", "apply"),
+                "build_marlin_moe_quant_info",
+            ],
+            f"{_QUANT}.marlin_utils_fp4": [
+                *("prepare_moe_mxfp4_layer_for_marlin", "mxfp4_marlin_process_scales"),
+                *("_repack_moe_fp4_weight_for_marlin", "_permute_moe_fp4_scales_for_marlin"),
+            ],
+            f"{_QUANT}.marlin_utils": ["marlin_permute_scales", "get_scale_perms"],
+        },
+        scope="Mxfp4MarlinMoEMethod",
     ),
 ]

@@ -1,6 +1,7 @@
 """A built layer's dense MLP or MoE block, as facts for the guards."""
 
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
 from sglang.srt.runtime_context import get_platform
 
 from mlafuse.formats import Quant, int4
-from mlafuse.formats.moe import BLOCK, Routing
+from mlafuse.formats.moe import BLOCK, Routing, Scoring
 from mlafuse.fusions import OF_EXPERTS, Fusion
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.hosts.sglang.blocks.mlp import FusedMlp, FusedMoe
 from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.rules.launch import block_fp8_experts
+from mlafuse.hosts.sglang.rules.windowed import MARLIN_EXPERTS
 from mlafuse.model.layer import Mlp, Projection
 from mlafuse.model.obstacles import Obstacle
 
@@ -43,6 +45,11 @@ def describe(
         experts=len(block.gate.weight),
         routing=_routing(block),
     )
+    if block.is_deepseek_v4:
+        limit = experts.moe_runner_config.swiglu_limit
+        mlp = replace(
+            mlp, routing=_v4_routing(block), swiglu_limit=limit, by_token_id=block.is_hash
+        )
     if mlp.projections[0].quant == Quant.OTHER or not mlp.routing:
         return mlp, []
     fusions = {Fusion.INT4_MOE_BLOCK} if _is_tiled_int4(experts) else OF_EXPERTS
@@ -62,7 +69,10 @@ def scopes_of(decoder: Any) -> set[str]:
     dense = [module for module in block.modules() if type(module) in _MLPS]
     names = {kind.__name__ for module in (block, *dense) for kind in type(module).__mro__}
     if type(block) in _MOES:
-        names.add(type(getattr(_built(block.experts), "scheme", None)).__name__)
+        experts = _built(block.experts)
+        names |= {
+            type(it).__name__ for it in (getattr(experts, "scheme", None), experts.quant_method)
+        }
     return names.union(
         *(linears.scopes_of(getattr(mlp, name)) for mlp in dense for name in _LINEARS)
     )
@@ -96,6 +106,8 @@ def _routed(experts: Any) -> Projection:
     if _is_tiled_int4(experts):
         return Projection("experts", Quant.NONE, int4.TILED_EXPERTS)
     method, block = experts.quant_method, [BLOCK, BLOCK]
+    if type(method).__name__ == "Mxfp4MarlinMoEMethod":
+        return MARLIN_EXPERTS
     plain = (
         type(method).__name__ == "Fp8MoEMethod"
         and not (method.use_mxfp8 or method.is_fp4_expert or method.use_marlin)
@@ -124,13 +136,32 @@ def _routing(block: Any) -> Routing | None:
     )
 
 
+def _v4_routing(block: Any) -> Routing | None:
+    chooser, scale, scoring = block.topk, block.routed_scaling_factor, Scoring.SQRT_SOFTPLUS
+    if type(chooser).__name__ == "HashTopK" and chooser.score_func == scoring:
+        return Routing(top_k=chooser.tid2eid.shape[1], scale=scale, scoring=scoring)
+    config = chooser.topk_config if type(chooser) is topk.TopK else None
+    if not config or config.use_grouped_topk or config.scoring_func != scoring:
+        return None
+    if config.correction_bias is None or config.custom_routing_function:
+        return None
+    top_k = config.top_k - config.num_shared_topk_slots
+    return Routing(top_k=top_k, renormalise=config.renormalize, scale=scale, scoring=scoring)
+
+
 def _dense_faults(
-    mlp: Any, read: Quant, *, hidden_size: int, width: int, dtype: torch.dtype
+    mlp: Any,
+    read: Quant,
+    *,
+    hidden_size: int,
+    width: int,
+    dtype: torch.dtype,
+    limit: float | None = None,
 ) -> Iterator[str | None]:
     """The guards refuse projections that are not of the kind that the op would `read`."""
     if not all(projection.quant == read for projection in _projections(mlp, dtype)):
         return
-    if type(mlp) not in _MLPS or mlp.swiglu_limit is not None:
+    if type(mlp) not in _MLPS or mlp.swiglu_limit != limit:
         yield "the MLP's steps differ from DeepSeek-V3's"
     yield linears.raw_weights_refusal("gate_up_proj", mlp.gate_up_proj, 2 * width, hidden_size)
     yield linears.raw_weights_refusal("down_proj", mlp.down_proj, hidden_size, width)
@@ -145,12 +176,17 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
     # The launch's own obstacle gives the reason for these.
     if block.moe_ep_size > 1 or block._enable_a2a_moe or topk.is_expert_remapping_enabled():
         return
-    is_int4 = _is_tiled_int4(experts)
-    if is_int4:
-        down, shape = experts.w2_weight_packed, (mlp.width // int4.TILE_INPUTS, 2 * hidden_size)
-    else:
-        down, shape = experts.w2_weight, (hidden_size, mlp.width)
-    clamps = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit, config.swiglu_limit
+    is_int4, is_mxfp4 = _is_tiled_int4(experts), mlp.projections[0] == MARLIN_EXPERTS
+    down, shape = (
+        experts.w2_weight_packed if is_int4 else experts.w2_weight,
+        (hidden_size, mlp.width),
+    )
+    if is_int4 or is_mxfp4:
+        shape = mlp.width // int4.TILE_INPUTS, 2 * hidden_size
+    clamps, bias = (
+        (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit),
+        gate.e_score_correction_bias,
+    )
     faults = {
         f"{type(experts).__name__} is not a class that mlafuse hooks": (
             type(experts).__name__ != "FusedMoE"
@@ -164,7 +200,8 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
         "the shared expert is not a single one, split as the others are": (
             block.num_fused_shared_experts > 1 or block._shared_expert_tp1
         ),
-        "the shared expert is one more of the INT4 experts": is_int4 and held > mlp.experts,
+        "the shared expert is one more of the 4-bit experts": (is_int4 or is_mxfp4)
+        and held > mlp.experts,
         "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
         "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
         or not config.is_gated
@@ -172,16 +209,22 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
         or config.no_combine
         or experts.reduce_results
         or any(clamp is not None for clamp in clamps)
+        or config.swiglu_limit != mlp.swiglu_limit
         or getattr(experts, "w2_weight_bias", None) is not None,
         "the router is not a plain product in the model's dtype": gate.weight.dtype != dtype,
-        "the router's bias is not float32": gate.e_score_correction_bias.dtype != torch.float32,
+        "the router's bias is not float32": bias is not None and bias.dtype != torch.float32,
         "the routing is simulated": topk.routing_simulation_enabled(),
     }
     yield from filter(faults.get, faults)
     if shared := block.shared_experts:
-        read = mlp.projections[0].quant
+        read = Quant.NONE if is_int4 else Quant.FP8_GROUP128
         yield from _dense_faults(
-            shared, read, hidden_size=hidden_size, width=mlp.width, dtype=dtype
+            shared,
+            read,
+            hidden_size=hidden_size,
+            width=mlp.width,
+            dtype=dtype,
+            limit=mlp.swiglu_limit,
         )
     yield replaced(block, *_MOE_STEPS) or watched(gate) or watched(block.topk) or watched(experts)
     yield replaced(experts, "forward_impl", "run_moe_core") or replaced(

@@ -10,7 +10,7 @@ from mlafuse.formats import WindowedShape
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hosts.sglang import backends
-from mlafuse.hosts.sglang.blocks import linears
+from mlafuse.hosts.sglang.blocks import describe_mlp, linears
 from mlafuse.hosts.sglang.blocks.norms import norm_fault
 from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.rules import windowed as rules
@@ -66,13 +66,16 @@ def scopes_of(decoder: Any) -> set[str]:
     """The scopes of the seams that this layer goes through."""
     attention = decoder.self_attn
     used = _latent_linears(attention) | query_linears(attention) | _named(attention, "wo_a", "wo_b")
-    return {rules.ATTENTION}.union(*map(linears.scopes_of, used.values()))
+    return {rules.ATTENTION}.union(
+        describe_mlp.scopes_of(decoder), *map(linears.scopes_of, used.values())
+    )
 
 
 def describe_layer(decoder: Any, index: int, dtype: torch.dtype) -> Layer:
     """One decoder layer for which `is_windowed` holds."""
     attention = decoder.self_attn
     readers = _latent_linears(attention) | _side_linears(attention)
+    mlp, after_attention = describe_mlp.describe(decoder, decoder.hidden_size, dtype)
     return Layer(
         index=index,
         hidden_size=decoder.hidden_size,
@@ -80,7 +83,8 @@ def describe_layer(decoder: Any, index: int, dtype: torch.dtype) -> Layer:
         inputs=tuple(linears.describe_projection(*named, dtype) for named in readers.items()),
         windowed=_windowed(attention, dtype),
         hyper=HyperConnections(decoder.hc_mult, sinkhorn_iterations=decoder.hc_sinkhorn_iters),
-        obstacles=tuple(_obstacles(decoder, dtype)),
+        obstacles=(*_obstacles(decoder, dtype), *after_attention),
+        mlp=mlp,
     )
 
 

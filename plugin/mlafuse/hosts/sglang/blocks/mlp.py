@@ -1,4 +1,4 @@
-"""The hooks after the post-attention norm: `moe_block`, `int4_moe_block` and `dense_mlp`."""
+"""The hooks after the post-attention norm: `moe_block`, its 4-bit forms and `dense_mlp`."""
 
 import contextlib
 from collections.abc import Callable
@@ -6,14 +6,16 @@ from typing import Any, NamedTuple
 
 import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
+from sglang.srt.eplb import expert_distribution
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
 from sglang.srt.layers.moe import topk
+from sglang.srt.models import deepseek_v2
 from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
 from sglang.srt.runtime_context import get_parallel
 from torch import Tensor
 
 from mlafuse import ops
-from mlafuse.formats import Activation, Quant, int4
+from mlafuse.formats import Activation, Quant, int4, mxfp4
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.moe.spec import DENSE_TOKENS, MOE_TOKENS
 from mlafuse.hosts.sglang.blocks import linears
@@ -21,7 +23,7 @@ from mlafuse.plan import LayerPlan
 from mlafuse.prove.edits import Edits
 
 # Each of these asks for something other than the whole sum of the usual experts.
-_SPECIAL = ("skip_shared_experts", "use_vision_topk", "return_moe_output", "leave_output_sum")
+_SPECIAL = ("skip_shared_experts", "use_vision_topk", "return_moe_output")
 _BLOCK_FP8 = Activation(Quant.FP8_GROUP128)
 
 
@@ -68,6 +70,19 @@ def _int4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]
     return ops.int4_moe_block(x, experts=experts, shared=shared, **choosing)
 
 
+def _mxfp4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
+    layer = block.experts
+    experts = ops.TiledMxfp4Experts(
+        gate_up=layer.w13_weight,
+        gate_up_scale=layer.w13_weight_scale,
+        down=layer.w2_weight,
+        down_scale=layer.w2_weight_scale,
+    )
+    shared = block.shared_experts and _weights_of(block.shared_experts)
+    limit = layer.moe_runner_config.swiglu_limit
+    return ops.mxfp4_moe_block(x, experts=experts, shared=shared, swiglu_limit=limit, **choosing)
+
+
 class _WholeBlock(NamedTuple):
     """An op for the router and all experts. `run` gives it the experts' weights."""
 
@@ -78,6 +93,7 @@ class _WholeBlock(NamedTuple):
 _WHOLE_BLOCKS = {
     Fusion.MOE_BLOCK: _WholeBlock(_fp8_block, MOE_TOKENS),
     Fusion.INT4_MOE_BLOCK: _WholeBlock(_int4_block, int4.MAX_TOKENS),
+    Fusion.MXFP4_MOE_BLOCK: _WholeBlock(_mxfp4_block, mxfp4.MAX_TOKENS),
 }
 
 
@@ -91,31 +107,45 @@ class FusedMoe(DeepseekV2MoE):
 
     def forward_normal(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         if self._fuses(hidden_states, options):
-            return self._fused(hidden_states)
+            return self._fused(hidden_states, options)
         return super().forward_normal(hidden_states, *args, **options)
 
     def forward_normal_dual_stream(self, hidden_states: Tensor, *args: Any, **options: Any) -> Any:
         if self._fuses(hidden_states, options):
-            return self._fused(hidden_states)
+            return self._fused(hidden_states, options)
         return super().forward_normal_dual_stream(hidden_states, *args, **options)
 
     def _fuses(self, x: Tensor, options: dict[str, Any]) -> bool:
         return _is_small(x, self.mlafuse_whole.max_tokens) and not any(map(options.get, _SPECIAL))
 
-    def _fused(self, x: Tensor) -> Tensor:
-        config = self.topk.topk_config
-        real_tokens, _ = self.topk.routing_inputs()
+    def _fused(self, x: Tensor, options: dict[str, Any]) -> Any:
+        chooser = self.topk
+        real_tokens, _ = chooser.routing_inputs()
+        if self.is_hash:
+            choosing = {"tid2eid": chooser.tid2eid, "input_ids": options["input_ids_global"]}
+        else:
+            choosing = {"bias": chooser.topk_config.correction_bias}
         with memory_for_the_all_reduce():
             output, ids = self.mlafuse_whole.run(
                 self,
                 x,
                 router=self.gate.weight,
-                bias=config.correction_bias,
                 routing=self.mlafuse_routing,
                 real_tokens=real_tokens,
+                **choosing,
             )
-        # This gives the ids to the capture of routed experts and to the load recorder.
-        topk.build_precomputed_topk_output(None, ids, config, self.topk.layer_id)
+        if self.is_hash:  # SGLang records the load of such a layer, but captures no routes.
+            expert_distribution.get_global_expert_distribution_recorder().on_select_experts(ids)
+        else:  # This gives the ids to the capture of routed experts and to the load recorder.
+            topk.build_precomputed_topk_output(None, ids, chooser.topk_config, chooser.layer_id)
+        if options.get("leave_output_sum"):  # DeepSeek-V4's boundary does the all-reduce.
+            return deepseek_v2.MergedMoEOutput(
+                routed=output,
+                shared=None,
+                experts=self.experts,
+                routed_scaling_factor=1.0,
+                shared_is_replicated=False,
+            )
         return self._finalize_normal_output(output, None)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from enum import StrEnum
 
-from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, Rule
+from mlafuse.formats import Activation, CacheLayout, MlaShape, Quant, Rule, mxfp4
 from mlafuse.fusions import AROUND_ATTENTION, WINDOWED, Fusion, specs
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import E4M3FN
@@ -38,6 +38,8 @@ FUSIONS = specs(
     Fusion.DENSE_MLP,
     Fusion.MOE_NORM_QUANT,
 )
+# Only its kernel for Humming's packing has run on a GPU, and here the experts are Marlin's.
+FUSIONS += (replace(Fusion.MXFP4_MOE_BLOCK.spec, has_run=False),)
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
 ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}
@@ -120,6 +122,7 @@ def launch(features: Iterable[Feature], aiter: bool, aiter_input_norm: bool) -> 
         obstacles=obstacles,
         left_to_aiter=left_to_aiter,
         readable_gemms=_READABLE_GEMMS,
+        mxfp4_experts=mxfp4.TILED_EXPERTS,
     )
 
 

@@ -190,9 +190,13 @@ class Sglang(Prediction):
             return False
         return backend not in _NOT_MARLIN
 
+    def mxfp4_experts(self, width: int) -> Projection | None:
+        return windowed.MARLIN_EXPERTS if self.options.moe_backend == "marlin" else None
+
     def fuses_shared_expert(self) -> bool:
         experts = self.model.config["n_routed_experts"].value
-        return experts == 256 and self.model.family != families.DEEPSEEK_SPARSE
+        apart = families.DEEPSEEK_SPARSE, families.DEEPSEEK_V4
+        return experts == 256 and self.model.family not in apart
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         if not (layer.mla and attention and attention.backend):

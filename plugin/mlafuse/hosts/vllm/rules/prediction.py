@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import ClassVar
 
 from mlafuse.errors import InputError, unknown
-from mlafuse.formats import Quant
+from mlafuse.formats import Quant, mxfp4
 from mlafuse.fusions import Fusion
 from mlafuse.hardware import Gpu
 from mlafuse.hardware.gpus import AITER_GPUS
@@ -158,9 +158,11 @@ class Vllm(Prediction):
         backend = experts.backend_for(self.gpu, self.options.moe_backend)
         return experts.tiles_unpadded(backend, width)
 
-    def packs_mxfp4_experts(self, width: int) -> bool:
+    def mxfp4_experts(self, width: int) -> Projection | None:
         backend = experts.backend_for(self.gpu, self.options.moe_backend)
-        return experts.packs_unpadded(backend, width)
+        if not experts.packs_unpadded(backend, width):
+            return None
+        return Projection("experts", Quant.FP8_GROUP128, mxfp4.PACKED_EXPERTS)
 
     def completed(self, layer: Layer, attention: Attention | None) -> Layer:
         backend = attention and attention.backend
