@@ -41,7 +41,9 @@ _PLUGIN_WORDS = _words(
 )
 _HOST_WORDS = _words(
     HYPER_CONNECTION="(?<![a-z])m?hc_",
-    PROLOGUE="compress",  # DeepSeek-V4's compressors, which are named after the attention they feed
+    # DeepSeek-V4's compressors, which are named after the attention they feed, and SGLang's
+    # kernels for that model's queries and keys.
+    PROLOGUE="compress|flash_c(4|128)_|norm_rope_flashmla|fused_q_norm_rope",
     EXPERTS="moe|expert",
     SCORING="mqa_logits",
     ATTENTION="flash::|flash_fwd|attn|attention|fmha|BatchMLA|mla_(decode|combine|reduce)",

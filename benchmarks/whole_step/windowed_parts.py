@@ -56,8 +56,12 @@ def _first_half(roles: Sequence[Role]) -> list[Part]:
     attention = [at for at, role in enumerate(roles) if role == Role.ATTENTION]
     if not attention:
         raise SplitError("no hyper-connection lies between the experts and attention")
-    # The host joins its streams before it scores, so all from there to attention is selection.
     scoring = roles.index(Role.SCORING) if Role.SCORING in roles[: attention[0]] else attention[0]
     borders = 0, scoring, attention[0], attention[-1] + 1, len(roles)
     parts = Part.PROLOGUE, Part.SCORING, Part.ATTENTION, Part.OUTPUT
-    return [part for part, span in zip(parts, pairwise(borders), strict=True) for _ in range(*span)]
+    # SGLang scores on a stream of its own, so kernels of the prologue may end during selection.
+    return [
+        Part.PROLOGUE if part == Part.SCORING and roles[at] == Role.PROLOGUE else part
+        for part, span in zip(parts, pairwise(borders), strict=True)
+        for at in range(*span)
+    ]

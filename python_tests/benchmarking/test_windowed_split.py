@@ -54,6 +54,32 @@ def test_each_kind_of_layer_has_its_parts(kernels):
         assert split.layer == Cost(3.0 * len(parts), len(parts))
 
 
+def test_sglang_s_prologue_may_end_while_its_indexer_selects():
+    boundary = ["mhc_fused_post_pre_fma_tilelang_kernel", "mhc_pre_big_fuse_with_norm_tilelang"]
+    indexer = ["flash_c4_decode", "fused_norm_rope_indexer", "fused_q_indexer_rope_hadamard_quant"]
+    late = ["fused_k_norm_rope_flashmla", "flash_c4_decode", "fused_q_norm_rope"]
+    experts = ["tiny_simt_kernel", "moe::route_warp::route_warp_kernel", "silu_mul_clamp_kernel"]
+    experts += ["device::marlin_moe::Marlin", "topk_sum_kernel"]
+
+    def compiled(*names):
+        return [f"void sglang::{name}<true>(Params)" for name in names]
+
+    layer = [
+        (Part.HYPER_CONNECTIONS, boundary),
+        (Part.PROLOGUE, [QUANT, GEMM, *compiled(*indexer)]),
+        (Part.SCORING, SCORING[:1]),
+        (Part.PROLOGUE, compiled(*late, "fused_norm_rope_flashmla")),
+        (Part.SCORING, compiled("topk_main_kernel")),
+        (Part.ATTENTION, STOCK[Part.ATTENTION]),
+        (Part.OUTPUT, [*compiled("deepseek_rope_kernel"), "nvjet", QUANT, GEMM]),
+        (Part.HYPER_CONNECTIONS, boundary),
+        (Part.EXPERTS, compiled(*experts)),
+    ]
+    wanted = [(part, name) for part, names in layer for name in names]
+    split = split_windowed_step(timed([name for _, name in wanted] * 8), layers=8)["C4"]
+    assert [(part, share.name) for part, share in split.example] == wanted
+
+
 def test_a_hyper_connections_kernel_that_ends_among_the_experts_divides_nothing():
     router, down = OURS[Part.EXPERTS]
     kernels = OURS | {Part.EXPERTS: [router, "mlafuse::hyper::sinkhorn_kernel", down]}
