@@ -32,7 +32,8 @@ def share_experts() -> RemovableHandle:
     storage: dict[tuple[object, ...], Tensor] = {}
 
     def share(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if name in _SHARED:
+        is_fp4_scale = name in four_bit_experts.SCALES_AS_IN_FP8 and four_bit_experts.are_in(module)
+        if name in _SHARED or is_fp4_scale:
             turn = set_of_layer.setdefault(id(module), len(set_of_layer) % _EXPERT_SETS)
             layout = parameter.shape, parameter.stride(), parameter.dtype, parameter.device
             parameter.data = storage.setdefault((turn, name, *layout), parameter.data)
@@ -52,17 +53,12 @@ def randomise(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         path, _, leaf = name.rpartition(".")
         owner = model.get_submodule(path)
-        if _has_four_bit_experts(owner) and leaf.startswith(("w13_", "w2_")):
-            if leaf == "w2_weight_scale":
+        if four_bit_experts.are_in(owner) and leaf.startswith(("w13_", "w2_")):
+            if parameter is four_bit_experts.scales_of(owner)[1]:
                 four_bit_experts.fill_before_repacking(owner, down_gain=_RESIDUAL_GAIN)
         elif leaf not in (*_CACHE_SCALES, *_CACHE_ZEROS) and parameter.data_ptr() not in filled:
             filled.add(parameter.data_ptr())
             _fill(parameter.data, generator, name=name, owner=owner)
-
-
-def _has_four_bit_experts(module: nn.Module) -> bool:
-    weights = (getattr(module, name, None) for name in four_bit_experts.WEIGHTS)
-    return any(weight is not None and not weight.is_floating_point() for weight in weights)
 
 
 def _fill(values: Tensor, generator: torch.Generator, *, name: str, owner: Any) -> None:
@@ -73,7 +69,9 @@ def _fill(values: Tensor, generator: torch.Generator, *, name: str, owner: Any) 
     elif values.dtype in _FP8:
         fills.fp8(values, generator)
     elif leaf == "tid2eid":
-        fills.routes(values, generator, experts=len(owner.get_parameter("weight")))
+        # In vLLM the table belongs to the router, and in SGLang to a module without a matrix.
+        experts = len(owner.weight) if hasattr(owner, "weight") else owner.num_experts
+        fills.routes(values, generator, experts=experts)
     elif leaf == "attn_sink":
         # The heads that only pad keep their minus infinity.
         values[: owner.n_local_heads].normal_(generator=generator)
