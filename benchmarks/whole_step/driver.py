@@ -132,7 +132,7 @@ class Driver(ABC):
         """Have the first tokens of these seeds' prompts in the prefix cache."""
         if missing := [seed for seed in seeds if self._cached_tokens.get(seed, 0) < tokens]:
             # These fill whole batches, so the host compiles no GEMM for an odd one.
-            self.prefill([self._draw(seed=seed, tokens=tokens) for seed in missing])
+            self.leave_in_cache([self._draw(seed=seed, tokens=tokens) for seed in missing])
             self._cached_tokens |= dict.fromkeys(missing, tokens)
 
     def _new_prompt(self, case: Prefill) -> Prompt:
@@ -176,6 +176,10 @@ class Driver(ABC):
         if 2 * len(samples) < _SAMPLES:
             raise RuntimeError(f"the requests decoded together for only {len(ends)} steps")
         return samples
+
+    def leave_in_cache(self, prompts: list[Prompt]) -> None:
+        """Put the prompts into the host's prefix cache, for requests that continue them."""
+        self.prefill(prompts)
 
     @abstractmethod
     def prefill(self, prompts: list[Prompt]) -> int:

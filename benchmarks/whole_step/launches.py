@@ -62,16 +62,22 @@ _OPT_IN = Launch(
         },
     },
 )
-_GEMV = Launch(
-    title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"}, needs=(Trait.FP8_LINEARS,)
+# DeepSeek-V4 gets SGLang's other GEMMs only if they are asked for by name, to keep its run short.
+_MLA_IN_FP8 = (Trait.MLA, Trait.FP8_LINEARS)
+_GEMV = Launch(title="GEMV", environment={"SGLANG_ENABLE_FP8_BLOCK_GEMV": "1"}, needs=_MLA_IN_FP8)
+# On Hopper, SGLang's defaults for DeepSeek-V4 are FlashInfer's experts and a wo_a of 16 bits.
+_MARLIN = Launch(
+    title="Marlin's experts", arguments={"moe_runner_backend": "marlin"}, needs=(Trait.WINDOWED,)
+)
+# The plugin's grouped_output needs the FP8 wo_a.
+_FP8_WO_A = replace(
+    _MARLIN, title="Marlin's experts, FP8 wo_a", environment={"SGLANG_OPT_FP8_WO_A_GEMM": "1"}
 )
 
 
 def _with_an_fp8_cache(dtype: str) -> dict[str, Launch]:
-    """The host chooses the attention back end."""
-    stock = Launch(
-        title="FP8 cache", arguments={"kv_cache_dtype": dtype}, needs=(Trait.CHOICE_OF_CACHE,)
-    )
+    """The host chooses the attention back end. DeepSeek-V4 has no other cache."""
+    stock = Launch(title="FP8 cache", arguments={"kv_cache_dtype": dtype}, needs=(Trait.MLA,))
     return {HEADLINE_FP8: replace(stock, title="mlafuse, FP8 cache", plugin=True), "fp8": stock}
 
 
@@ -120,20 +126,26 @@ HOSTS = {
             "triton-prefill": Launch(
                 title="Triton's sparse prefill, 4 tokens together",
                 arguments={"dsa_prefill_backend": "triton_sparse_mla", "dsa_triton_union": 4},
-                needs=(Trait.SPARSE,),
+                needs=(Trait.MLA, Trait.SPARSE),
             ),
             "mlafuse-gemv": replace(_GEMV, title="mlafuse, GEMV", plugin=True),
             # Beside its default, DeepGEMM, these are the block-FP8 GEMMs that it has for Hopper.
             "flashinfer-gemm": Launch(
                 title="FlashInfer's GEMM",
                 arguments={"fp8_gemm_runner_backend": "flashinfer_deepgemm"},
-                needs=(Trait.FP8_LINEARS,),
+                needs=_MLA_IN_FP8,
             ),
             "triton-gemm": Launch(
                 title="Triton's GEMM",
                 arguments={"fp8_gemm_runner_backend": "triton"},
-                needs=(Trait.FP8_LINEARS,),
+                needs=_MLA_IN_FP8,
             ),
+            "marlin-wo-a": _FP8_WO_A,
+            "mlafuse-marlin-wo-a": replace(
+                _FP8_WO_A, title="mlafuse, Marlin's experts, FP8 wo_a", plugin=True
+            ),
+            "marlin": _MARLIN,
+            "mlafuse-marlin": replace(_MARLIN, title="mlafuse, Marlin's experts", plugin=True),
         },
     ),
 }

@@ -25,9 +25,10 @@ class Trait(Enum):
 
     DENSE = auto()
     SPARSE = auto()
+    MLA = auto()
+    WINDOWED = auto()
     FP8_LINEARS = auto()
     FOUR_BIT_EXPERTS = auto()
-    CHOICE_OF_CACHE = auto()  # of 16 bits or FP8
 
 
 @dataclass(frozen=True)
@@ -64,9 +65,10 @@ class Rank:
         found = {
             Trait.DENSE: not self.sparse,
             Trait.SPARSE: self.sparse,
+            Trait.MLA: not self.windowed,
+            Trait.WINDOWED: self.windowed,
             Trait.FP8_LINEARS: method == "fp8",
             Trait.FOUR_BIT_EXPERTS: fp4 or method == "compressed-tensors",
-            Trait.CHOICE_OF_CACHE: not self.windowed,
         }
         return frozenset(trait for trait, holds in found.items() if holds)
 
@@ -162,7 +164,6 @@ RANKS = {
         batch_sizes=(1, 4, 16, 32, 64),
         prefix_tokens=_PREFIX_TOKENS,
         world_size=4,
-        only_in="vllm",
     ),
     "v4-flash-mtp": Rank(
         title="DeepSeek-V4-Flash, MTP",

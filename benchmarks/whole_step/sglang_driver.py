@@ -14,6 +14,12 @@ from whole_step.traces import Kernel, read_trace
 # The prefill gives a token, and the last step has no other to overlap with.
 _UNTIMED_TOKENS = 2
 _TRACED_TOKENS = 5
+_WINDOWED = {
+    # DeepSeek-V4's windows have a pool of their own, in which a token takes 32 kB. This share holds
+    # the end of every cached prompt, a page for each running request, and all the timed prefills.
+    "swa_full_tokens_ratio": 0.3,
+    "cuda_graph_bs_prefill": None,  # By default, SGLang has no such graphs for this model.
+}
 
 
 def engine_arguments(job: Job) -> dict[str, Any]:
@@ -45,6 +51,7 @@ def engine_arguments(job: Job) -> dict[str, Any]:
         "sleep_on_idle": True,  # or a waiting engine would keep a core busy
         "watchdog_timeout": 900,  # a first forward pass may compile kernels for minutes
         **(draft if rank.draft_tokens else {}),
+        **(_WINDOWED if rank.windowed else {}),
         **job.launch.arguments,
     }
 
@@ -71,6 +78,13 @@ class SglangDriver(Driver):
     def prefill(self, prompts: list[Prompt]) -> int:
         replies = self._generate(prompts, new_tokens=1)
         return sum(reply["meta_info"]["cached_tokens"] for reply in replies)
+
+    def leave_in_cache(self, prompts: list[Prompt]) -> None:
+        """Only for a request that outlives its prefill does SGLang free what left the window.
+
+        Whole prompts would fill the windows' pool, and evict the ends of the earlier ones.
+        """
+        self._generate(prompts, new_tokens=2 if self.rank.windowed else 1)
 
     def decode(self, prompts: list[Prompt], *, steps: int) -> Decoded:
         replies = self._generate(prompts, new_tokens=steps + _UNTIMED_TOKENS)

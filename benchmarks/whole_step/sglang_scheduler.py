@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from whole_step import caches, gpu, weights
+from whole_step import caches, gpu, sglang_heads, weights
 
 # The methods that `Engine.collective_rpc` gains. Each writes JSON to the given `file`.
 STEPS, MEMORY = "whole_step_steps", "whole_step_memory"
@@ -23,7 +23,7 @@ def run(*args: Any, **kwargs: Any) -> None:
     from sglang.srt.mem_cache.memory_pool import MLATokenToKVPool
     from sglang.srt.model_loader import loader
 
-    loader.initialize_dummy_weights = weights.randomise
+    loader.initialize_dummy_weights = load_weights
     weights.share_experts()
     MLATokenToKVPool._create_buffers = _create_overlapping_buffers
     # On a crowded GPU, SGLang would shrink the cache to what fits if its layers did not overlap.
@@ -32,6 +32,13 @@ def run(*args: Any, **kwargs: Any) -> None:
     methods = {MEMORY: gpu.memory_at_rest, RELEASE: gpu.release_memory, MARK: gpu.mark}
     _answer_calls(Scheduler, {STEPS: steps.copy, **methods})
     run_scheduler_process(*args, **kwargs)
+
+
+def load_weights(model: Any) -> None:
+    """Stands in for SGLang's dummy weights, and makes a DeepSeek-V4 model work as a rank does."""
+    if type(model).__name__ == "DeepseekV4ForCausalLM":
+        sglang_heads.pad_as_a_rank()
+    weights.randomise(model)
 
 
 def _create_overlapping_buffers(pool: Any) -> None:

@@ -10,7 +10,15 @@ import torch
 
 import measure
 import posing
-from whole_step import sglang_driver, vllm_driver, vllm_norms, weights
+from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
+from whole_step import (
+    four_bit_experts,
+    sglang_driver,
+    sglang_scheduler,
+    vllm_driver,
+    vllm_norms,
+    weights,
+)
 from whole_step.ranks import RANKS, Trait
 
 # The widths of attention are the real ones. Three MoE layers are the fewest that share experts.
@@ -23,7 +31,9 @@ SHALLOW = {
 }
 CACHES = "default", "fp8"
 BUILT = [f"{model}/{launch}" for launch in CACHES for model in ("r1", "glm-5.1", "v3.2")]
-FOUR_BIT = {"vllm": ["kimi-k2.5/default", "v4-flash/default"], "sglang": ["kimi-k2.5/default"]}
+FOUR_BIT = ["kimi-k2.5/default", "v4-flash/default"]
+# In SGLang, these and the default have every form of DeepSeek-V4's experts and of its wo_a.
+OTHER_FORMS = ["v4-flash/marlin-wo-a"]
 
 
 def jobs(host, folder):
@@ -36,18 +46,22 @@ def jobs(host, folder):
         yield replace(job, rank=rank), model
 
 
-def check_weights(model):
+def check_weights(model, load=weights.randomise):
     kept = ("_zero_point", "_weight_shape", "attn_sink", "q_scale", "k_scale", "v_scale")
     parameters = {name: it for name, it in model.named_parameters() if not name.endswith(kept)}
     for parameter in parameters.values():
         if parameter.dim() and parameter.is_floating_point():
             parameter.data.view(torch.uint8).fill_(255)  # NaN in every format
-    weights.randomise(model)
+    load(model)
     for layer in model.modules():
-        if hasattr(layer, "w2_weight_scale"):
+        if four_bit_experts.are_in(layer):
             check_four_bit_experts(layer)
-        if hasattr(layer, "attn_sink"):
+        if hasattr(layer, "_local_attn_sink"):
+            check_sglang_s_heads(layer)
+        elif hasattr(layer, "attn_sink"):
             assert layer.attn_sink.isfinite().tolist() == [True] * 16 + [False] * 48
+        if getattr(layer, "tid2eid", None) is not None:
+            assert layer.tid2eid.unique().tolist() == list(range(SHALLOW["n_routed_experts"]))
     for name, parameter in parameters.items():
         assert parameter.float().isfinite().all(), name
         if parameter.dtype == torch.float8_e4m3fn:
@@ -55,6 +69,15 @@ def check_weights(model):
     downs = "w2_weight", "w2_weight_packed"
     experts = [value.data_ptr() for name, value in parameters.items() if name.endswith(downs)]
     assert experts[0] == experts[2] != experts[1]
+    layers = filter(four_bit_experts.are_in, model.modules())
+    if scales := [four_bit_experts.scales_of(layer)[0].data_ptr() for layer in layers]:
+        assert scales[0] == scales[2] != scales[1]
+
+
+def check_sglang_s_heads(attention):
+    """A rank's 16 are padded to FlashMLA's 64."""
+    assert attention._kernel_num_heads(1) == 64
+    assert (attention._local_attn_sink(64) != 0).tolist() == [True] * 16 + [False] * 48
 
 
 def check_four_bit_experts(layer):
@@ -62,12 +85,10 @@ def check_four_bit_experts(layer):
     with patch.object(type(layer.quant_method), "process_weights_after_loading") as repack:
         layer.quant_method.process_weights_after_loading(layer)
     repack.assert_called_once_with(layer)
-    is_fp4 = layer.w2_weight_scale.dtype == torch.uint8
+    up, down = four_bit_experts.scales_of(layer)
+    is_fp4 = down.element_size() == 1
     width, spread = (512, 2.93) if is_fp4 else (256, 4.32)
-    for scales, wanted in (
-        (layer.w13_weight_scale, 1024**-0.5),
-        (layer.w2_weight_scale, 0.1 * width**-0.5),
-    ):
+    for scales, wanted in (up, 1024**-0.5), (down, 0.1 * width**-0.5):
         values = (scales.view(torch.float8_e8m0fnu) if is_fp4 else scales).float()
         assert spread * values.mean() == pytest.approx(wanted, rel=0.1)
 
@@ -140,7 +161,26 @@ def build_in_vllm(folder):
 
 @pytest.mark.vllm
 def test_vllm(tmp_path):
-    assert set(posing.run_in_subprocess(build_in_vllm, tmp_path)) == {*BUILT, *FOUR_BIT["vllm"]}
+    assert set(posing.run_in_subprocess(build_in_vllm, tmp_path)) == {*BUILT, *FOUR_BIT}
+
+
+def check_v4_in_sglang(job, folder):
+    """The settings that SGLang resolves as a server starts are given here as they are on Hopper."""
+    from sglang.srt.models import deepseek_v4
+
+    import sglang_posing
+
+    arguments = {"moe_runner_backend": "flashinfer_mxfp4"} | sglang_driver.engine_arguments(job)
+    sglang_posing.start(attention_backend="dsv4", **arguments)
+    fp8_wo_a = FP8_WO_A in job.launch.environment
+    with (
+        weights.share_experts(),
+        patch.object(deepseek_v4, "_FP8_WO_A_GEMM", fp8_wo_a),
+        patch("torch.get_device_module"),
+    ):
+        _, model = sglang_posing.build(folder, deepseek_v4.DeepseekV4ForCausalLM)
+    check_weights(model, load=sglang_scheduler.load_weights)
+    assert model.model.layers[0].self_attn.wo_a.weight.element_size() == (1 if fp8_wo_a else 2)
 
 
 def build_in_sglang(folder):
@@ -160,13 +200,17 @@ def build_in_sglang(folder):
     built = []
     for job, model in jobs("sglang", folder):
         sglang_posing.start(**sglang_driver.engine_arguments(job))
-        if is_built(job):
-            with weights.share_experts():
-                check_weights(sglang_posing.build(model)[1])
+        if is_built(job) or job.name in OTHER_FORMS:
+            if job.rank.windowed:
+                check_v4_in_sglang(job, model)
+            else:
+                with weights.share_experts():
+                    check_weights(sglang_posing.build(model)[1])
             built.append(job.name)
     return built
 
 
 @pytest.mark.sglang
 def test_sglang(tmp_path):
-    assert set(posing.run_in_subprocess(build_in_sglang, tmp_path)) == {*BUILT, *FOUR_BIT["sglang"]}
+    built = posing.run_in_subprocess(build_in_sglang, tmp_path)
+    assert set(built) == {*BUILT, *FOUR_BIT, *OTHER_FORMS}

@@ -47,6 +47,8 @@ def test_a_rank_of_v4_has_a_quarter_of_the_heads_and_groups_and_the_one_key_head
         ("vllm", "v4-flash", ["default", "deep-gemm", "marlin"]),
         ("vllm", "r1", ["default", "opt-in", "fp8", "deep-gemm"]),
         ("sglang", "kimi-k2.5", ["default", "fp8"]),
+        ("sglang", "v4-flash", ["default", "marlin-wo-a", "marlin"]),
+        ("sglang", "r1", ["default", "gemv", "fp8", "flashinfer-gemm", "triton-gemm"]),
     ],
 )
 def test_stock_launches(host, model, stock):
@@ -54,8 +56,16 @@ def test_stock_launches(host, model, stock):
     assert [job.launch_name for job in jobs if not job.launch.plugin] == stock
 
 
-def test_v4_is_left_out_in_sglang_and_refused_by_name():
-    jobs = measure.choose_jobs("sglang", models=["r1", "v4-flash"], launches=["default"])
+def test_in_sglang_each_launch_of_v4_has_a_twin_with_the_plugin():
+    jobs = measure.choose_jobs("sglang", models=["v4-flash"], launches=[])
+    flags = {False: [], True: []}
+    for job in jobs:
+        flags[job.launch.plugin].append((job.launch.arguments, job.launch.environment))
+    assert flags[True] == flags[False]
+
+
+def test_v4_with_mtp_is_left_out_in_sglang_and_refused_by_name():
+    jobs = measure.choose_jobs("sglang", models=["r1", "v4-flash-mtp"], launches=["default"])
     assert [job.name for job in jobs] == ["r1/default"]
-    with pytest.raises(ValueError, match="v4-flash is timed only in vllm"):
-        measure.choose_jobs("sglang", models=["v4-flash"], launches=["v4-flash/default"])
+    with pytest.raises(ValueError, match="v4-flash-mtp is timed only in vllm"):
+        measure.choose_jobs("sglang", models=["v4-flash-mtp"], launches=["v4-flash-mtp/default"])

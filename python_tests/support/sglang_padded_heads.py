@@ -1,23 +1,5 @@
-"""Lets one GPU stand for a rank of DeepSeek-V4 in SGLang."""
+"""The engines of the tests pad DeepSeek-V4's heads as those of the benchmark do."""
 
+from whole_step.sglang_heads import pad_as_a_rank
 
-def pad_as_a_rank():
-    """Have attention pad its heads to the 64 that FlashMLA needs. Call it in the scheduler.
-
-    SGLang does so only under tensor parallelism, as a whole model has that many.
-    """
-    from sglang.srt.models.deepseek_v4 import MqaAttentionBase
-
-    for name in "_kernel_num_heads", "_local_attn_sink":
-        setattr(MqaAttentionBase, name, _as_the_first_of_two(getattr(MqaAttentionBase, name)))
-
-
-def _as_the_first_of_two(method):
-    def call(attention, *arguments):
-        ranks, attention.attn_tp_size = attention.attn_tp_size, 2
-        try:
-            return method(attention, *arguments)
-        finally:
-            attention.attn_tp_size = ranks
-
-    return call
+__all__ = ["pad_as_a_rank"]
