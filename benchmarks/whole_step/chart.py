@@ -71,7 +71,8 @@ def draw(runs: list[Run]) -> str:
     colours = {case: _COLOURS[index % len(_COLOURS)] for index, case in enumerate(cases)}
     values = [ratio for group in groups for ratio in group.ratios.values()]
     span = min([1.0, *values]), max([1.1, *values])
-    shapes, width, top = [], max(_LEAST_WIDTH, _MARGIN + len(cases) * _LEGEND_PITCH), _PLOT_TOP
+    shapes: list[str] = []
+    width, top = max(_LEAST_WIDTH, _MARGIN + len(cases) * _LEGEND_PITCH), _PLOT_TOP
     for _, of_host in groupby(groups, key=lambda group: group.run.host):
         row, row_width = _row(of_host, top=top, span=span, colours=colours)
         shapes, width, top = shapes + row, max(width, row_width), top + _ROW_PITCH

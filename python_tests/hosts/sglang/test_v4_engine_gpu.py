@@ -20,8 +20,8 @@ import v4_checkpoint
 from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
 from sglang_engines import MTP, SglangEngine
 from sglang_faults import in_turn
-from sglang_padded_heads import pad_as_a_rank
 from startup_log import assert_fused
+from whole_step.sglang_heads import pad_as_a_rank
 
 pytestmark = [pytest.mark.gpu, pytest.mark.sglang]
 
