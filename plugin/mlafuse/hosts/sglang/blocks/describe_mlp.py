@@ -70,9 +70,8 @@ def scopes_of(decoder: Any) -> set[str]:
     names = {kind.__name__ for module in (block, *dense) for kind in type(module).__mro__}
     if type(block) in _MOES:
         experts = _built(block.experts)
-        names |= {
-            type(it).__name__ for it in (getattr(experts, "scheme", None), experts.quant_method)
-        }
+        methods = experts.quant_method, getattr(experts, "scheme", None)
+        names |= {type(method).__name__ for method in methods}
     return names.union(
         *(linears.scopes_of(getattr(mlp, name)) for mlp in dense for name in _LINEARS)
     )
@@ -176,17 +175,12 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
     # The launch's own obstacle gives the reason for these.
     if block.moe_ep_size > 1 or block._enable_a2a_moe or topk.is_expert_remapping_enabled():
         return
-    is_int4, is_mxfp4 = _is_tiled_int4(experts), mlp.projections[0] == MARLIN_EXPERTS
-    down, shape = (
-        experts.w2_weight_packed if is_int4 else experts.w2_weight,
-        (hidden_size, mlp.width),
-    )
-    if is_int4 or is_mxfp4:
-        shape = mlp.width // int4.TILE_INPUTS, 2 * hidden_size
-    clamps, bias = (
-        (config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit),
-        gate.e_score_correction_bias,
-    )
+    is_int4, bias = _is_tiled_int4(experts), gate.e_score_correction_bias
+    is_tiled = is_int4 or mlp.projections[0] == MARLIN_EXPERTS
+    down = experts.w2_weight_packed if is_int4 else experts.w2_weight
+    tiles = mlp.width // int4.TILE_INPUTS, 2 * hidden_size
+    shape = tiles if is_tiled else (hidden_size, mlp.width)
+    clamps = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit
     faults = {
         f"{type(experts).__name__} is not a class that mlafuse hooks": (
             type(experts).__name__ != "FusedMoE"
@@ -200,8 +194,7 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
         "the shared expert is not a single one, split as the others are": (
             block.num_fused_shared_experts > 1 or block._shared_expert_tp1
         ),
-        "the shared expert is one more of the 4-bit experts": (is_int4 or is_mxfp4)
-        and held > mlp.experts,
+        "the shared expert is one more of the 4-bit experts": is_tiled and held > mlp.experts,
         "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
         "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
         or not config.is_gated
