@@ -32,7 +32,6 @@ from mlafuse.settings import Backend
 V4 = Routing(top_k=6, scale=1.5, scoring=Scoring.SQRT_SOFTPLUS)
 FLASH, PRO = {"hidden": 4096, "experts": 256}, {"hidden": 7168, "experts": 384}
 ROUNDING = 0.004  # of the activations and of the result, to bfloat16
-E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
 
 
 def inputs(
@@ -80,13 +79,6 @@ def checkpoint(device, *size, apart=0):
     return codes.to(device), scales.to(device)
 
 
-def widened(codes, scales):
-    """The checkpoint's meaning: the low nibble first, and its highest bit the sign."""
-    values = torch.tensor([*E2M1, *(-value for value in E2M1)], device=codes.device)
-    nibbles = torch.stack([codes & 15, codes >> 4], -1).flatten(-2).long()
-    return values[nibbles] * (scales.float() - 127).exp2().repeat_interleave(32, -1)
-
-
 def as_packed(codes, scales):
     tensors = humming_packing.packed(codes, scales)[1]
     return tensors["weight"], tensors["weight_scale"], tensors["weight_scale_2"]
@@ -100,7 +92,7 @@ def test_the_reference_reads_exactly_what_humming_has_packed(where, apart, facto
     packed = as_packed(*stored)
     assert packed[2].shape == factors
     got = [reference.widened_mxfp4(*expert) for expert in zip(*packed, strict=True)]
-    assert torch.equal(torch.stack(got), widened(*stored))
+    assert torch.equal(torch.stack(got), four_bit.widened_mxfp4(*stored))
 
 
 def as_tiled(codes, scales):
@@ -124,7 +116,7 @@ def as_tiled(codes, scales):
 def test_and_what_marlin_has_tiled():
     stored = checkpoint("cpu", 3, 256, 384, apart=20)
     got = [reference.widened_tiled_mxfp4(*it) for it in zip(*as_tiled(*stored), strict=True)]
-    assert torch.equal(torch.stack(got), widened(*stored))
+    assert torch.equal(torch.stack(got), four_bit.widened_mxfp4(*stored))
 
 
 def by_transformers(given, gate_up, down):
@@ -183,7 +175,9 @@ def test_it_matches_transformers_on_a_repacked_checkpoint(device, by_id, apart, 
     given = inputs(device, 5, top_k=6, experts=8, by_id=by_id)
     given["experts"] = kind(*repack(*gate_up), *repack(*down))
     out, ids = ops.mxfp4_moe_block(**given)
-    want, wanted_ids = by_transformers(given, widened(*gate_up), widened(*down))
+    want, wanted_ids = by_transformers(
+        given, four_bit.widened_mxfp4(*gate_up), four_bit.widened_mxfp4(*down)
+    )
     assert torch.equal(ids.sort()[0], wanted_ids.sort()[0].int())
     assert relative_error(out, want) < ROUNDING
     for fault in {"swiglu_limit": None}, {"routing": V4._replace(scale=1.0)}, {"shared": None}:
@@ -365,7 +359,7 @@ def test_it_is_at_least_as_precise_as_hummings_gemms(device):
         return lambda x: humming_forward(config, x, locks=locks, **tensors)
 
     def exact(stored):
-        return lambda x: x.double() @ widened(*stored)[0].double().T
+        return lambda x: x.double() @ four_bit.widened_mxfp4(*stored)[0].double().T
 
     stored = checkpoint(device, 8, 1024, 4096), checkpoint(device, 8, 4096, 512)
     given = inputs(device, 8, top_k=1, hidden=4096, width=512, experts=8, by_id=True)

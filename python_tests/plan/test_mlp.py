@@ -144,7 +144,7 @@ def test_kimi_k2_5s_int4_experts(host, gpu, options, reason):
 )
 def test_v4s_mxfp4_experts(name, options, layers):
     fusion = Fusion.MXFP4_MOE_BLOCK
-    settings = Settings(preview=frozenset({fusion}))
+    settings = Settings(preview=frozenset({fusion} if options.get("host") == "sglang" else ()))
     plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), settings).plan
     fused = [planned.layer for planned in plan.layers if planned.has(fusion)]
     assert len(fused) == layers

@@ -16,13 +16,12 @@ from mlafuse.explain import Options, explain
 from mlafuse.fusions import Fusion
 from mlafuse.fusions.moe_4bit import reference
 from mlafuse.hardware import GPUS
-from mlafuse.runtime.readback import relative_error
+from mlafuse.runtime.readback import fp4_values, relative_error
 from mlafuse.settings import Backend, Settings
 
 HIDDEN = 2048
 FEW_EXPERTS = moe_blocks.FLAT | {"n_routed_experts": 8, "num_experts_per_tok": 2}
 _NIBBLES = torch.arange(0, 32, 4, dtype=torch.int32)
-_E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
 
 
 def widen_each_expert_once():
@@ -127,12 +126,17 @@ def fill_int4(words, scales, least=-8):
     return values * scales.float().cpu().repeat_interleave(32, 2)
 
 
+def widened_mxfp4(codes, scales):
+    """What a checkpoint's bytes mean, in float32."""
+    values = fp4_values(codes.flatten(0, -2)).unflatten(0, codes.shape[:-1])
+    return values * (scales - 127.0).exp2().repeat_interleave(32, -1)
+
+
 def fill_mxfp4(codes, scales):
     """Randomise [experts, outputs, inputs / 2] and its scales. Returns the weights in float32."""
     codes.random_(256)
     scales.random_(4).add_(127 - 3 - (2 * codes.shape[2]).bit_length() // 2)
-    values = torch.cat([_E2M1, -_E2M1])[unpacked(codes.view(torch.int32))]
-    return values * (scales - 127.0).exp2().repeat_interleave(32, 2)
+    return widened_mxfp4(codes, scales)
 
 
 def marlin_tiles(words):

@@ -16,6 +16,11 @@ from mlafuse.model.obstacles import Obstacle
 Fingerprints = dict[str, str | None]  # by symbol; None for one that must stay absent
 
 
+def methods_of(owner: str, *methods: str) -> list[str]:
+    """These methods of a class, as a seam names them."""
+    return [f"{owner}.{method}" for method in methods]
+
+
 @dataclass(frozen=True)
 class Seam:
     """Functions, methods, classes or constants that `fusions` rest on, by module.

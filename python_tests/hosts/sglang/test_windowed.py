@@ -13,6 +13,7 @@ import four_bit
 import moe_blocks
 import sglang_v4_experts
 import sglang_v4_on_cpu as v4
+import v4_faults
 from mlafuse import ops
 from mlafuse.explain.prediction import explain
 from mlafuse.fusions import WINDOWED, Fusion
@@ -22,6 +23,7 @@ from mlafuse.hosts.sglang.rules.windowed import FP8_WO_A
 from mlafuse.runtime.readback import relative_error
 from mlafuse.settings import Backend, Settings
 from posing import run_in_subprocess
+from v4_faults import changing
 
 pytestmark = pytest.mark.sglang
 
@@ -39,23 +41,10 @@ STEPS = {
     "drafts": ("TARGET_VERIFY", [254], False, SMALL),
     "more drafts": ("TARGET_VERIFY", range(130, 166, 4), True, LARGE),
 }
-
-
-def _swap_streams(x, residual, post_mix, res_mix, **options):
-    return (x, residual, post_mix, res_mix.mT.contiguous()), options
-
-
-def _changing(name, change):
-    return lambda *given, **options: (given, options | {name: change(options[name])})
-
-
-# Name: the op, what is done to its arguments, and the fusion that must stand down.
-FAULTS = {
-    "a transposed mix": ("hyper_connection", _swap_streams, Fusion.HYPER_CONNECTION),
-    "another slot": ("window_query", _changing("slots", lambda s: s + 1), "window_projections"),
-    "no sink": ("window_attention", _changing("sinks", lambda s: s - 9), Fusion.WINDOW_ATTENTION),
+FAULTS = v4_faults.FAULTS | {
+    "another slot": ("window_query", changing("slots", lambda s: s + 1), "window_projections"),
     # SGLang's own table in our order is too large by this much.
-    "YaRN's factor": ("grouped_output", _changing("cos_sin", lambda t: 1.28 * t), "grouped_output"),
+    "YaRN's factor": ("grouped_output", changing("cos_sin", lambda t: 1.28 * t), "grouped_output"),
 }
 
 
@@ -98,16 +87,7 @@ def served(folder):
 
 def with_faults(folder):
     runner = v4.load(v4.build(folder, 4, most_tokens=5))
-
-    def faulty(op, change):
-        def call(*given, **options):
-            given, options = change(*given, **options)
-            return op(*given, **options)
-
-        return call
-
-    planted = {name: faulty(getattr(ops, name), change) for name, change, _ in FAULTS.values()}
-    with patch.multiple(ops, **planted):
+    with v4_faults.planted(FAULTS):
         found = reasons(fused(runner, SETTINGS))
     decoder = runner.model.model.layers[0]
     own = {name for module in decoder.modules() for name in vars(module)}

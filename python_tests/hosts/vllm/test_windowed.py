@@ -2,17 +2,16 @@
 
 from collections import Counter
 from pathlib import Path
-from unittest.mock import patch
 
 import pytest
 from torch.utils._pytree import tree_leaves
 
 import attention_kernels
 import posing
+import v4_faults
 import v4_on_cpu
 import vllm_on_cpu
 from configs import windowed, write
-from mlafuse import ops
 from mlafuse.bench import command
 from mlafuse.fusions import WINDOWED, Fusion
 from mlafuse.fusions.steps import Ours, ops_of
@@ -21,6 +20,7 @@ from mlafuse.runtime import backends
 from mlafuse.runtime.readback import relative_error
 from mlafuse.runtime.workload import Inputs
 from mlafuse.settings import Backend, Settings
+from v4_faults import changing
 
 pytestmark = pytest.mark.vllm
 
@@ -33,24 +33,11 @@ STEPS = {
     "a prompt beside them": (2, 4, {"hyper_connection": 5, "window_attention": 3, **PROLOGUE}),
     "a longer prompt": (1, 33, {"hyper_connection": 5, "window_attention": 3, "norm_quant": 6}),
 }
-
-
-def _swap_streams(x, residual, post_mix, res_mix, **options):
-    return (x, residual, post_mix, res_mix.mT.contiguous()), options
-
-
-def _changing(name, change):
-    return lambda *given, **options: (given, options | {name: change(options[name])})
-
-
-# Name: the op, what is done to its arguments, and the fusion that must stand down.
-FAULTS = {
-    "a transposed mix": ("hyper_connection", _swap_streams, Fusion.HYPER_CONNECTION),
-    "another slot": ("window_query", _changing("slots", abs), Fusion.WINDOW_PROJECTIONS),
-    "no sink": ("window_attention", _changing("sinks", lambda s: s - 9), Fusion.WINDOW_ATTENTION),
+FAULTS = v4_faults.FAULTS | {
+    "another slot": ("window_query", changing("slots", abs), Fusion.WINDOW_PROJECTIONS),
     "no rotation": (
         "grouped_output",
-        _changing("positions", lambda p: 0 * p),
+        changing("positions", lambda p: 0 * p),
         Fusion.GROUPED_OUTPUT,
     ),
 }
@@ -83,16 +70,7 @@ def served(folder):
 
 def with_faults(folder):
     config, model = v4_on_cpu.load(folder, 4, most_tokens=5)
-
-    def faulty(op, change):
-        def call(*given, **options):
-            given, options = change(*given, **options)
-            return op(*given, **options)
-
-        return call
-
-    planted = {name: faulty(getattr(ops, name), change) for name, change, _ in FAULTS.values()}
-    with patch.multiple(ops, **planted), vllm_on_cpu.serving(config):
+    with v4_faults.planted(FAULTS), vllm_on_cpu.serving(config):
         found = reasons(config, model)
     decoder = model.model.layers[0]
     hooks = {"forward", "_forward_decode", "_o_proj", "mlafuse_reader"}

@@ -12,10 +12,12 @@ from mlafuse.settings import Backend
 _BATCHES = f"batches of up to {moe.MAX_4BIT_TOKENS} tokens"
 
 
-def _refusal(layer: Layer, context: Context, *, width_step: int) -> str | None:
-    """Why no kernel takes the routed experts, which are in a layout that we read."""
+def _refusal(layer: Layer, context: Context, *, experts: str, width_step: int) -> str | None:
+    """Why no kernel takes the routed experts. `experts` names the layout that it reads."""
     mlp = layer.mlp
     assert mlp and mlp.routing
+    if mlp.projections[0].gemm != experts:
+        return f"the experts are not {experts}"
     if context.backend == Backend.TRITON:
         return "only the native kernels include the experts"
     return (
@@ -32,14 +34,10 @@ def _refusal(layer: Layer, context: Context, *, width_step: int) -> str | None:
 
 
 def _guard_int4(layer: Layer, context: Context) -> Decision:
-    if against := moe_spec.routed_refusal(layer):
-        return Decision(False, against)
-    mlp = layer.mlp
-    assert mlp
-    if mlp.projections[0].gemm != int4.TILED_EXPERTS:
-        return Decision(False, f"the experts are not {int4.TILED_EXPERTS}")
-    against = _refusal(layer, context, width_step=limits.INT4_WIDTH_STEP)
-    if any(projection.gemm != PLAIN_GEMM for projection in mlp.shared):
+    against = moe_spec.routed_refusal(layer) or _refusal(
+        layer, context, experts=int4.TILED_EXPERTS, width_step=limits.INT4_WIDTH_STEP
+    )
+    if layer.mlp and any(projection.gemm != PLAIN_GEMM for projection in layer.mlp.shared):
         against = against or "beside INT4 experts, the shared one must be in 16 bits"
     return unless(against, _BATCHES)
 
@@ -51,10 +49,9 @@ def _guard_mxfp4(layer: Layer, context: Context) -> Decision:
     assert mlp
     if mlp.swiglu_limit is not None and not mlp.swiglu_limit > 0:
         return Decision(False, f"swiglu_limit must be positive, got {mlp.swiglu_limit}")
-    if mlp.projections[0].gemm != context.launch.mxfp4_experts:
-        return Decision(False, f"the experts are not {context.launch.mxfp4_experts}")
+    experts = context.launch.mxfp4_experts
     against = (
-        _refusal(layer, context, width_step=limits.MXFP4_WIDTH_STEP)
+        _refusal(layer, context, experts=experts, width_step=limits.MXFP4_WIDTH_STEP)
         or moe_spec.format_refusal(mlp.shared)
         or moe_spec.layout_refusal(mlp.shared, context)
     )

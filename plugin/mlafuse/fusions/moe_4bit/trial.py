@@ -41,6 +41,13 @@ def _words(scratch: Scratch, experts: int, rows: int, columns: int) -> Tensor:
     return overlapping(draw, experts, rows, columns)
 
 
+def _exponents(scratch: Scratch, experts: int, rows: int, columns: int, *, least: int) -> Tensor:
+    def draw(count: int) -> Tensor:
+        return _bytes(scratch, count, below=mxfp4.MAX_EXPONENT) + least
+
+    return overlapping(draw, experts, rows, columns)
+
+
 def int4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
     """The weights that `int4_moe_block` takes, by name. They keep the size of their input."""
     tensors = list[Tensor]()
@@ -63,17 +70,13 @@ def mxfp4_layer(
     scratch: Scratch, *, hidden: int, width: int, experts: int, by_output: bool = False
 ) -> dict[str, Any]:
     """The same for `mxfp4_moe_block`, with a factor for each expert or else `by_output`."""
-
-    def exponents(count: int) -> Tensor:
-        return _bytes(scratch, count, below=mxfp4.MAX_EXPONENT) + 1
-
     tensors = list[Tensor]()
     for outputs, inputs in (2 * width, hidden), (hidden, width):
         draws = scratch.random(experts, *[outputs] * by_output, dtype=torch.float32)
         factor = (0.5 + draws.abs() / 2) / (_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5)
         tensors += (
             _words(scratch, experts, inputs // mxfp4.TILE_INPUTS, 8 * outputs),
-            overlapping(exponents, experts, inputs // mxfp4.GROUP, outputs),
+            _exponents(scratch, experts, inputs // mxfp4.GROUP, outputs, least=1),
             factor.bfloat16() if by_output else factor,
         )
     return random_router(scratch, hidden=hidden, experts=experts) | {
@@ -84,16 +87,12 @@ def mxfp4_layer(
 
 def tiled_mxfp4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
     """The same in Marlin's tiles."""
-
-    def exponents(count: int, *, least: int) -> Tensor:
-        return _bytes(scratch, count, below=mxfp4.MAX_EXPONENT) + least
-
     tensors = list[Tensor]()
     for outputs, inputs in (2 * width, hidden), (hidden, width):
         least = 128 - round(math.log2(_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5))
         tensors += (
             _words(scratch, experts, inputs // int4.TILE_INPUTS, 2 * outputs),
-            overlapping(exponents, experts, inputs // mxfp4.GROUP, outputs, least=least),
+            _exponents(scratch, experts, inputs // mxfp4.GROUP, outputs, least=least),
         )
     return random_router(scratch, hidden=hidden, experts=experts) | {
         "experts": TiledMxfp4Experts(*tensors),

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from mlafuse.fusions import AFTER_ATTENTION, AROUND_ATTENTION, ATTENTION, OF_EXPERTS, Fusion
-from mlafuse.hosts.seams import Host, Seam
+from mlafuse.hosts.seams import Host, Seam, methods_of
 from mlafuse.hosts.sglang import seams_windowed
 from mlafuse.hosts.sglang.rules.launch import NORMS
 
@@ -40,13 +40,12 @@ _KERNELS = "sglang.kernels.ops"
 _LAYER = "DeepseekV2AttentionMLA"
 
 
-def _of(owner: str, *methods: str) -> list[str]:
-    return [f"{owner}.{method}" for method in methods]
-
-
 def _mixed_in(module: str, mixin: str, *methods: str) -> dict[str, list[str]]:
     """Methods that the MLA layer takes from a mixin, and must not come to override."""
-    return {f"{_METHODS}.{module}": _of(mixin, *methods), _MODEL: _of(_LAYER, *methods)}
+    return {
+        f"{_METHODS}.{module}": methods_of(mixin, *methods),
+        _MODEL: methods_of(_LAYER, *methods),
+    }
 
 
 def _mla(*methods: str) -> dict[str, list[str]]:
@@ -76,14 +75,16 @@ _NORM_SEAMS = [
     Seam(
         NORMS | AROUND_ATTENTION,
         {
-            f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS, "forward_aiter"),
-            _MODEL: _of(_LAYER, "forward", "forward_prepare", "prepare_attention_output_gate"),
+            f"{_LAYERS}.layernorm": methods_of("RMSNorm", *_FORWARDS, "forward_aiter"),
+            _MODEL: methods_of(
+                _LAYER, "forward", "forward_prepare", "prepare_attention_output_gate"
+            ),
         },
     ),
     Seam(
         _FEEDING,
         {
-            _MODEL: _of(_LAYER, "prepare_qkv_latent", "q_b_proj_forward"),
+            _MODEL: methods_of(_LAYER, "prepare_qkv_latent", "q_b_proj_forward"),
             f"{_LAYERS}.linear": ["ReplicatedLinear.forward", "ColumnParallelLinear.forward"],
         },
     ),
@@ -96,20 +97,22 @@ _NORM_SEAMS = [
         _INPUT_NORM,
         {
             f"{_BOUNDARY}.residual.add_norm": [
-                *_of("NormQuantReadout", "read", "update_and_read"),
+                *methods_of("NormQuantReadout", "read", "update_and_read"),
                 *("_norm_quant_kernel", "_update_and_read_residual_plain"),
             ],
             f"{_BOUNDARY}.prepare": [
                 *("reads_quantized", "_QUANTIZED_READ_STEPS", "_update_read"),
                 *("_reduce_update_read", "_attn_input_default", "_attn_input_scattered"),
             ],
-            f"{_BOUNDARY}.stage": _of("StageBoundary", "prepare", "_prepare", "_prepare_attention"),
+            f"{_BOUNDARY}.stage": methods_of(
+                "StageBoundary", "prepare", "_prepare", "_prepare_attention"
+            ),
         },
     ),
     Seam(
         _INPUT_NORM,
         {
-            _MODEL: _of(
+            _MODEL: methods_of(
                 "DeepseekV2DecoderLayer",
                 *("forward", "forward_kv_only", "op_comm_prepare_attn"),
                 "_resolve_gfx95_quant_format",
@@ -140,11 +143,11 @@ _PROLOGUE_SEAMS = [
             _MODEL: [f"{_LAYER}.forward_core"],
             f"{_LAYERS}.radix_attention": ["RadixAttention.forward"],
             f"{_ATTENTION}.base_attn_backend": ["AttentionBackend.forward"],
-            f"{_LAYERS}.rotary_embedding.base": _of("RotaryEmbedding", *_FORWARDS),
-            f"{_LAYERS}.rotary_embedding.rope_variant": _of(
+            f"{_LAYERS}.rotary_embedding.base": methods_of("RotaryEmbedding", *_FORWARDS),
+            f"{_LAYERS}.rotary_embedding.rope_variant": methods_of(
                 "DeepseekScalingRotaryEmbedding", *_FORWARDS
             ),
-            f"{_CACHE}.kv.router": _of("KVLayer", "store", "store_mla"),
+            f"{_CACHE}.kv.router": methods_of("KVLayer", "store", "store_mla"),
             f"{_CACHE}.memory_pool": [
                 *("KVWriteLoc.for_batch", "MLATokenToKVPool.get_key_buffer"),
                 "DSATokenToKVPool.get_key_buffer",
@@ -182,8 +185,8 @@ _POOL_SEAMS = [
         _WRITING,
         {
             f"{_CACHE}.memory_pool": [
-                *_of("MLATokenToKVPool", *_WRITERS, "_write_loc_dcp_span"),
-                *_of("DSATokenToKVPool", *_WRITERS),
+                *methods_of("MLATokenToKVPool", *_WRITERS, "_write_loc_dcp_span"),
+                *methods_of("DSATokenToKVPool", *_WRITERS),
             ]
         },
     ),
@@ -211,7 +214,7 @@ _SPARSE_SEAMS = [
     Seam(
         NORMS | _INDEXER | _INDEX_PROJECTIONS,
         {
-            f"{_DSA}.dsa_indexer": _of("Indexer", "forward", "forward_cuda", "forward_hip"),
+            f"{_DSA}.dsa_indexer": methods_of("Indexer", "forward", "forward_cuda", "forward_hip"),
             f"{_DSA}.dsa_prefill_cuda_graph": [
                 "pcg_dsa_indexer_prefill_split",
                 "bcg_dsa_indexer_prefill_split",
@@ -223,18 +226,20 @@ _SPARSE_SEAMS = [
         _INDEXER,
         {
             f"{_DSA}.dsa_indexer": [
-                *_of("Indexer", "_aiter_fused_fp8_active", "_aiter_fused_fp8_prepare_and_store"),
-                *_of("Indexer", "_get_q_k_bf16", "_maybe_rotate", "_quantize_query"),
-                *_of("Indexer", "_store_index_k_cache", "_write_index_k_cache"),
-                *_of("Indexer", "_get_logits_head_gate", "_get_logits_head_gate_fp32"),
-                *_of("Indexer", "_project_and_scale_head_gates"),
-                *_of("Indexer", "_project_and_scale_head_gates_fp32"),
-                *_of("Indexer", "_apply_q_scale_and_softmax_scale"),
+                *methods_of(
+                    "Indexer", "_aiter_fused_fp8_active", "_aiter_fused_fp8_prepare_and_store"
+                ),
+                *methods_of("Indexer", "_get_q_k_bf16", "_maybe_rotate", "_quantize_query"),
+                *methods_of("Indexer", "_store_index_k_cache", "_write_index_k_cache"),
+                *methods_of("Indexer", "_get_logits_head_gate", "_get_logits_head_gate_fp32"),
+                *methods_of("Indexer", "_project_and_scale_head_gates"),
+                *methods_of("Indexer", "_project_and_scale_head_gates_fp32"),
+                *methods_of("Indexer", "_apply_q_scale_and_softmax_scale"),
                 *("rotate_activation", "_index_k_write_targets"),
             ],
-            f"{_LAYERS}.layernorm": _of("LayerNorm", *_FORWARDS),
-            f"{_LAYERS}.rotary_embedding.base": _of("RotaryEmbedding", *_FORWARDS),
-            f"{_LAYERS}.rotary_embedding.rope_variant": _of(
+            f"{_LAYERS}.layernorm": methods_of("LayerNorm", *_FORWARDS),
+            f"{_LAYERS}.rotary_embedding.base": methods_of("RotaryEmbedding", *_FORWARDS),
+            f"{_LAYERS}.rotary_embedding.rope_variant": methods_of(
                 "DeepseekScalingRotaryEmbedding", *_FORWARDS
             ),
             f"{_KERNELS}.quantization.act_quant_triton": ["act_quant", "_act_quant_kernel"],
@@ -245,9 +250,11 @@ _SPARSE_SEAMS = [
         _INDEX_PROJECTIONS,
         {
             f"{_DSA}.dsa_indexer": [
-                *_of("Indexer", "_fused_q_prepare_and_store", "_fused_k_prepare_and_store"),
-                *_of("Indexer", "_fused_q_quant", "_fused_k_weights", "_indexer_cos_sin_cache"),
-                *_of("Indexer", "_apply_ssmax_to_head_gates", "_aiter_fused_fp8_active"),
+                *methods_of("Indexer", "_fused_q_prepare_and_store", "_fused_k_prepare_and_store"),
+                *methods_of(
+                    "Indexer", "_fused_q_quant", "_fused_k_weights", "_indexer_cos_sin_cache"
+                ),
+                *methods_of("Indexer", "_apply_ssmax_to_head_gates", "_aiter_fused_fp8_active"),
                 "_index_k_write_targets",
             ],
             f"{_KERNELS}.attention.dsa.indexer_k": ["fused_k_indexer_norm_rope_store"],
@@ -259,7 +266,9 @@ _SPARSE_SEAMS = [
 ]
 
 _STEPS = ("forward_decode", "forward_extend")
-_FLASHINFER = {f"{_ATTENTION}.flashinfer_mla_backend": _of("FlashInferMLAAttnBackend", *_STEPS)}
+_FLASHINFER = {
+    f"{_ATTENTION}.flashinfer_mla_backend": methods_of("FlashInferMLAAttnBackend", *_STEPS)
+}
 # `gather_kv` reads the tables that these refresh for FlashInfer's kernels.
 _FLASHINFER_TABLES = {
     f"{_ATTENTION}.flashinfer_mla_backend": [
@@ -271,7 +280,7 @@ _FLASHINFER_TABLES = {
 _BACKEND_SEAMS = [
     Seam(
         AROUND_ATTENTION | _GATHER_KV,
-        {f"{_ATTENTION}.flashattention_backend": _of("FlashAttentionBackend", *_STEPS)},
+        {f"{_ATTENTION}.flashattention_backend": methods_of("FlashAttentionBackend", *_STEPS)},
         "fa3",
     ),
     *(
@@ -282,7 +291,7 @@ _BACKEND_SEAMS = [
     Seam(
         AROUND_ATTENTION | _GATHER_KV,
         {
-            f"{_ATTENTION}.flashmla_backend": _of(
+            f"{_ATTENTION}.flashmla_backend": methods_of(
                 "FlashMLABackend",
                 *(*_STEPS, "_call_get_mla_metadata", "_call_flash_mla_with_kvcache"),
                 *("init_forward_metadata", "_apply_decode_target_verify_metadata"),
@@ -294,7 +303,7 @@ _BACKEND_SEAMS = [
     Seam(
         AROUND_ATTENTION,
         {
-            f"{_ATTENTION}.trtllm_mla_backend": _of(
+            f"{_ATTENTION}.trtllm_mla_backend": methods_of(
                 "TRTLLMMLABackend",
                 *(*_STEPS, "_set_kv_and_concat_q_fused", "_set_kv_and_concat_q_fp8_fused"),
             ),
@@ -306,7 +315,7 @@ _BACKEND_SEAMS = [
         AROUND_ATTENTION,
         {
             f"{_ATTENTION}.dsa_backend": [
-                *_of("DeepseekSparseAttnBackend", *_STEPS, "_forward_trtllm"),
+                *methods_of("DeepseekSparseAttnBackend", *_STEPS, "_forward_trtllm"),
                 "prepare_kv_for_attention",
             ],
             f"{_KERNELS}.attention.utils": ["mla_quantize_and_rope_for_fp8"],
@@ -315,12 +324,12 @@ _BACKEND_SEAMS = [
     ),
     Seam(
         AROUND_ATTENTION,
-        {f"{_ATTENTION}.triton_backend": _of("TritonAttnBackend", *_STEPS)},
+        {f"{_ATTENTION}.triton_backend": methods_of("TritonAttnBackend", *_STEPS)},
         "triton",
     ),
     Seam(
         AROUND_ATTENTION,
-        {f"{_ATTENTION}.aiter_backend": _of("AiterAttnBackend", *_STEPS)},
+        {f"{_ATTENTION}.aiter_backend": methods_of("AiterAttnBackend", *_STEPS)},
         "aiter",
     ),
 ]
@@ -337,7 +346,7 @@ _DECODE_SEAMS = [
     Seam(
         ATTENTION,
         {
-            f"{_ATTENTION}.dsa_backend": _of(
+            f"{_ATTENTION}.dsa_backend": methods_of(
                 "DeepseekSparseAttnBackend",
                 *("_get_fused_topk_page_table", "get_topk_transform_method"),
                 *("_forward_fa3", "_forward_flashmla_kv", "_forward_flashmla_sparse"),
@@ -366,7 +375,7 @@ _MLP_SEAMS = [
                 *("ColumnParallelLinear.forward", "MergedColumnParallelLinear.forward"),
                 "RowParallelLinear.forward",
             ],
-            f"{_LAYERS}.activation": _of("SiluAndMul", *_FORWARDS),
+            f"{_LAYERS}.activation": methods_of("SiluAndMul", *_FORWARDS),
         },
         "DeepseekV2MLP",
     ),
@@ -374,22 +383,24 @@ _MLP_SEAMS = [
         OF_EXPERTS,
         {
             _MODEL: [
-                *_of("DeepseekV2MoE", "forward", "forward_normal", "forward_normal_dual_stream"),
-                *_of("DeepseekV2MoE", "gate_and_topk", "_finalize_normal_output"),
+                *methods_of(
+                    "DeepseekV2MoE", "forward", "forward_normal", "forward_normal_dual_stream"
+                ),
+                *methods_of("DeepseekV2MoE", "gate_and_topk", "_finalize_normal_output"),
                 *("DeepseekV2MoE._forward_shared_experts", "MoEGate.forward"),
             ],
             f"{_MOE}.topk": [
-                *_of(
+                *methods_of(
                     "TopK", "forward", "forward_cuda", "routing_inputs", "_resolve_routing_inputs"
                 ),
                 *("select_experts", "biased_grouped_topk_gpu", "_post_process_topk_ids"),
                 "build_precomputed_topk_output",
             ],
-            f"{_MOE}.fused_moe_triton.layer": _of(
+            f"{_MOE}.fused_moe_triton.layer": methods_of(
                 "FusedMoE", "forward", "forward_impl", "run_moe_core"
             ),
             f"{_MOE}.moe_runner.triton": ["fused_experts_none_to_triton"],
-            f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_triton_quant_info"),
+            f"{_QUANT}.fp8": methods_of("Fp8MoEMethod", "apply", "get_triton_quant_info"),
             f"{_QUANT}.mxfp4_flashinfer_trtllm_moe": ["maybe_fuse_routed_scale_and_shared_add"],
         },
         "DeepseekV2MoE",
@@ -400,7 +411,7 @@ _MLP_SEAMS = [
             f"{_QUANT}.compressed_tensors.compressed_tensors": [
                 "CompressedTensorsFusedMoEMethod.apply"
             ],
-            f"{_QUANT}.compressed_tensors.schemes.compressed_tensors_wNa16_moe": _of(
+            f"{_QUANT}.compressed_tensors.schemes.compressed_tensors_wNa16_moe": methods_of(
                 "CompressedTensorsWNA16MoE", "process_weights_after_loading", "apply_weights"
             ),
             f"{_QUANT}.marlin_utils": [
@@ -415,13 +426,13 @@ _MLP_SEAMS = [
     Seam(
         _MOE_NORM,
         {
-            f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS),
+            f"{_LAYERS}.layernorm": methods_of("RMSNorm", *_FORWARDS),
             _MODEL: ["DeepseekV2DecoderLayer.forward"],
-            f"{_BOUNDARY}.residual.add_norm": _of("NormReadout", "read", "update_and_read"),
+            f"{_BOUNDARY}.residual.add_norm": methods_of("NormReadout", "read", "update_and_read"),
             f"{_BOUNDARY}.prepare": [
                 *("_run_entry", "_update_read", "_reduce_update_read", "_dp_gather_sum_read")
             ],
-            f"{_BOUNDARY}.stage": _of("StageBoundary", "prepare", "_prepare"),
+            f"{_BOUNDARY}.stage": methods_of("StageBoundary", "prepare", "_prepare"),
             f"{_MOE}.fused_moe_triton.layer": ["FusedMoE._dispatch_with_pre_quant"],
             f"{_MOE}.moe_runner.triton_utils.fused_moe": [
                 *("fused_experts", "fused_experts_impl", "_fused_moe_kernel_sequence")

@@ -1,7 +1,7 @@
 """The code of SGLang that the hooks in DeepSeek-V4's layers rest on. seams.py has the rules."""
 
 from mlafuse.fusions import WINDOWED, Fusion
-from mlafuse.hosts.seams import Seam
+from mlafuse.hosts.seams import Seam, methods_of
 from mlafuse.hosts.sglang.rules.windowed import ATTENTION, DECODER
 
 _MODEL = "sglang.srt.models.deepseek_v4"
@@ -20,10 +20,6 @@ _MOE, _QUANT = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
 _PAGES = {f"{_KERNELS}.attention.dsv4.kv_layout": ["KVLayout"]}
 
 
-def _of(owner: str, *methods: str) -> list[str]:
-    return [f"{owner}.{method}" for method in methods]
-
-
 def _seam(*fusions: str, code: dict[str, list[str]]) -> Seam:
     return Seam(frozenset(fusions), code, scope=ATTENTION)
 
@@ -32,7 +28,10 @@ SEAMS = [
     _seam(
         *WINDOWED,
         code={
-            _MODEL: [*_of(DECODER, "forward", "_run_boundary_attention"), f"{ATTENTION}.forward"]
+            _MODEL: [
+                *methods_of(DECODER, "forward", "_run_boundary_attention"),
+                f"{ATTENTION}.forward",
+            ]
         },
     ),
     _seam(
@@ -53,13 +52,15 @@ SEAMS = [
         code={
             _MODEL: [
                 "MqaAttentionBase._normalize_q_lora",
-                *_of(ATTENTION, "_forward_prepare", "_forward_prepare_multi_stream"),
-                *_of(ATTENTION, "_normalize_q_lora", "_compute_q_a", "_compute_q_b"),
+                *methods_of(ATTENTION, "_forward_prepare", "_forward_prepare_multi_stream"),
+                *methods_of(ATTENTION, "_normalize_q_lora", "_compute_q_a", "_compute_q_b"),
                 f"{ATTENTION}._compute_kv_to_cache",
             ],
             f"{_ATTENTION}.dsv4.indexer": [
-                *_of("C4Indexer", "forward", "compute_q", "compute_weights"),
-                *_of("C4IndexerBackendMixin", "forward_c4_indexer", "_forward_prepare_normal"),
+                *methods_of("C4Indexer", "forward", "compute_q", "compute_weights"),
+                *methods_of(
+                    "C4IndexerBackendMixin", "forward_c4_indexer", "_forward_prepare_normal"
+                ),
                 "C4IndexerBackendMixin._forward_prepare_multi_stream",
             ],
             _LINEARS: ["ReplicatedLinear.forward", "ColumnParallelLinear.forward"],
@@ -68,10 +69,10 @@ SEAMS = [
     _seam(
         Fusion.WINDOW_PROJECTIONS,
         code={
-            f"{_ATTENTION}.dsv4.compressor": _of(
+            f"{_ATTENTION}.dsv4.compressor": methods_of(
                 "Compressor", "compute_kv_score", "_compute_wkv_gate"
             ),
-            f"{_ATTENTION}.dsv4.compressor_v2": _of(
+            f"{_ATTENTION}.dsv4.compressor_v2": methods_of(
                 "CompressorBackendMixin", "forward_unified", "_forward_compress_all_in_one"
             ),
             _POOL: ["DeepSeekV4TokenToKVPool.set_swa_key_buffer_radix_fused_norm_rope"],
@@ -87,7 +88,7 @@ SEAMS = [
         Fusion.WINDOW_ATTENTION,
         code={
             _BACKEND: [
-                *_of("DeepseekV4AttnBackend", "forward", "_forward_attention"),
+                *methods_of("DeepseekV4AttnBackend", "forward", "_forward_attention"),
                 "DeepseekV4AttnBackend._use_sparse_prefill",
             ],
             f"{_ATTENTION}.dsv4.indexer": ["C4IndexerBackendMixin.forward_c4_indexer"],
@@ -99,7 +100,7 @@ SEAMS = [
         Fusion.GROUPED_OUTPUT,
         code={
             _MODEL: [
-                *_of(ATTENTION, "_project_wo_a", "_project_wo_b"),
+                *methods_of(ATTENTION, "_project_wo_a", "_project_wo_b"),
                 *("_fp8_wo_a_einsum", "DeepseekV4ForCausalLM._setup_fp8_wo_a_scales"),
             ],
             f"{_KERNELS}.attention.dsv4.norm_rope": ["fused_rope_inplace"],
@@ -113,12 +114,12 @@ SEAMS = [
             "sglang.srt.models.deepseek_v2": ["MoEOutput", "MergedMoEOutput"],
             "sglang.srt.models.deepseek_common.moe_transport": ["MoeFinalize"],
             f"{_MODEL}_boundary": ["MoeTransport.prepare_output"],
-            f"{_MOE}.hash_topk": _of("HashTopK", "forward", "routing_inputs"),
+            f"{_MOE}.hash_topk": methods_of("HashTopK", "forward", "routing_inputs"),
             f"{_MOE}.topk": ["biased_topk_jit_kernel_impl"],
             f"{_MOE}.moe_runner.marlin": ["fused_experts_none_to_marlin"],
             f"{_MOE}.fused_moe_triton.fused_marlin_moe": ["fused_marlin_moe", "swiglu_limit_func"],
             f"{_QUANT}.mxfp4_marlin_moe": [
-                *_of("Mxfp4MarlinMoEMethod", "process_weights_after_loading", "apply"),
+                *methods_of("Mxfp4MarlinMoEMethod", "process_weights_after_loading", "apply"),
                 "build_marlin_moe_quant_info",
             ],
             f"{_QUANT}.marlin_utils_fp4": [

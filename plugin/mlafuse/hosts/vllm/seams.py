@@ -16,7 +16,7 @@ from mlafuse.fusions import (
     OF_EXPERTS,
     Fusion,
 )
-from mlafuse.hosts.seams import Host, Seam
+from mlafuse.hosts.seams import Host, Seam, methods_of
 from mlafuse.hosts.vllm import seams_windowed
 from mlafuse.hosts.vllm.rules.launch import NORMS
 from mlafuse.hosts.vllm.rules.sparse import BUNDLE
@@ -39,10 +39,6 @@ _V32 = "vllm.models.deepseek_v32"
 _GEMMS = "vllm.model_executor.kernels.linear"
 
 
-def _of(owner: str, *methods: str) -> list[str]:
-    return [f"{owner}.{method}" for method in methods]
-
-
 _FORWARDS = ("forward", "forward_native", "forward_cuda", "forward_hip")
 # What surrounds the attention op, in both kinds of layer.
 _AROUND_THE_OP = {
@@ -55,7 +51,7 @@ _NORM_SEAMS = [
     Seam(
         NORMS | AROUND_ATTENTION | _PROJECTIONS | _MOE_NORM,
         {
-            f"{_LAYERS}.layernorm": _of("RMSNorm", *_FORWARDS),
+            f"{_LAYERS}.layernorm": methods_of("RMSNorm", *_FORWARDS),
             "vllm.ir.ops.layernorm": ["rms_norm", "fused_add_rms_norm"],
         },
     ),
@@ -66,7 +62,9 @@ _NORM_SEAMS = [
                 "QuantizedActivation",
                 "as_quantized_activation",
             ],
-            f"{_QUANT}.input_quant_fp8": _of("QuantFP8", *_FORWARDS, "_quantize_group_native"),
+            f"{_QUANT}.input_quant_fp8": methods_of(
+                "QuantFP8", *_FORWARDS, "_quantize_group_native"
+            ),
             f"{_QUANT}.utils.fp8_utils": [
                 "per_token_group_quant_fp8",
                 "per_token_group_quant_fp8_packed_for_deepgemm",
@@ -101,7 +99,9 @@ _DENSE_SEAMS = [
         {
             f"{_LAYERS}.mla": [f"{_DENSE}.forward"],
             _MLA: [
-                *_of("MLAAttention", "forward", "update_kv_cache", "prepare_kv_cache_update"),
+                *methods_of(
+                    "MLAAttention", "forward", "update_kv_cache", "prepare_kv_cache_update"
+                ),
                 "MLAAttention.writes_kv_cache",
                 "unified_mla_kv_cache_update",
                 "unified_mla_attention_with_output",
@@ -121,13 +121,13 @@ _DENSE_SEAMS = [
     Seam(
         AROUND_ATTENTION,
         {
-            f"{_LAYERS}.rotary_embedding.base": _of(
+            f"{_LAYERS}.rotary_embedding.base": methods_of(
                 "RotaryEmbedding", *_FORWARDS, "forward_static"
             ),
-            f"{_LAYERS}.rotary_embedding.deepseek_scaling_rope": _of(
+            f"{_LAYERS}.rotary_embedding.deepseek_scaling_rope": methods_of(
                 "DeepseekScalingRotaryEmbedding", *_FORWARDS, "forward_static"
             ),
-            f"{_LAYERS}.rotary_embedding.yarn_scaling_rope": _of(
+            f"{_LAYERS}.rotary_embedding.yarn_scaling_rope": methods_of(
                 "YaRNScalingRotaryEmbedding", *_FORWARDS
             ),
         },
@@ -137,7 +137,7 @@ _DENSE_SEAMS = [
         frozenset({Fusion.DECODE_QUERY}),
         {
             _MLA: [
-                *_of("MLAAttention", "forward_impl", "_prepare_mqa_query"),
+                *methods_of("MLAAttention", "forward_impl", "_prepare_mqa_query"),
                 "_DecodeConcatQuantFP8",
             ]
         },
@@ -170,7 +170,7 @@ _SPARSE_SEAMS = [
     Seam(
         BUNDLE,
         {
-            f"{_V32}.attention": _of(
+            f"{_V32}.attention": methods_of(
                 _SPARSE,
                 *("forward", "_sparse_indexer_and_attn", "_forward_sparse_mqa"),
                 *("uses_fused_sp_shardq", "_should_prepare_mqa_query"),
@@ -179,7 +179,7 @@ _SPARSE_SEAMS = [
                 *("fused_norm_rope", "_fused_norm_rope_kernel", "fused_q", "_fused_q_kernel"),
                 *("_rms_norm", "_get_cos_sin", "_fp8_ue8m0_quantize", "_fp8_quant_and_cache_write"),
             ],
-            _MLA: _of("MLAAttention", "forward_impl", "_v_up_proj"),
+            _MLA: methods_of("MLAAttention", "forward_impl", "_v_up_proj"),
             **_AROUND_THE_OP,
         },
         _SPARSE,
@@ -188,7 +188,7 @@ _SPARSE_SEAMS = [
     Seam(
         BUNDLE,
         {
-            "vllm.v1.attention.backends.mla.flashmla_sparse": _of(
+            "vllm.v1.attention.backends.mla.flashmla_sparse": methods_of(
                 "FlashMLASparseImpl", "forward_mqa", "_forward_fp8_kv_mixed_batch"
             )
         },
@@ -228,10 +228,10 @@ _KEY_SEAMS = [
 _BACKENDS = "vllm.v1.attention.backends.mla"
 _SELECTED = {
     f"{_LAYERS}.attention.sparse_mla_attention": [
-        *_of("SparseMLACommonImpl", "forward_mqa", "_convert_logical_to_physical_topk"),
+        *methods_of("SparseMLACommonImpl", "forward_mqa", "_convert_logical_to_physical_topk"),
         "SparseMLACommonMetadataBuilder.build",
     ],
-    f"{_BACKENDS}.index_group": _of(
+    f"{_BACKENDS}.index_group": methods_of(
         "SparseMLAIndexGroup", "convert_logical_to_physical_topk", "_convert_once"
     ),
 }
@@ -239,7 +239,7 @@ _SELECTED = {
 _ATTENDING = {
     "MLAAttention": {
         _MLA: [
-            *_of("MLAAttention", "forward_impl", "_v_up_proj"),
+            *methods_of("MLAAttention", "forward_impl", "_v_up_proj"),
             *("unified_mla_attention_with_output", "MLACommonMetadataBuilder.build"),
         ]
     },
@@ -258,7 +258,7 @@ _ATTENDING = {
     | {f"{_BACKENDS}.flashattn_mla_sparse": ["FlashAttnMLASparseImpl._forward_mqa_kernel"]},
     "FlashMLASparseImpl": _SELECTED
     | {
-        f"{_BACKENDS}.flashmla_sparse": _of(
+        f"{_BACKENDS}.flashmla_sparse": methods_of(
             "FlashMLASparseImpl",
             *("forward_mqa", "_forward_fp8_kv_mixed_batch", "_fp8_flash_mla_kernel"),
             "_forward_fp8_kv_separate_prefill_decode",
@@ -275,10 +275,10 @@ _MOE = f"{_LAYERS}.fused_moe"
 # From a MoE block to its router's choice and its experts' method.
 _RUNNER = {
     f"{_MOE}.runner.moe_runner": [
-        *_of("MoERunner", "forward", "_forward_impl", "_apply_quant_method"),
-        *_of("MoERunner", "_maybe_dispatch", "_maybe_combine", "_maybe_pad_hidden_states"),
-        *_of("MoERunner", "_maybe_apply_routed_scale_to_output"),
-        *_of("MoERunner", "_maybe_reduce_final_output", "_encode_layer_name"),
+        *methods_of("MoERunner", "forward", "_forward_impl", "_apply_quant_method"),
+        *methods_of("MoERunner", "_maybe_dispatch", "_maybe_combine", "_maybe_pad_hidden_states"),
+        *methods_of("MoERunner", "_maybe_apply_routed_scale_to_output"),
+        *methods_of("MoERunner", "_maybe_reduce_final_output", "_encode_layer_name"),
         "_moe_forward_shared",
     ],
     f"{_MOE}.router.gate_linear": ["GateLinear.forward"],
@@ -292,7 +292,7 @@ _MLP_SEAMS = [
         {
             f"{_MODELS}.deepseek_v2": ["DeepseekV2MLP.forward"],
             f"{_LAYERS}.linear": ["RowParallelLinear.forward"],
-            f"{_LAYERS}.activation": _of("SiluAndMul", *_FORWARDS),
+            f"{_LAYERS}.activation": methods_of("SiluAndMul", *_FORWARDS),
         },
         "DeepseekV2MLP",
     ),
@@ -301,8 +301,10 @@ _MLP_SEAMS = [
         {
             f"{_MODELS}.deepseek_v2": ["DeepseekV2MoE.forward"],
             **_RUNNER,
-            f"{_MOE}.experts.triton_moe": _of("TritonExperts", "apply", "prepare_fp8_weights"),
-            f"{_QUANT}.fp8": _of("Fp8MoEMethod", "apply", "get_fused_moe_quant_config"),
+            f"{_MOE}.experts.triton_moe": methods_of(
+                "TritonExperts", "apply", "prepare_fp8_weights"
+            ),
+            f"{_QUANT}.fp8": methods_of("Fp8MoEMethod", "apply", "get_fused_moe_quant_config"),
         },
         "DeepseekV2MoE",
     ),
@@ -333,13 +335,13 @@ _FOUR_BIT = {
         _MXFP4,
         {
             "vllm.models.deepseek_v4.nvidia.model": [
-                *_of("DeepseekV4MoE", "forward", "_forward_fused_moe"),
+                *methods_of("DeepseekV4MoE", "forward", "_forward_fused_moe"),
                 "DeepseekV4MLP.forward",
             ],
             f"{_LAYERS}.linear": ["RowParallelLinear.forward"],
             f"{_LAYERS}.activation": [
-                *_of("SiluAndMul", *_FORWARDS),
-                *_of("SiluAndMulWithClamp", *_FORWARDS),
+                *methods_of("SiluAndMul", *_FORWARDS),
+                *methods_of("SiluAndMulWithClamp", *_FORWARDS),
             ],
             f"{_MOE}.router.fused_topk_bias_router": ["vllm_topk_softplus_sqrt"],
             f"{_MOE}.router.dsv4_topk": ["dsv4_topk", "_dsv4_topk_kernel"],
@@ -349,7 +351,7 @@ _FOUR_BIT = {
     "Mxfp4MoEMethod": (
         _MXFP4,
         {
-            f"{_QUANT}.mxfp4": _of(
+            f"{_QUANT}.mxfp4": methods_of(
                 "Mxfp4MoEMethod", "_setup_kernel", "get_fused_moe_quant_config", "apply"
             ),
             "vllm.models.deepseek_v41.nvidia.quantization": ["MarlinMxfp4MoEMethod"],
@@ -360,10 +362,11 @@ _FOUR_BIT = {
     "CompressedTensorsWNA16MoEMethod": (
         _INT4,
         {
-            f"{_QUANT}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16": _of(
-                "CompressedTensorsWNA16MoEMethod",
-                *("process_weights_after_loading", "get_fused_moe_quant_config", "apply"),
-            ),
+            f"{_QUANT}.compressed_tensors.compressed_tensors_moe.compressed_tensors_moe_wna16": [
+                "CompressedTensorsWNA16MoEMethod.process_weights_after_loading",
+                "CompressedTensorsWNA16MoEMethod.get_fused_moe_quant_config",
+                "CompressedTensorsWNA16MoEMethod.apply",
+            ],
             f"{_MOE}.oracle.int_wna16": [
                 *("convert_to_wna16_moe_kernel_format", "_process_weights_marlin"),
                 "_humming_wna16_weight_schema",
@@ -385,7 +388,7 @@ _FOUR_BIT = {
         _INT4 | _MXFP4,
         {
             f"{_MOE}.experts.fused_humming_moe": [
-                *_of("HummingExpertsBase", "process_input", "humming_forward"),
+                *methods_of("HummingExpertsBase", "process_input", "humming_forward"),
                 *("HummingIndexedExperts.apply", "HummingGroupedExperts.apply"),
             ],
             f"{_QUANT}.utils.humming.moe": [
@@ -406,7 +409,7 @@ _AROUND_EXPERTS_SEAMS = [
         AROUND_EXPERTS,
         {
             f"{_MOE}.runner.shared_experts": ["SharedExperts"],
-            f"{_MOE}.modular_kernel": _of(
+            f"{_MOE}.modular_kernel": methods_of(
                 "FusedMoEKernelModularImpl",
                 *("apply", "_prepare", "_allocate_buffers", "_fused_experts", "_finalize"),
             ),
@@ -414,7 +417,7 @@ _AROUND_EXPERTS_SEAMS = [
                 *("_quantize_input", "MoEPrepareAndFinalizeNoDPEPModular")
             ],
             f"{_MOE}.utils": ["moe_kernel_quantize_input", "_fp8_quantize"],
-            f"{_MOE}.experts.triton_moe": _of(
+            f"{_MOE}.experts.triton_moe": methods_of(
                 "TritonExperts",
                 *("workspace_shapes", "activation", "moe_sum", "_finalize_expert_output"),
                 *("_apply_router_weight_in_gemm2", "finalize_weight_and_reduce_impl"),
@@ -500,17 +503,20 @@ def _linear_seams() -> Iterator[Seam]:
     )
     for module, names in _METHODS.items():
         for name in names:
-            yield Seam(_READING, {module: _of(name, "apply", "apply_weights")}, name)
+            yield Seam(_READING, {module: methods_of(name, "apply", "apply_weights")}, name)
     for module, names in _BASE_GEMMS.items():
         for name in names:
-            methods = _of(name, "apply_weights", "_get_layer_params")
+            methods = methods_of(name, "apply_weights", "_get_layer_params")
             yield Seam(_FEEDING, {f"{_GEMMS}.{module}": methods}, name)
     multiplying = ("apply_weights", "apply_scaled_mm", "apply_block_scaled_mm")
     for module, names in _READABLE_GEMMS.items():
         for name in names:
-            yield Seam(_READING, {f"{_GEMMS}.{module}": _of(name, *multiplying)}, name)
+            yield Seam(_READING, {f"{_GEMMS}.{module}": methods_of(name, *multiplying)}, name)
     for module, name in _SWAP_AB_GEMMS.items():
-        code = [*_of(name, *multiplying), "_dynamic_flashinfer_deepgemm_blockscale_gemm_impl"]
+        code = [
+            *methods_of(name, *multiplying),
+            "_dynamic_flashinfer_deepgemm_blockscale_gemm_impl",
+        ]
         yield Seam(_FEEDING, {f"{_GEMMS}.{module}": code}, name)
 
 

@@ -1,7 +1,6 @@
 """A built layer's dense MLP or MoE block, as facts for the guards."""
 
 from collections.abc import Iterator, Set
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -44,12 +43,10 @@ def describe(
         projections=(_routed(experts), *(_projections(shared, dtype) if shared else ())),
         experts=len(block.gate.weight),
         routing=_routing(block),
+        # In any other model a limit is a fault, as no fusion of its experts clamps.
+        swiglu_limit=experts.moe_runner_config.swiglu_limit if block.is_deepseek_v4 else None,
+        by_token_id=block.is_hash,
     )
-    if block.is_deepseek_v4:
-        limit = experts.moe_runner_config.swiglu_limit
-        mlp = replace(
-            mlp, routing=_v4_routing(block), swiglu_limit=limit, by_token_id=block.is_hash
-        )
     if mlp.projections[0].quant == Quant.OTHER or not mlp.routing:
         return mlp, []
     fusions = {Fusion.INT4_MOE_BLOCK} if _is_tiled_int4(experts) else OF_EXPERTS
@@ -121,31 +118,24 @@ def _routed(experts: Any) -> Projection:
 
 
 def _routing(block: Any) -> Routing | None:
-    config = block.topk.topk_config if type(block.topk) is topk.TopK else None
-    if not (config and config.use_grouped_topk and config.scoring_func == "sigmoid"):
+    """DeepSeek-V4 has scores of its own and no groups, and some of its layers have a table."""
+    chooser, scale, is_v4 = block.topk, block.routed_scaling_factor, block.is_deepseek_v4
+    scoring = Scoring.SQRT_SOFTPLUS if is_v4 else Scoring.SIGMOID
+    if is_v4 and type(chooser).__name__ == "HashTopK" and chooser.score_func == scoring:
+        return Routing(top_k=chooser.tid2eid.shape[1], scale=scale, scoring=scoring)
+    config = chooser.topk_config if type(chooser) is topk.TopK else None
+    if not config or config.scoring_func != scoring or bool(config.use_grouped_topk) == is_v4:
         return None
     if config.correction_bias is None or config.custom_routing_function:
         return None
     return Routing(
         top_k=config.top_k - config.num_shared_topk_slots,
-        groups=config.num_expert_group,
-        top_groups=config.topk_group,
+        groups=1 if is_v4 else config.num_expert_group,
+        top_groups=1 if is_v4 else config.topk_group,
         renormalise=config.renormalize,
-        scale=block.routed_scaling_factor,
+        scale=scale,
+        scoring=scoring,
     )
-
-
-def _v4_routing(block: Any) -> Routing | None:
-    chooser, scale, scoring = block.topk, block.routed_scaling_factor, Scoring.SQRT_SOFTPLUS
-    if type(chooser).__name__ == "HashTopK" and chooser.score_func == scoring:
-        return Routing(top_k=chooser.tid2eid.shape[1], scale=scale, scoring=scoring)
-    config = chooser.topk_config if type(chooser) is topk.TopK else None
-    if not config or config.use_grouped_topk or config.scoring_func != scoring:
-        return None
-    if config.correction_bias is None or config.custom_routing_function:
-        return None
-    top_k = config.top_k - config.num_shared_topk_slots
-    return Routing(top_k=top_k, renormalise=config.renormalize, scale=scale, scoring=scoring)
 
 
 def _dense_faults(

@@ -4,7 +4,7 @@ import contextlib
 import math
 import sys
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -56,6 +56,10 @@ class Batch:
         """The slots of a scratch cache: whole pages, with room for slot 0."""
         page = math.lcm(self.runner.token_to_kv_pool.page_size, _KERNEL_PAGE)
         return (self.tokens // page + 1) * page
+
+    def cut(self, most: int) -> "Batch":
+        """The same with at most so many tokens."""
+        return replace(self, tokens=min(self.tokens, most))
 
     def rows(self, width: int, seed: int) -> Tensor:
         """A random row for each token, in the model's dtype."""

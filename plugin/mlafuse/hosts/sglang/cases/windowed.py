@@ -1,7 +1,6 @@
 """The cases for DeepSeek-V4's hyper-connections, prologue and output."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,52 +9,30 @@ from torch import Tensor
 
 from mlafuse.formats import PageLayout
 from mlafuse.formats.cache import V4_ROPE
-from mlafuse.fusions import Fusion
-from mlafuse.fusions.grouped_output import limits as output_limits
-from mlafuse.fusions.hyper.limits import HOOK_TOKENS
-from mlafuse.fusions.window_attention import limits as attention_limits
 from mlafuse.hosts.sglang.cases import window_attention
 from mlafuse.hosts.sglang.cases.batch import Batch, batches
-from mlafuse.model.layer import Layer
 from mlafuse.plan import Plan
+from mlafuse.prove import windowed
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Kinds, Results, kept
 from mlafuse.runtime.readback import read_v4_cache, v4_cache_in
 
-_Run = Callable[[Any, Batch], Results]
-
 
 def cases(runner: Any, decoders: Sequence[Any], plan: Plan) -> Iterator[Case]:
-    """Each hook of each layer by itself, so that one step's rounding hides no fault of another."""
-    kinds = Kinds()
+    """The cases of each such layer."""
+    steps = windowed.Steps(
+        boundaries=_boundaries,
+        input_projection=_input_projection,
+        prologue=_prologue,
+        attention=window_attention.decode,
+        output=_output,
+    )
+    kinds, allowed = Kinds(), tolerance([], fp8_cache=True)
     for decoder, planned in zip(decoders, plan.layers, strict=True):
         if (layer := planned.layer).windowed:
             sizes = batches(kinds, (layer.inputs, layer.windowed), runner)
-            yield from _of_layer(decoder, layer, sizes)
-
-
-def _of_layer(decoder: Any, layer: Layer, sizes: Sequence[Batch]) -> Iterator[Case]:
-    assert layer.windowed
-
-    def each(step: str, run: _Run, allowed: float, *fusions: Fusion, most: int) -> Iterator[Case]:
-        for tokens in dict.fromkeys(min(size.tokens, most) for size in sizes):
-            batch = Batch(tokens, sizes[0].runner)
-            label = f"the {step} of {'draft ' * layer.draft}layer {layer.index} with {batch}"
-            yield Case(label, frozenset(fusions), allowed, partial(run, decoder, batch))
-
-    exact, quantised = tolerance([]), tolerance([], fp8_cache=True)
-    hyper, input_quant = Fusion.HYPER_CONNECTION, Fusion.INPUT_NORM_QUANT
-    prologue = Fusion.WINDOW_PROJECTIONS, Fusion.Q_NORM_QUANT
-    attention, output = Fusion.WINDOW_ATTENTION, Fusion.GROUPED_OUTPUT
-    projected = tolerance([layer.windowed.wo_a.quant, layer.windowed.wo_b.quant])
-    yield from each("hyper-connections", _boundaries, exact, hyper, input_quant, most=HOOK_TOKENS)
-    if decoder.self_attn.fuse_wqa_wkv:
-        yield from each("input norm", _input_projection, quantised, input_quant, most=HOOK_TOKENS)
-    yield from each("prologue", _prologue, quantised, *prologue, most=sizes[-1].tokens)
-    yield from each(
-        "attention", window_attention.decode, exact, attention, most=attention_limits.MAX_TOKENS
-    )
-    yield from each("output", _output, projected, output, most=output_limits.MAX_TOKENS)
+            own = steps if decoder.self_attn.fuse_wqa_wkv else steps._replace(input_projection=None)
+            yield from windowed.of_layer(own, decoder, layer, sizes, input_tolerance=allowed)
 
 
 def _boundary(decoder: Any, batch: Batch, *, before_attention: bool) -> tuple[Tensor, Any]:

@@ -9,62 +9,31 @@ import torch
 from torch import Tensor
 
 from mlafuse.formats.cache import V4_ROPE
-from mlafuse.fusions import Fusion
-from mlafuse.fusions.grouped_output import limits as output_limits
-from mlafuse.fusions.hyper.limits import HOOK_TOKENS
-from mlafuse.fusions.window_attention import limits as attention_limits
 from mlafuse.hosts.vllm.cases import window_attention
 from mlafuse.hosts.vllm.cases.batch import PAGE_SIZE, Batch, batches
-from mlafuse.plan import LayerPlan, Plan
+from mlafuse.plan import Plan
+from mlafuse.prove import windowed
 from mlafuse.prove.agreement import tolerance
 from mlafuse.prove.proof import Case, Kinds, Results, activations, kept
 from mlafuse.runtime.readback import empty_v4_cache, read_v4_cache
 
 
 def cases(decoders: Sequence[Any], plan: Plan, config: Any, device: torch.device) -> Iterator[Case]:
-    """Each hook of each layer by itself, so that one step's rounding hides no fault of another."""
+    """The cases of each such layer."""
+    steps = windowed.Steps(
+        boundaries=_boundaries,
+        input_projection=_input_projection,
+        prologue=_prologue,
+        attention=window_attention.decode,
+        output=_output,
+    )
     kinds = Kinds()
     for decoder, planned in zip(decoders, plan.layers, strict=True):
         if (layer := planned.layer).windowed:
             kind = layer.inputs, layer.windowed, layer.draft
             sizes = batches(kinds, kind, config, device)
-            yield from _of_layer(decoder, planned, sizes)
-
-
-def _of_layer(decoder: Any, planned: LayerPlan, sizes: Sequence[Batch]) -> Iterator[Case]:
-    layer, block = planned.layer, planned.layer.windowed
-    assert block
-
-    def each(
-        step: str, run: Callable[[Any, Batch], Results], allowed: float, *fusions: Fusion, most: int
-    ) -> Iterator[Case]:
-        name = f"the {step} of {'draft ' * layer.draft}layer {layer.index}"
-        for batch in {min(size.tokens, most): size.cut(most) for size in sizes}.values():
-            label = f"{name} with {batch.tokens} tokens"
-            yield Case(label, frozenset(fusions), allowed, partial(run, decoder, batch))
-
-    exact, quantised = tolerance([]), tolerance([layer.inputs[0].quant])
-    hyper, quant = Fusion.HYPER_CONNECTION, Fusion.INPUT_NORM_QUANT
-    yield from each("hyper-connections", _boundaries, exact, hyper, quant, most=HOOK_TOKENS)
-    yield from each("input norm", _input_projection, quantised, quant, most=HOOK_TOKENS)
-    yield from each(
-        "prologue",
-        _prologue,
-        tolerance([], fp8_cache=True),
-        *(Fusion.WINDOW_PROJECTIONS, Fusion.Q_NORM_QUANT),
-        most=sizes[-1].tokens,
-    )
-    yield from each(
-        "attention",
-        window_attention.decode,
-        exact,
-        Fusion.WINDOW_ATTENTION,
-        most=attention_limits.MAX_TOKENS,
-    )
-    allowed = tolerance([block.wo_a.quant, block.wo_b.quant])
-    yield from each(
-        "output", _output, allowed, Fusion.GROUPED_OUTPUT, most=output_limits.MAX_TOKENS
-    )
+            allowed = tolerance([layer.inputs[0].quant])
+            yield from windowed.of_layer(steps, decoder, layer, sizes, input_tolerance=allowed)
 
 
 def _around_sublayers(decoder: Any, batch: Batch, read: Callable[[Tensor], Tensor]) -> Results:
