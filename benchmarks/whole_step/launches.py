@@ -70,8 +70,8 @@ _MARLIN = Launch(
     title="Marlin's experts", arguments={"moe_runner_backend": "marlin"}, needs=(Trait.WINDOWED,)
 )
 # The plugin's grouped_output needs the FP8 wo_a.
-_FP8_WO_A = replace(
-    _MARLIN, title="Marlin's experts, FP8 wo_a", environment={"SGLANG_OPT_FP8_WO_A_GEMM": "1"}
+_FP8_WO_A = Launch(
+    title="FP8 wo_a", environment={"SGLANG_OPT_FP8_WO_A_GEMM": "1"}, needs=(Trait.WINDOWED,)
 )
 
 
@@ -140,10 +140,8 @@ HOSTS = {
                 arguments={"fp8_gemm_runner_backend": "triton"},
                 needs=_MLA_IN_FP8,
             ),
-            "marlin-wo-a": _FP8_WO_A,
-            "mlafuse-marlin-wo-a": replace(
-                _FP8_WO_A, title="mlafuse, Marlin's experts, FP8 wo_a", plugin=True
-            ),
+            "wo-a": _FP8_WO_A,
+            "mlafuse-wo-a": replace(_FP8_WO_A, title="mlafuse, FP8 wo_a", plugin=True),
             "marlin": _MARLIN,
             "mlafuse-marlin": replace(_MARLIN, title="mlafuse, Marlin's experts", plugin=True),
         },

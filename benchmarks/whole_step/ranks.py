@@ -162,6 +162,7 @@ RANKS = {
         published=published.DEEPSEEK_V4_FLASH,
         context_tokens=4096,
         batch_sizes=(1, 4, 16, 32, 64),
+        long_contexts=_LONG_CONTEXTS,
         prefix_tokens=_PREFIX_TOKENS,
         world_size=4,
     ),

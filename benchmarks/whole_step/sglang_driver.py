@@ -19,6 +19,7 @@ _WINDOWED = {
     # the end of every cached prompt, a page for each running request, and all the timed prefills.
     "swa_full_tokens_ratio": 0.3,
     "cuda_graph_bs_prefill": None,  # By default, SGLang has no such graphs for this model.
+    "disable_flashinfer_autotune": False,  # Its experts are FlashInfer's.
 }
 
 

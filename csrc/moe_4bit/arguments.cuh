@@ -18,6 +18,9 @@ struct ExpertsById {
   int32_t vocabulary;
 };
 
+// Whose layout the routed experts are in. INT4 ones are in Marlin's.
+enum class Packing : int32_t { kMarlin, kHumming, kFlashInfer };
+
 struct Params {
   Block block;
   Factors gate_up_factors, down_factors;
@@ -25,6 +28,7 @@ struct Params {
   float* terms;      // scratch: [tokens, top_k, tiles of the width, hidden], which add up to `out`
   uint8_t* visited;  // scratch: for each token, a bit for each choice that has terms
   float limit;       // on the gate from above, and on the up projection from both sides
+  Packing packing;
 
   MLAFUSE_DEVICE const Factors& factors(bool of_down) const {
     return of_down ? down_factors : gate_up_factors;

@@ -35,7 +35,7 @@ struct Consumer {
       const bool has_unit = is_down || turn < share.turns;
       const int count = has_unit ? routing.visits[unit.visit].count : 0;
       Sums sums{};
-      if (has_unit) multiply(sums, routing.visits[unit.visit], is_down, activations[turn & 1]);
+      if (has_unit) multiply(sums, unit, is_down, activations[turn & 1]);
       if (is_down) return;
       if (turn) activate(sent, activations[turn & 1]);
       exchange.publish(sums, warp, count);
@@ -73,8 +73,8 @@ struct Consumer {
   }
 
   // Both projections share this loop, as a small batch waits for code that runs for the first time.
-  MLAFUSE_DEVICE void multiply(Sums& sums, const Visit& visit, bool is_down,
-                               const Activations& made) {
+  MLAFUSE_DEVICE void multiply(Sums& sums, Unit unit, bool is_down, const Activations& made) {
+    const Visit& visit = routing.visits[unit.visit];
     const int count = visit.count, expert = visit.expert;
     const int half = uint32_t(warp) / kBoxSteps, first = uint32_t(warp) % kBoxSteps * kStepInputs;
     const Factors& factors = params.factors(is_down);
@@ -88,8 +88,8 @@ struct Consumer {
       const bool has_step = !is_down || box + half < share.boxes;
       if (has_step) {
         const uint16_t* inputs = is_down ? made.tokens[0] : stage.tokens()[0] + first;
-        Format::add_product(sums, stage.routed.weights[warp], stage.routed.scales[warp],
-                            inputs + own_input);
+        const auto step = stage.routed.boxes.step_of(warp, unit, is_down);
+        Format::add_product(sums, step, inputs + own_input);
         if (is_down || box == share.boxes - 1) {
           Format::apply_factors(sums, stage.routed.factors[own_factors], factors, expert);
         }

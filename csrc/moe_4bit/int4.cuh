@@ -7,14 +7,11 @@
 
 namespace mlafuse::moe::four_bit {
 
-struct Int4 : MarlinTiles {
-  static constexpr int kScaleBytes = 2;
-
-  using Scales = uint4[kStepGroups][kWarpSize / 4];
+struct Int4 : ForBf16Inputs {
+  using Boxes = MarlinBoxes<uint4>;
 
   // A group's product starts from -8 times the sum of its inputs, so no weight needs a subtraction.
-  static MLAFUSE_DEVICE void add_product(Sums& sums, const Weights& tiles, const Scales& scales,
-                                         const uint16_t* inputs) {
+  static MLAFUSE_DEVICE void add_product(Sums& sums, Boxes::Step step, const uint16_t* inputs) {
     constexpr uint32_t kSigns = 0x80008000;
     const uint4 eights = widened(0x88888888);
     const uint4 offsets{eights.x | kSigns, eights.y | kSigns, eights.z | kSigns, eights.w | kSigns};
@@ -23,8 +20,8 @@ struct Int4 : MarlinTiles {
     for (int group = 0; group < kStepGroups; ++group) {
       const uint4 pairs = ldmatrix<false>(inputs + group * kGroup);
       const uint4 x = times_bf16(pairs, {kLow, kHigh, kLow, kHigh});
-      const uint4 own_scales = scales[group][lane / 4];
-      const uint4 first = tiles[2 * group][lane], second = tiles[2 * group + 1][lane];
+      const uint4 own_scales = step.scales[group][lane / 4];
+      const uint4 first = step.weights[2 * group][lane], second = step.weights[2 * group + 1][lane];
       float start[4]{};
       mma(Bf16{}, start, offsets, {x.x, x.y});
       mma(Bf16{}, start, offsets, {x.z, x.w});

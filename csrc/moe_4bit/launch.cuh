@@ -24,8 +24,10 @@ const char* launch_block(const Params& params, const Stream& stream) {
   using Format = typename Model::Format;
   using Shared = typename Model::Shared;
   Streams streams{{}, {}, {}, params, Ring::kMaxBuffers};
-  if (const char* error = streams.gate_up.encode<Format>(p, /*is_down=*/false)) return error;
-  if (const char* error = streams.down.encode<Format>(p, /*is_down=*/true)) return error;
+  for (const bool is_down : {false, true}) {
+    MatrixMaps& maps = is_down ? streams.down : streams.gate_up;
+    if (const char* error = Format::Boxes::encode(maps, Projection::of(p, is_down))) return error;
+  }
   if (p.shared_visits()) {
     if (const char* error = encode_shared<Shared>(streams.shared, p)) return error;
   }

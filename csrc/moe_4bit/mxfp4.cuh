@@ -10,15 +10,14 @@
 
 #include "../sm90/widening.cuh"
 #include "bits.cuh"
-#include "tiles.cuh"
+#include "boxes.cuh"
 
 namespace mlafuse::moe::four_bit {
 
 struct Mxfp4 {
-  static constexpr int kScaleBytes = 1, kFactorPieces = kTileOutputs / kVector;
+  static constexpr int kFactorPieces = kTileOutputs / kVector;
 
-  using Weights = uint4[1][kTileBands][kWarpSize];
-  using Scales = uint2[kStepGroups][kWarpSize / 4];
+  using Boxes = StepBoxes<uint4[1][kTileBands][kWarpSize], uint2[kStepGroups][kWarpSize / 4], 1>;
 
   // Of each 16 inputs, a lane has four neighbours in one of `count` columns.
   static MLAFUSE_DEVICE int first_input(int count, int pitch) {
@@ -26,8 +25,7 @@ struct Mxfp4 {
     return min(lane / 4, count - 1) * pitch + lane % 4 * 4;
   }
 
-  static MLAFUSE_DEVICE void add_product(Sums& sums, const Weights& bands, const Scales& exponents,
-                                         const uint16_t* inputs) {
+  static MLAFUSE_DEVICE void add_product(Sums& sums, Boxes::Step step, const uint16_t* inputs) {
     const int lane = threadIdx.x % kWarpSize;
     uint4 x[kStepGroups];
 #pragma unroll
@@ -37,7 +35,7 @@ struct Mxfp4 {
     }
 #pragma unroll
     for (int band = 0; band < kTileBands; ++band) {
-      const uint4 words = bands[0][band][lane];
+      const uint4 words = step.weights[0][band][lane];
 #pragma unroll
       for (int group = 0; group < kStepGroups; ++group) {
         const uint4 upper = widened(word_of(words, 2 * group));
@@ -45,7 +43,7 @@ struct Mxfp4 {
         float products[4]{};
         mma(Bf16{}, products, {upper.x, lower.x, upper.y, lower.y}, {x[group].x, x[group].y});
         mma(Bf16{}, products, {upper.z, lower.z, upper.w, lower.w}, {x[group].z, x[group].w});
-        const uint2 eight = exponents[group][lane / 4];
+        const uint2 eight = step.scales[group][lane / 4];
         const uint32_t bytes = band < 2 ? eight.x : eight.y;
         const int index = band % 2 * 2;
         add_scaled(sums[band], products, {scale(bytes, index), scale(bytes, index + 1)});

@@ -56,8 +56,7 @@ struct Producer {
 
   // Lane 0 copies the first half's box, and lane 1 the second's.
   MLAFUSE_DEVICE void fill_routed(Unit unit, bool is_down) {
-    using Weights = typename Format::Weights;
-    using Scales = typename Format::Scales;
+    using Boxes = typename Format::Boxes;
     const Visit visit = routing.visits[unit.visit];
     const MatrixMaps& maps = is_down ? streams.down : streams.gate_up;
     const Factors& factors = streams.params.factors(is_down);
@@ -66,21 +65,20 @@ struct Producer {
     for (int box = 0; box < share.boxes; box += 1 + is_down) {
       const int halves = is_down ? min(share.boxes - box, 2) : 2;
       const bool has_factors = factor_bytes && (is_down || box == share.boxes - 1);
-      const int output = is_down ? share.start_of(box + lane) : lane * p.width + unit.first;
+      const int of_gate_up = (lane ^ Boxes::kUpFirst) * p.width + unit.first;
+      const int output = is_down ? share.start_of(box + lane) : of_gate_up;
       const int step = uint32_t(is_down ? unit.first : share.start_of(box)) / kStepInputs;
       Mbarrier& full = stages.wait_until_empty();
       if (lane < halves) {
         auto& to = stages.current().routed;
         const int warp = lane * kBoxSteps, tile = uint32_t(output) / kTileOutputs;
-        maps.weights.stream(to.weights[warp], full, step * std::extent_v<Weights>, tile,
-                            visit.expert);
-        maps.scales.stream(to.scales[warp], full, step * std::extent_v<Scales>, tile, visit.expert);
+        to.boxes.fill(lane, maps, full, {visit.expert, tile, step, is_down});
         if (has_factors) {
           full.tma_load(to.factors[warp], Format::factors(factors, visit.expert, output),
                         factor_bytes);
         }
       }
-      const int bytes = kBoxSteps * (sizeof(Weights) + sizeof(Scales)) + has_factors * factor_bytes;
+      const int bytes = Boxes::box_bytes(is_down) + has_factors * factor_bytes;
       finish_stage(full, halves * bytes + (is_down ? 0 : copy_inputs(full, visit, box)));
     }
   }

@@ -1,45 +1,10 @@
 // The stages in shared memory, and the tensor maps through which TMA fills them.
 #pragma once
 
-#include <type_traits>
-
 #include "../sm90/ring.cuh"
-#include "../sm90/tensor_map.cuh"
-#include "share.cuh"
+#include "boxes.cuh"
 
 namespace mlafuse::moe::four_bit {
-
-// A step of a matrix's weights, or of its scales, is a piece of each of a few rows.
-template <class Step>
-const char* encode_steps(TensorMap& map, const View& of, int element_bytes, int experts,
-                         int outputs, int inputs, bool is_down) {
-  constexpr uint32_t kRows = std::extent_v<Step>, kPiece = sizeof(Step) / kRows;
-  const uint64_t rows = inputs / kStepInputs * kRows, tiles = outputs / kTileOutputs;
-  const uint64_t row_bytes = of.inner * element_bytes, expert_bytes = of.outer * element_bytes;
-  return map.encode({of.data,
-                     kPiece,
-                     {rows, tiles, uint64_t(experts)},
-                     {row_bytes, kPiece, expert_bytes},
-                     {is_down ? kRows : kRows * kBoxSteps, is_down ? kBoxSteps : 1u}});
-}
-
-struct MatrixMaps {
-  TensorMap weights, scales;
-
-  MLAFUSE_DEVICE void prefetch() const { weights.prefetch(), scales.prefetch(); }
-
-  template <class Format>
-  const char* encode(const Block& p, bool is_down) {
-    const Matrices& of = is_down ? p.routed.down : p.routed.gate_up;
-    const int outputs = is_down ? p.hidden : 2 * p.width, inputs = is_down ? p.width : p.hidden;
-    const int experts = p.router.experts;
-    const char* error = encode_steps<typename Format::Weights>(
-        weights, of.weights, sizeof(uint32_t), experts, outputs, inputs, is_down);
-    if (error) return error;
-    return encode_steps<typename Format::Scales>(scales, of.scales, Format::kScaleBytes, experts,
-                                                 outputs, inputs, is_down);
-  }
-};
 
 // A box of the shared expert's gate-up is both bands of a unit.
 template <class Shared>
@@ -63,7 +28,8 @@ struct Streams {
   int32_t stages;
 };
 
-// A routed unit's stage has a step for each warp. The tokens' inputs to the box follow any stage.
+// A routed unit's stage has a step for each warp. The tokens' inputs to the box follow. A down
+// projection has none, and its boxes may reach into their room.
 template <class Model>
 struct Stage {
   using Format = typename Model::Format;
@@ -71,8 +37,7 @@ struct Stage {
   using Token = uint16_t[kBoxSpan + kVector];  // padded against bank conflicts
 
   struct Steps {
-    typename Format::Weights weights[kConsumerWarps];
-    typename Format::Scales scales[kConsumerWarps];
+    typename Format::Boxes boxes;
     uint4 factors[kConsumerWarps][Format::kFactorPieces];
   };
 
@@ -82,10 +47,17 @@ struct Stage {
   };
 
   static __host__ __device__ int bytes(int columns) {
-    return sizeof(Stage) + (columns * sizeof(Token) + 127) / 128 * 128;
+    const int token_bytes = (columns * sizeof(Token) + 127) / 128 * 128;
+    return sizeof(Stage) + (token_bytes > kOverlap ? token_bytes - kOverlap : 0);
   }
 
-  MLAFUSE_DEVICE Token* tokens() { return reinterpret_cast<Token*>(this + 1); }
+  MLAFUSE_DEVICE Token* tokens() {
+    return reinterpret_cast<Token*>(reinterpret_cast<uint8_t*>(this + 1) - kOverlap);
+  }
+
+ private:
+  static constexpr int kOverlap = Format::Boxes::kDownOnlyBytes;
+  static_assert(!kOverlap || std::is_base_of_v<ForBf16Inputs, Format>, "factors would be lost");
 };
 
 // One side's place in the ring. The stages start the block's shared memory.

@@ -1,28 +1,24 @@
 // MXFP4 weights in Marlin's tiles.
 //
-// A scale is the checkpoint's byte. A quad has one for each of its 8 rows among 64, in two words
-// of two bands each: their upper rows first, then their lower ones.
+// A quad has a scale for each of its 8 rows among 64, in two words of two bands each: their upper
+// rows first, then their lower ones.
 #pragma once
 
-#include "../sm90/widening.cuh"
-#include "bits.cuh"
+#include "e2m1.cuh"
 #include "marlin.cuh"
 
 namespace mlafuse::moe::four_bit {
 
-struct TiledMxfp4 : MarlinTiles {
-  static constexpr int kScaleBytes = 1;
+struct TiledMxfp4 : E2m1 {
+  using Boxes = MarlinBoxes<uint2>;
 
-  using Scales = uint2[kStepGroups][kWarpSize / 4];
-
-  static MLAFUSE_DEVICE void add_product(Sums& sums, const Weights& tiles, const Scales& scales,
-                                         const uint16_t* inputs) {
+  static MLAFUSE_DEVICE void add_product(Sums& sums, Boxes::Step step, const uint16_t* inputs) {
     const int lane = threadIdx.x % kWarpSize;
 #pragma unroll
     for (int group = 0; group < kStepGroups; ++group) {
       const uint4 x = magnify(ldmatrix<false>(inputs + group * kGroup));
-      const uint2 eight = scales[group][lane / 4];
-      const uint4 first = tiles[2 * group][lane], second = tiles[2 * group + 1][lane];
+      const uint2 eight = step.scales[group][lane / 4];
+      const uint4 first = step.weights[2 * group][lane], second = step.weights[2 * group + 1][lane];
 #pragma unroll
       for (int band = 0; band < kTileBands; ++band) {
         float products[4]{};
@@ -34,12 +30,7 @@ struct TiledMxfp4 : MarlinTiles {
     }
   }
 
-  static MLAFUSE_DEVICE void apply_factors(Sums& sums, const uint4*, const Factors&, int) {
-    multiply_sums(sums, 0x1p126f / kOperandFactor);
-  }
-
  private:
-  // Eight bfloat16 of 2^-126 times the weights.
   static MLAFUSE_DEVICE uint4 widened(uint32_t word) {
     return {pair<0>(word), pair<0>(word >> 8), pair<4>(word), pair<4>(word >> 8)};
   }
@@ -48,12 +39,7 @@ struct TiledMxfp4 : MarlinTiles {
   // magnitude at the low end of a bfloat16's exponent, and the second its sign in place.
   template <int kBit>
   static MLAFUSE_DEVICE uint32_t pair(uint32_t word) {
-    return (word & 0x000f000f << kBit) * (0x1040 >> kBit) & 0x81c081c0;
-  }
-
-  // As in Marlin, the byte becomes an exponent. So 0 gives zero, and 255 infinity.
-  static MLAFUSE_DEVICE float scale(uint32_t bytes, int index) {
-    return __uint_as_float(byte_plus(bytes, index, 0) << 23);
+    return (word & 0x000f000f << kBit) * (0x1040 >> kBit) & (kSigns | kMagnitudes);
   }
 };
 

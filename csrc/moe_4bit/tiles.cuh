@@ -1,9 +1,9 @@
 // What the 4-bit formats have in common.
 //
 // A band is 16 outputs, as `mma` takes them, and a group is 32 inputs that share a scale. A warp
-// multiplies a tile of four bands by two groups in a step. A format has a step's Weights and
-// Scales, each as a piece of a few of the host's rows, and the way to multiply them. A column of
-// inputs without a token repeats the last one, and its sums are dropped.
+// multiplies a tile of four bands by two groups in a step. A format has the Boxes that
+// bring its steps, and the way to multiply one. A column of inputs without a token repeats the last
+// one, and its sums are dropped.
 #pragma once
 
 #include "arguments.cuh"
@@ -39,5 +39,20 @@ MLAFUSE_DEVICE void multiply_sums(Sums& sums, float factor) {
 MLAFUSE_DEVICE uint32_t word_of(uint4 words, int i) {
   return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
+
+// The base of the formats that a host has laid out for 16-bit activations.
+struct ForBf16Inputs {
+  static constexpr int kFactorPieces = 1;
+
+  // What the lane points `ldmatrix` to, among `count` columns.
+  static MLAFUSE_DEVICE int first_input(int count, int pitch) {
+    const int lane = threadIdx.x % kWarpSize;
+    return min(lane % kTileTokens, count - 1) * pitch + lane / kTileTokens * kVector;
+  }
+
+  // These formats have no factors but the one that widening leaves owing.
+  static MLAFUSE_DEVICE int factor_bytes(const Factors&, int) { return 0; }
+  static MLAFUSE_DEVICE const void* factors(const Factors&, int, int) { return nullptr; }
+};
 
 }  // namespace mlafuse::moe::four_bit

@@ -16,7 +16,15 @@ struct PieceTensor {
   uint32_t piece_bytes;
   uint64_t sizes[3], byte_strides[3];
   uint32_t box[2];
+  bool swizzled = false;  // for pieces of 32, 64 or 128 bytes
 };
+
+// Where in shared memory a swizzled copy has left the 16 bytes that would else be `at`. The pattern
+// goes by the address, and puts the same part of eight pieces in a row into different banks.
+MLAFUSE_DEVICE const uint8_t* swizzled(const uint8_t* at, int piece_bytes) {
+  const uint32_t address = shared_address(at);
+  return at + int32_t((address ^ (address >> 3 & (piece_bytes - 16))) - address);
+}
 
 #ifdef __CUDACC__
 // A kernel takes this as a __grid_constant__ parameter.
@@ -29,9 +37,13 @@ class TensorMap {
     const uint32_t words = of.piece_bytes / sizeof(uint64_t);
     const cuuint64_t sizes[] = {words, of.sizes[0], of.sizes[1], of.sizes[2]};
     const cuuint32_t box[] = {words, of.box[0], of.box[1], 1}, steps[] = {1, 1, 1, 1};
+    const CUtensorMapSwizzle swizzle = !of.swizzled           ? CU_TENSOR_MAP_SWIZZLE_NONE
+                                       : of.piece_bytes == 32 ? CU_TENSOR_MAP_SWIZZLE_32B
+                                       : of.piece_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                                              : CU_TENSOR_MAP_SWIZZLE_128B;
     const CUresult error =
         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT64, 4, of.data, sizes, of.byte_strides, box,
-                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_NONE,
+                     steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                      CU_TENSOR_MAP_L2_PROMOTION_NONE, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
     return error ? "the driver refuses a tensor map of these strides" : nullptr;
   }

@@ -11,7 +11,12 @@ from mlafuse.fusions.indexer.op import indexer
 from mlafuse.fusions.linear.op import linear
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.op import mlp, moe_block
-from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp, TiledMxfp4Experts
+from mlafuse.fusions.moe_4bit.call import (
+    InterleavedMxfp4Experts,
+    Mxfp4Experts,
+    PlainMlp,
+    TiledMxfp4Experts,
+)
 from mlafuse.fusions.moe_4bit.op import int4_moe_block, mxfp4_moe_block
 from mlafuse.fusions.moe_sum.op import moe_sum
 from mlafuse.fusions.norm_quant.op import norm_quant
@@ -29,6 +34,7 @@ __all__ = [
     "CacheRows",
     "Context",
     "Index",
+    "InterleavedMxfp4Experts",
     "Mlp",
     "Mxfp4Experts",
     "PlainMlp",

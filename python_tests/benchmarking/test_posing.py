@@ -33,7 +33,7 @@ CACHES = "default", "fp8"
 BUILT = [f"{model}/{launch}" for launch in CACHES for model in ("r1", "glm-5.1", "v3.2")]
 FOUR_BIT = ["kimi-k2.5/default", "v4-flash/default"]
 # In SGLang, these and the default have every form of DeepSeek-V4's experts and of its wo_a.
-OTHER_FORMS = ["v4-flash/marlin-wo-a"]
+OTHER_FORMS = ["v4-flash/marlin", "v4-flash/wo-a"]
 
 
 def jobs(host, folder):

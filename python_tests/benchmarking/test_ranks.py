@@ -47,7 +47,7 @@ def test_a_rank_of_v4_has_a_quarter_of_the_heads_and_groups_and_the_one_key_head
         ("vllm", "v4-flash", ["default", "deep-gemm", "marlin"]),
         ("vllm", "r1", ["default", "opt-in", "fp8", "deep-gemm"]),
         ("sglang", "kimi-k2.5", ["default", "fp8"]),
-        ("sglang", "v4-flash", ["default", "marlin-wo-a", "marlin"]),
+        ("sglang", "v4-flash", ["default", "wo-a", "marlin"]),
         ("sglang", "r1", ["default", "gemv", "fp8", "flashinfer-gemm", "triton-gemm"]),
     ],
 )

@@ -47,7 +47,7 @@ def test_sglang_gets_the_output_only_if_told_to_keep_wo_a_in_fp8(environment, tm
     options = line.read(words, environment).options
     found = explain(str(tmp_path), GPUS["sm90"], options, Settings())
     verdict = found.plan.layers[0].fusions[Fusion.GROUPED_OUTPUT]
-    assert f"{5 + len(environment)} of 7" in found.verdict.summary
+    assert f"{6 + len(environment)} of 7" in found.verdict.summary
     assert verdict.enabled == bool(environment) == (f"{FP8_WO_A}=1" in found.command)
     assert verdict.enabled or f"{FP8_WO_A}=1" in verdict.reason
 

@@ -20,7 +20,14 @@ from mlafuse.fusions.moe.trial import random_tokens
 from mlafuse.fusions.moe_4bit import bench, reference, trial
 from mlafuse.hardware import GPUS
 from mlafuse.model import layer as layers
-from mlafuse.ops import Mlp, Mxfp4Experts, Routing, Scoring, TiledMxfp4Experts
+from mlafuse.ops import (
+    InterleavedMxfp4Experts,
+    Mlp,
+    Mxfp4Experts,
+    Routing,
+    Scoring,
+    TiledMxfp4Experts,
+)
 from mlafuse.plan import Kernels, Launch
 from mlafuse.plan.spec import Context
 from mlafuse.runtime import library
@@ -32,6 +39,11 @@ from mlafuse.settings import Backend
 V4 = Routing(top_k=6, scale=1.5, scoring=Scoring.SQRT_SOFTPLUS)
 FLASH, PRO = {"hidden": 4096, "experts": 256}, {"hidden": 7168, "experts": 384}
 ROUNDING = 0.004  # of the activations and of the result, to bfloat16
+LAYOUTS = {
+    "humming": trial.mxfp4_layer,
+    "marlin": trial.tiled_mxfp4_layer,
+    "flashinfer": trial.interleaved_mxfp4_layer,
+}
 
 
 def inputs(
@@ -43,12 +55,11 @@ def inputs(
     hidden=2048,
     width=128,
     experts=16,
-    tiled=False,
+    layout="humming",
     **factors,
 ):
     scratch = Scratch(device, torch.bfloat16, torch.float8_e4m3fn)
-    layer = trial.tiled_mxfp4_layer if tiled else trial.mxfp4_layer
-    given = layer(scratch, hidden=hidden, width=width, experts=experts, **factors)
+    given = LAYOUTS[layout](scratch, hidden=hidden, width=width, experts=experts, **factors)
     if by_id:
         given |= trial.random_table(scratch, tokens=tokens, experts=experts, top_k=top_k)
     x = random_tokens(scratch, tokens, hidden)
@@ -119,6 +130,31 @@ def test_and_what_marlin_has_tiled():
     assert torch.equal(torch.stack(got), four_bit.widened_mxfp4(*stored))
 
 
+def as_interleaved(codes, scales):
+    """FlashInfer's Python orders the scales."""
+    from flashinfer.fused_moe import interleave_moe_scales_for_sm90_mixed_gemm
+
+    return four_bit.interleaved(codes), interleave_moe_scales_for_sm90_mixed_gemm(scales).flatten(2)
+
+
+@pytest.mark.vllm
+def test_and_what_flashinfer_has_interleaved():
+    stored = checkpoint("cpu", 3, 256, 384, apart=20)
+    experts = zip(*as_interleaved(*stored), strict=True)
+    got = [reference.widened_interleaved_mxfp4(*expert) for expert in experts]
+    assert torch.equal(torch.stack(got), four_bit.widened_mxfp4(*stored))
+
+
+@pytest.mark.gpu
+@pytest.mark.sglang
+def test_flashinfers_kernel_interleaves_as_these_tests_do():
+    from flashinfer.fused_moe import interleave_moe_weights_for_sm90_mixed_gemm
+
+    codes, _ = checkpoint("cuda", 3, 256, 384)
+    want = interleave_moe_weights_for_sm90_mixed_gemm(codes, "fp4")
+    assert torch.equal(four_bit.interleaved(codes), want)
+
+
 def by_transformers(given, gate_up, down):
     """DeepSeek-V4's block in float32, with these routed weights: its output and ids."""
     from transformers.models.deepseek_v4 import DeepseekV4Config, modeling_deepseek_v4
@@ -166,6 +202,7 @@ def by_transformers(given, gate_up, down):
         (False, (0, 20), Mxfp4Experts, as_packed),
         (True, (20, 0), Mxfp4Experts, as_packed),
         (False, (0, 20), TiledMxfp4Experts, as_tiled),
+        (True, (20, 0), InterleavedMxfp4Experts, as_interleaved),
     ],
 )
 def test_it_matches_transformers_on_a_repacked_checkpoint(device, by_id, apart, kind, repack):
@@ -173,7 +210,8 @@ def test_it_matches_transformers_on_a_repacked_checkpoint(device, by_id, apart, 
     down = checkpoint(device, 8, 2048, 128, apart=apart[1])
     down[1].add_(3)  # The routed experts then count as much as the shared one.
     given = inputs(device, 5, top_k=6, experts=8, by_id=by_id)
-    given["experts"] = kind(*repack(*gate_up), *repack(*down))
+    loaded = [it.roll(128, 1) for it in gate_up] if kind is InterleavedMxfp4Experts else gate_up
+    given["experts"] = kind(*repack(*loaded), *repack(*down))
     out, ids = ops.mxfp4_moe_block(**given)
     want, wanted_ids = by_transformers(
         given, four_bit.widened_mxfp4(*gate_up), four_bit.widened_mxfp4(*down)
@@ -195,8 +233,10 @@ def test_it_matches_transformers_on_a_repacked_checkpoint(device, by_id, apart, 
         (1, {"by_id": True, "top_k": 3}),
         (13, {"by_id": True}),
         (32, {"experts": 8}),
-        (1, FLASH | {"top_k": 6, "tiled": True}),
-        (11, {"hidden": 3072, "width": 256, "experts": 8, "by_id": True, "tiled": True}),
+        (1, FLASH | {"top_k": 6, "layout": "marlin"}),
+        (1, FLASH | {"top_k": 6, "layout": "flashinfer"}),
+        (11, {"hidden": 3072, "width": 256, "experts": 8, "by_id": True, "layout": "marlin"}),
+        (11, {"hidden": 3072, "width": 384, "experts": 8, "layout": "flashinfer"}),
     ],
 )
 def test_it_matches_the_reference(device, by_reference, tokens, shape):
@@ -279,9 +319,9 @@ def test_scores_are_as_precise_as_float32_over_the_range_of_logits(device):
 
 @native
 @pytest.mark.parametrize("size", [2.0**-20, 2.0**20])
-@pytest.mark.parametrize("tiled", [False, True])
-def test_activations_keep_their_range(device, by_reference, size, tiled):
-    given = inputs(device, 1, tiled=tiled) | {"swiglu_limit": None}
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_activations_keep_their_range(device, by_reference, size, layout):
+    given = inputs(device, 1, layout=layout) | {"swiglu_limit": None}
     check(given | {"x": given["x"] * size, "router": given["router"] / size}, by_reference)
 
 
@@ -307,9 +347,9 @@ def test_no_tokens(device):
     assert out.shape == (0, 2048) and ids.shape == (0, 2)
 
 
-@pytest.mark.parametrize("tiled", [False, True])
-def test_it_traces_whole(tiled):
-    given = inputs(torch.device("cpu"), 1, by_id=True, tiled=tiled)
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_it_traces_whole(layout):
+    given = inputs(torch.device("cpu"), 1, by_id=True, layout=layout)
     traced = torch.compile(ops.mxfp4_moe_block, fullgraph=True, backend="eager")
     assert torch.equal(traced(**given)[0], ops.mxfp4_moe_block(**given)[0])
 
@@ -318,8 +358,8 @@ def test_it_traces_whole(tiled):
 @pytest.mark.parametrize("by_id", [False, True])
 @pytest.mark.parametrize(("model", "width"), [(FLASH, 256), (FLASH, 512), (PRO, 384), (PRO, 768)])
 def test_both_models_at_4_and_8_ranks_with_the_same_bits(device, by_reference, model, width, by_id):
-    for tokens, tiled in itertools.product((1, 4, 8, 9, 32), (False, True)):
-        given = inputs(device, tokens, top_k=6, width=width, by_id=by_id, tiled=tiled, **model)
+    for tokens, layout in itertools.product((1, 4, 8, 9, 32), LAYOUTS):
+        given = inputs(device, tokens, top_k=6, width=width, by_id=by_id, layout=layout, **model)
         out, _ = check(given, by_reference)
         assert all(torch.equal(ops.mxfp4_moe_block(**given)[0], out) for _ in range(50))
 
@@ -400,6 +440,10 @@ def with_experts(**changes):
         (
             lambda it: {"experts": TiledMxfp4Experts(*it["experts"][:2], *it["experts"][3:5])},
             r"gate_up: expected shape \[16, 128, 512",
+        ),
+        (
+            lambda it: {"experts": InterleavedMxfp4Experts(*it["experts"][:2] * 2)},
+            "multiples of 128, got 2048 and 16",
         ),
         # Humming's layout for activations that are quantised by token
         (with_experts(down=lambda it: it.reshape(16, 4, -1)), r"down: expected shape \[16, 2,"),

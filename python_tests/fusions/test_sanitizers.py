@@ -80,7 +80,7 @@ def launch_4bit_experts():
         shape = {"hidden": hidden, "width": 640}
         ops.int4_moe_block(**test_moe_int4.inputs(device, tokens, **shape))
         shape |= {"top_k": 6, "by_id": hidden == 4096}
-        for layout in {"by_output": tokens == 1}, {"tiled": True}:
+        for layout in {"by_output": tokens == 1}, {"layout": "marlin"}, {"layout": "flashinfer"}:
             ops.mxfp4_moe_block(**test_moe_mxfp4.inputs(device, tokens, **shape, **layout))
     torch.cuda.synchronize()
 

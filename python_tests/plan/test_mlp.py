@@ -139,13 +139,14 @@ def test_kimi_k2_5s_int4_experts(host, gpu, options, reason):
         ("DeepSeek-V4-Flash-NVFP4", EIGHT_RANKS, 0),
         ("DeepSeek-V4.1-Flash-NVFP4", EIGHT_RANKS, 0),
         ("DeepSeek-V4-Flash", EIGHT_RANKS | {"host": "sglang", "moe_backend": "marlin"}, 44),
-        ("DeepSeek-V4-Flash", EIGHT_RANKS | {"host": "sglang"}, 0),
+        ("DeepSeek-V4-Flash", EIGHT_RANKS | {"host": "sglang"}, 44),
+        ("DeepSeek-V4-Flash", EIGHT_RANKS | {"host": "sglang", "mxfp4_moe_precision": "fp8"}, 0),
+        ("DeepSeek-V4-Flash", EIGHT_RANKS | {"host": "sglang", "moe_backend": "humming"}, 0),
     ],
 )
 def test_v4s_mxfp4_experts(name, options, layers):
     fusion = Fusion.MXFP4_MOE_BLOCK
-    settings = Settings(preview=frozenset({fusion} if options.get("host") == "sglang" else ()))
-    plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), settings).plan
+    plan = explain(str(SHARED / name), GPUS["sm90"], Options(**options), Settings()).plan
     fused = [planned.layer for planned in plan.layers if planned.has(fusion)]
     assert len(fused) == layers
     assert [layer.index for layer in fused if layer.mlp.by_token_id] == [0, 1, 2][:layers]

@@ -36,8 +36,8 @@ def widen_each_expert_once():
 
         return widened
 
-    for name in "widened_int4", "widened_mxfp4", "widened_tiled_mxfp4":
-        setattr(reference, name, remembering(getattr(reference, name)))
+    for name in "int4", "mxfp4", "tiled_mxfp4", "interleaved_mxfp4":
+        setattr(reference, f"widened_{name}", remembering(getattr(reference, f"widened_{name}")))
 
 
 def only(fusion):
@@ -145,6 +145,18 @@ def marlin_tiles(words):
     expert, block, word, lower, quad, tile, later, pair, odd = range(9)
     by_lane = codes.permute(expert, tile, block, quad, pair, word, odd, lower, later)
     return packed(by_lane.flatten(2))
+
+
+def interleaved(codes):
+    """What FlashInfer's kernel makes of MXFP4's [experts, outputs, inputs / 2]."""
+    # For each of a word's four bytes, where the bits of its low nibble go.
+    places = torch.tensor([[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [13, 10, 11, 14]])
+    places = torch.cat([places, places + 16], 1).to(codes.device)
+    expert, band, lower, quad, group, half, later, lane = range(8)
+    pairs = codes.unflatten(2, (-1, 2, 2, 4)).unflatten(1, (-1, 2, 8))
+    pairs = pairs.permute(expert, band, half, quad, group, lane, later, lower).flatten(-2)
+    words = sum((pairs.long() >> bit & 1) << places[:, bit] for bit in range(8)).sum(-1)
+    return words.int().contiguous().view(torch.uint8).view(codes.shape)
 
 
 def routed_experts(x, weights, gains, ids, *, limit=None, rounded=torch.Tensor.float):

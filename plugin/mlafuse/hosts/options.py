@@ -43,6 +43,7 @@ class Options:
     quantization_config: str = ""  # vLLM's, as JSON
     prefill_attention_backend: str = ""
     decode_attention_backend: str = ""
+    mxfp4_moe_precision: str = "default"  # of the inputs to FlashInfer's MXFP4 experts in SGLang
     fp8_wo_a: bool = False  # whether SGLang is told to keep DeepSeek-V4's wo_a in FP8
     features: tuple[Any, ...] = ()  # further members of the host's `Feature`
 

@@ -33,7 +33,7 @@ class Launch:
     host. `left_to_aiter` holds the fusions whose steps AITER fuses already. `readable_gemms` leave
     their weights as the checkpoint has them, so that a kernel of ours can read them. `all_or_none`
     holds fusions that one MLA layer can have only if all do, and that no other fusion needs.
-    `mxfp4_experts` names the layout in which the host's hook takes such experts.
+    `mxfp4_layouts` are those in which the host's hook takes such experts.
     """
 
     host: str
@@ -44,7 +44,7 @@ class Launch:
     left_to_aiter: frozenset[str] = frozenset()
     readable_gemms: tuple[str, ...] = ()
     all_or_none: tuple[str, ...] = ()
-    mxfp4_experts: str = mxfp4.PACKED_EXPERTS
+    mxfp4_layouts: tuple[str, ...] = (mxfp4.PACKED_EXPERTS,)
     version: str | None = None  # of the installed host; a prediction has none
 
 

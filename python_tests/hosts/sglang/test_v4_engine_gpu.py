@@ -1,5 +1,7 @@
 """Real engines on a GPU with a rank of DeepSeek-V4-Flash, in three layers, with MTP and without.
 
+The experts are FlashInfer's, as by default, or in one launch Marlin's.
+
 The plugin must stay within twice stock's own noise, which is the distance between a stock engine's
 answers before and after its embedding is nudged. Run with -s to see the figures.
 
@@ -44,6 +46,7 @@ BATCHES = {
         "padded graphs": (5, EDGES),
         "too many for the projections": (16, (116,)),
     },
+    "marlin": {"padded graphs": (5, EDGES), "no graphs": (24, (116,))},
 }
 FAULT = "softmax scale"
 COMMON = {
@@ -52,14 +55,14 @@ COMMON = {
     "context_length": 4608,
     "chunked_prefill_size": 1024,
     "cuda_graph_bs_prefill": None,
-    "moe_runner_backend": "marlin",
 }
 ARGUMENTS = {
     "plain": COMMON | {"cuda_graph_bs_decode": [1, 8]},
     "mtp": COMMON | MTP | {"cuda_graph_bs_decode": [1, 8, 16], "max_running_requests": 16},
+    "marlin": COMMON | {"cuda_graph_bs_decode": [1, 8], "moe_runner_backend": "marlin"},
 }
 # Not strict: if a fusion stands down, one test fails, and the others still try the rest.
-ENVIRONMENTS = {"stock": {}, "mlafuse": {"MLAFUSE_ENABLE": "1", "MLAFUSE_PREVIEW": "all"}}
+ENVIRONMENTS = {"stock": {}, "mlafuse": {"MLAFUSE_ENABLE": "1"}}
 FUSIONS = (
     *("hyper_connection", "input_norm_quant", "window_projections", "q_norm_quant"),
     *("window_attention", "grouped_output", "mxfp4_moe_block"),
@@ -126,7 +129,7 @@ def ratios(runs, launch, which):
     return {key: found[key] / noise[key] for key in found}
 
 
-@pytest.mark.parametrize("launch", ["plain", "mtp"])
+@pytest.mark.parametrize("launch", ARGUMENTS)
 def test_same_answers(runs, launch):
     assert all(ratio <= 2 for ratio in ratios(runs, launch, "answers").values())
 
@@ -136,7 +139,7 @@ def test_a_planted_fault_is_caught(runs, launch):
     assert ratios(runs, launch, "faulty")["no graphs", "decode"] > 2
 
 
-@pytest.mark.parametrize("launch", ["plain", "mtp"])
+@pytest.mark.parametrize("launch", ARGUMENTS)
 def test_it_is_fused(runs, launch):
     layers = v4_checkpoint.LAYERS + (launch == "mtp")
     assert_fused(runs[launch, "mlafuse"].result()["log"], **dict.fromkeys(FUSIONS, layers))

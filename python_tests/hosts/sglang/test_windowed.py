@@ -1,7 +1,6 @@
 """Steps through SGLang's real layers of DeepSeek-V4, posing as an H100, with csrc on the CPU."""
 
 from collections import Counter
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from unittest.mock import patch
@@ -28,6 +27,7 @@ from v4_faults import changing
 pytestmark = pytest.mark.sglang
 
 EXPERTS = Fusion.MXFP4_MOE_BLOCK
+BACKENDS = ("flashinfer_mxfp4", "marlin")
 HOOKED = WINDOWED - {EXPERTS} | {Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT}
 SETTINGS = Settings(backend=Backend.REFERENCE)
 # The first boundary is the host's, and so is the indexer's projection, which takes our q norm.
@@ -117,20 +117,21 @@ def beside_the_prediction(folder, fp8_wo_a):
     ]
 
 
-def with_experts(folder):
+def with_experts(folder, backend):
     """Only the experts are fused, in a layer that routes by token id and one that has scores."""
-    four_bit.widen_each_expert_once()
-    runner = sglang_v4_experts.load(folder)
-    settings = replace(four_bit.only(EXPERTS), preview=frozenset({EXPERTS}))
+    from sglang.srt.layers.logits_processor import autotune_dummy_run_mode
+
+    runner = sglang_v4_experts.load(folder, backend)
+    settings = four_bit.only(EXPERTS)
     blocks = [layer.mlp for layer in runner.model.model.layers]
 
-    def outcomes(settings=settings):
+    def outcomes():
         return [four_bit.outcome(planned, EXPERTS) for planned in fused(runner, settings).layers]
 
     def step(**options):
         return v4.step(runner, "DECODE", [300, 2, 9], with_experts=True, **options)[0]["residual"]
 
-    found = {"by default": outcomes(four_bit.only(EXPERTS)), "faults": {}}
+    found = {"faults": {}}
     for name in four_bit.MXFP4_FAULTS:
         with moe_blocks.planted(name, EXPERTS, four_bit.MXFP4_FAULTS):
             found["faults"][name] = outcomes()[0][0]
@@ -140,7 +141,9 @@ def with_experts(folder):
     found["csrc"] = [four_bit.error_of_csrc(partial(run, block), EXPERTS) for block in blocks]
     with patch.object(ops, EXPERTS, wraps=ops.mxfp4_moe_block) as op:
         found["steps"] = [relative_error(step(capturing=it), stock) for it in (False, True)]
-    options = Options("sglang", moe_backend="marlin")
+        with autotune_dummy_run_mode(run_lm_head=False):
+            found["while tuning"] = relative_error(step(), stock)
+    options = Options("sglang", moe_backend=backend)
     predicted = explain(str(folder), GPUS["sm90"], options, settings).plan.layers
     return found | {
         "token ids": [str(call.kwargs.get("input_ids")) for call in op.call_args_list],
@@ -155,7 +158,8 @@ def everything(folder):
         for name in ("FP8", "BF16")
     }
     found |= {"faults": with_faults(Path(folder, "faults"))} | served(Path(folder, "served"))
-    return found | {"experts": with_experts(Path(folder, "experts"))}
+    four_bit.widen_each_expert_once()
+    return found | {backend: with_experts(Path(folder, backend), backend) for backend in BACKENDS}
 
 
 @pytest.fixture(scope="module")
@@ -203,11 +207,14 @@ def test_explain_predicts_the_built_layers(found, weights):
     assert built == predicted
     verdict = built[0][1]["fusions"][Fusion.GROUPED_OUTPUT]
     assert verdict["enabled"] if weights == "FP8" else FP8_WO_A in verdict["reason"]
-    assert "in Marlin's tiles" in built[0][1]["fusions"][EXPERTS]["reason"]
 
 
-def test_marlins_experts_are_fused_as_predicted_and_give_stocks_results(found):
-    experts = found["experts"]
+@pytest.fixture(params=BACKENDS)
+def experts(found, request):
+    return found[request.param]
+
+
+def test_the_experts_are_fused_as_predicted_and_give_stocks_results(experts):
     served = experts["blocks"]
     assert served["fused"] == experts["predicted"]
     assert [on for on, _ in served["fused"]] == [True, True]
@@ -216,15 +223,15 @@ def test_marlins_experts_are_fused_as_predicted_and_give_stocks_results(found):
     assert 0 < small < 0.01 and large == 0 and max(experts["csrc"]) < 0.004
 
 
-def test_the_experts_sum_goes_through_the_hosts_boundary_on_one_stream_or_two(found):
-    assert found["experts"]["token ids"] == ["tensor([0, 1, 2])", "None"] * 2
-    assert all(0 < error < 0.02 for error in found["experts"]["steps"])
+def test_the_experts_sum_goes_through_the_hosts_boundary_on_one_stream_or_two(experts):
+    assert experts["token ids"] == ["tensor([0, 1, 2])", "None"] * 2
+    assert all(0 < error < 0.02 for error in experts["steps"])
 
 
 @pytest.mark.parametrize("name", four_bit.MXFP4_FAULTS)
-def test_a_fault_planted_in_the_experts_is_caught(found, name):
-    assert four_bit.MXFP4_FAULTS[name][1] in found["experts"]["faults"][name]
+def test_a_fault_planted_in_the_experts_is_caught(experts, name):
+    assert four_bit.MXFP4_FAULTS[name][1] in experts["faults"][name]
 
 
-def test_the_experts_wait_for_a_preview(found):
-    assert all("MLAFUSE_PREVIEW" in reason for reason, _ in found["experts"]["by default"])
+def test_the_pass_that_tunes_flashinfer_reaches_the_hosts_experts(experts):
+    assert experts["while tuning"] == 0

@@ -34,7 +34,8 @@ struct Copy {
   uint32_t bytes;
 };
 
-inline std::vector<uint8_t> shared[kMaxBlocks];
+struct alignas(128) Line { uint8_t bytes[128]; };
+inline std::vector<Line> shared[kMaxBlocks];
 inline Barrier named_barriers[kMaxBlocks], cluster;
 inline std::vector<Copy> started[kMaxThreads];
 inline std::deque<std::vector<Copy>> committed[kMaxThreads];
@@ -49,7 +50,9 @@ inline void land(std::vector<Copy>& copies) {
 
 namespace mlafuse {
 
-inline uint8_t* shared_memory() { return emulation::shared[emulation::rank()].data(); }
+inline uint8_t* shared_memory() {
+  return reinterpret_cast<uint8_t*>(emulation::shared[emulation::rank()].data());
+}
 inline uint32_t shared_address(const void* at) { return reinterpret_cast<uintptr_t>(at); }
 inline int warp_index() { return threadIdx.x / kWarpSize; }
 template <class Value>
@@ -145,7 +148,8 @@ struct Mbarrier {
   template <class Word>
   void store_remote(void* to, Word word, uint32_t rank) {
     const auto there = [&](void* here) {
-      return emulation::shared[rank].data() + (static_cast<uint8_t*>(here) - shared_memory());
+      const auto offset = static_cast<uint8_t*>(here) - shared_memory();
+      return reinterpret_cast<uint8_t*>(emulation::shared[rank].data()) + offset;
     };
     memcpy(there(to), &word, sizeof word);
     reinterpret_cast<Mbarrier*>(there(this))->complete_tx(sizeof word);
@@ -227,7 +231,10 @@ const char* launch_max_shared(void (*kernel)(Params), LaunchShape shape, const S
   body = [&] { kernel(params); };
   blockDim = dim3(shape.threads), gridDim = dim3(shape.blocks);
   for (int first = 0; first < shape.blocks; first += shape.cluster) {
-    for (int i = 0; i < shape.cluster; ++i) shared[i].assign(shape.shared_bytes, 0xff);
+    for (int i = 0; i < shape.cluster; ++i) {
+      shared[i].resize((shape.shared_bytes + sizeof(Line) - 1) / sizeof(Line));
+      memset(shared[i].data(), 0xff, shared[i].size() * sizeof(Line));
+    }
     memset(named_barriers, 0, sizeof named_barriers);
     cluster = {uint32_t(shape.cluster * shape.threads), 0, 0};
     fetched.clear();

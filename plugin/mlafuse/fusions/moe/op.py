@@ -85,7 +85,7 @@ def vet_routing(routing: object, scoring: Scoring = Scoring.SIGMOID) -> None:
 def vet_weights(name: str, weights: Sequence[object], kind: Any = Mlp) -> None:
     """`weights` must have a tensor for each field of `kind`."""
     if not isinstance(weights, tuple | list) or len(weights) != len(kind._fields):
-        article = "an" if kind.__name__.startswith("M") else "a"
+        article = "an" if kind.__name__.startswith(("I", "M")) else "a"
         wanted = f"{article} {kind.__name__} of {', '.join(kind._fields)}"
         raise checks.mismatch(name, wanted, type(weights).__name__)
     for weight in weights:

@@ -48,12 +48,28 @@ class TiledMxfp4Experts(NamedTuple):
     down_scale: Tensor
 
 
+class InterleavedMxfp4Experts(NamedTuple):
+    """MXFP4 experts as FlashInfer interleaves them on Hopper for 16-bit activations.
+
+    A matrix is uint8 [experts, outputs, inputs / 2], the up projection's outputs before the gate's.
+    Its scales are FlashInfer's after `flatten(2)`: bytes, [experts, outputs / 64, 2 x inputs].
+    """
+
+    gate_up: Tensor
+    gate_up_scale: Tensor
+    down: Tensor
+    down_scale: Tensor
+
+
+AnyMxfp4Experts = Mxfp4Experts | TiledMxfp4Experts | InterleavedMxfp4Experts
+
+
 class Block(NamedTuple):
     """`x` through the shared expert and the routed ones, into `out`."""
 
     x: Tensor
     router: Router
-    routed: Mlp | Mxfp4Experts | TiledMxfp4Experts
+    routed: Mlp | AnyMxfp4Experts
     shared: PlainMlp | Mlp | None
     width: int
     out: Tensor
@@ -83,20 +99,26 @@ def check_int4(
             expect(f"shared.{part}", getattr(shared, part), (outputs, inputs), (x.dtype,), device)
 
 
-def check_mxfp4(
-    routed: Mxfp4Experts | TiledMxfp4Experts, *, x: Tensor, width: int, experts: int
-) -> None:
+def _mxfp4_sizes(routed: AnyMxfp4Experts, *, outputs: int, inputs: int) -> list[tuple[int, int]]:
+    """Of one expert's matrix, and of its scales."""
+    groups = inputs // mxfp4.GROUP
+    if isinstance(routed, InterleavedMxfp4Experts):
+        together = mxfp4.SCALE_BLOCK_OUTPUTS
+        return [(outputs, inputs // 2), (outputs // together, together * groups)]
+    row_inputs = int4.TILE_INPUTS if isinstance(routed, TiledMxfp4Experts) else mxfp4.TILE_INPUTS
+    return [(inputs // row_inputs, row_inputs // 8 * outputs), (groups, outputs)]
+
+
+def check_mxfp4(routed: AnyMxfp4Experts, *, x: Tensor, width: int, experts: int) -> None:
     """Vet MXFP4 experts."""
     device, sizes = x.device, _sizes(hidden=x.shape[1], width=width, step=MXFP4_WIDTH_STEP)
-    is_tiled = isinstance(routed, TiledMxfp4Experts)
-    row_inputs = int4.TILE_INPUTS if is_tiled else mxfp4.TILE_INPUTS
+    dtype = torch.uint8 if isinstance(routed, InterleavedMxfp4Experts) else torch.int32
     for part, (outputs, inputs) in sizes.items():
-        words, scales = getattr(routed, part), getattr(routed, f"{part}_scale")
-        size = experts, inputs // row_inputs, row_inputs // 8 * outputs
-        expect(f"experts.{part}", words, size, (torch.int32,), device)
-        size = experts, inputs // mxfp4.GROUP, outputs
-        expect(f"experts.{part}_scale", scales, size, UE8M0, device)
-        if is_tiled:
+        codes, scales = getattr(routed, part), getattr(routed, f"{part}_scale")
+        of_codes, of_scales = _mxfp4_sizes(routed, outputs=outputs, inputs=inputs)
+        expect(f"experts.{part}", codes, (experts, *of_codes), (dtype,), device)
+        expect(f"experts.{part}_scale", scales, (experts, *of_scales), UE8M0, device)
+        if not isinstance(routed, Mxfp4Experts):
             continue
         factor = getattr(routed, f"{part}_factor")
         if factor.dim() == 2:

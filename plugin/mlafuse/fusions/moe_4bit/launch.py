@@ -10,7 +10,13 @@ from mlafuse.fusions.moe import launch as moe_launch
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.launch import Experts, Matrices, block_fp8, router_of
 from mlafuse.fusions.moe_4bit import limits
-from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, PlainMlp
+from mlafuse.fusions.moe_4bit.call import (
+    Block,
+    InterleavedMxfp4Experts,
+    Mxfp4Experts,
+    PlainMlp,
+    TiledMxfp4Experts,
+)
 from mlafuse.runtime import library
 from mlafuse.runtime.checks import mismatch, name_of
 from mlafuse.runtime.layout import Pointer
@@ -18,6 +24,8 @@ from mlafuse.runtime.op import Launch, Target
 from mlafuse.runtime.structs import Indices, View, aligned, indices, require, view
 
 _TILE = 64  # activations, whose down projection is one term of a result
+# csrc's Packing
+_PACKINGS = {Mlp: 0, TiledMxfp4Experts: 0, Mxfp4Experts: 1, InterleavedMxfp4Experts: 2}
 
 
 class Factors(NamedTuple):
@@ -45,6 +53,7 @@ class Params(NamedTuple):
     terms: Pointer
     visited: Pointer
     limit: float
+    packing: int
 
 
 def _packed(name: str, words: Tensor, scales: Tensor) -> Matrices:
@@ -117,5 +126,6 @@ def moe_block(call: Block, target: Target) -> Launch:
         terms=terms,
         visited=visited,
         limit=call.limit,
+        packing=_PACKINGS[type(routed)],
     )
     return Launch(params, scratch=(activations, terms, visited, router.logits))

@@ -10,7 +10,9 @@ from mlafuse.fusions.moe.call import ExpertsById, Mlp, count_experts, new_router
 from mlafuse.fusions.moe.op import vet_routing, vet_weights
 from mlafuse.fusions.moe_4bit import launch, reference
 from mlafuse.fusions.moe_4bit.call import (
+    AnyMxfp4Experts,
     Block,
+    InterleavedMxfp4Experts,
     Mxfp4Experts,
     PlainMlp,
     TiledMxfp4Experts,
@@ -75,7 +77,7 @@ def mxfp4_moe_block(
     *,
     router: Tensor,
     routing: Routing,
-    experts: Mxfp4Experts | TiledMxfp4Experts,
+    experts: AnyMxfp4Experts,
     shared: Mlp | None = None,
     bias: Tensor | None = None,
     tid2eid: Tensor | None = None,
@@ -91,7 +93,7 @@ def mxfp4_moe_block(
     clamped at `swiglu_limit` from above, and the up projection from both sides.
     """
     arguments.tensor("x", x)
-    kind = TiledMxfp4Experts if isinstance(experts, TiledMxfp4Experts) else Mxfp4Experts
+    kind = type(experts) if isinstance(experts, AnyMxfp4Experts) else Mxfp4Experts
     vet_weights("experts", experts, kind=kind)
     weights = dict(zip(kind._fields, experts, strict=True))
     if shared is not None:
@@ -111,6 +113,7 @@ def mxfp4_moe_block(
         round_logits=routing.round_logits,
         swiglu_limit=math.inf if swiglu_limit is None else swiglu_limit,
         **{name: weights.get(name) for name in Mxfp4Experts._fields},
+        is_interleaved=kind is InterleavedMxfp4Experts,
         shared_gate_up=shared[0] if shared else None,
         shared_gate_up_scale=shared[1] if shared else None,
         shared_down=shared[2] if shared else None,
@@ -169,6 +172,7 @@ def _build_mxfp4(
     down: Tensor,
     down_scale: Tensor,
     down_factor: Tensor | None,
+    is_interleaved: bool,
     shared_gate_up: Tensor | None,
     shared_gate_up_scale: Tensor | None,
     shared_down: Tensor | None,
@@ -176,12 +180,15 @@ def _build_mxfp4(
     is_padding: Tensor | None,
     real_tokens: Tensor | None,
 ) -> Built:
-    routed: Mxfp4Experts | TiledMxfp4Experts
-    if gate_up_factor is None or down_factor is None:
+    routed: AnyMxfp4Experts
+    width = _width(down_scale, mxfp4.GROUP)
+    if is_interleaved:
+        routed = InterleavedMxfp4Experts(gate_up, gate_up_scale, down, down_scale)
+        width = gate_up.shape[1] // 2 if gate_up.dim() > 1 else 0
+    elif gate_up_factor is None or down_factor is None:
         routed = TiledMxfp4Experts(gate_up, gate_up_scale, down, down_scale)
     else:
         routed = Mxfp4Experts(gate_up, gate_up_scale, gate_up_factor, down, down_scale, down_factor)
-    width = _width(down_scale, mxfp4.GROUP)
     check_mxfp4(routed, x=x, width=width, experts=count_experts(x, router))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale
     shared = shared_expert(*parts, x=x, width=width)

@@ -9,7 +9,16 @@ from torch.nn.functional import silu
 from mlafuse.formats import int4, mxfp4
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.reference import dequantised, finish, route
-from mlafuse.fusions.moe_4bit.call import Block, Mxfp4Experts, TiledMxfp4Experts
+from mlafuse.fusions.moe_4bit.call import (
+    Block,
+    InterleavedMxfp4Experts,
+    Mxfp4Experts,
+    TiledMxfp4Experts,
+)
+
+# In one of FlashInfer's words, the bits of four pairs' first codes, from mantissa to sign. The
+# second code of a pair lies 16 bits higher.
+_INTERLEAVED_BITS = (6, 7, 8, 15), (3, 4, 5, 12), (0, 1, 2, 9), (13, 10, 11, 14)
 
 
 def _nibbles(words: Tensor) -> Tensor:
@@ -47,6 +56,26 @@ def widened_tiled_mxfp4(tiles: Tensor, scales: Tensor) -> Tensor:
     codes, exponents = _untiled(tiles), scales.view(torch.uint8).unflatten(1, (-1, 2, 2)).mT
     values = torch.where(codes > 7, -1, 1) * _magnitudes(codes)
     return (values * (_by_output(exponents.flatten(1)) - 127).exp2()).flatten(1)
+
+
+def widened_interleaved_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
+    """The same from FlashInfer's layout."""
+    halves = codes.contiguous().view(torch.int16)
+    pairs = halves.new_zeros(len(_INTERLEAVED_BITS), *halves.shape)
+    for nibbles, bits in zip(pairs, _INTERLEAVED_BITS, strict=True):
+        for place, bit in enumerate(bits):
+            nibbles |= (halves >> bit & 1) << place
+    # An input is 32 group + 16 half + 8 later + 2 pair + odd.
+    # An output is 16 band + 8 lower + quad.
+    later, lower, band, half, quad, group, pair, odd = range(8)
+    found = pairs.view(2, 2, len(codes) // 16, 2, 8, -1, 4, 2)
+    found = found.permute(band, lower, quad, group, half, later, pair, odd)
+    values = torch.where(found > 7, -1, 1) * _magnitudes(found)
+    # A block of scales has 4 groups of 64 outputs: for each of a band's rows, those of every band.
+    tile, block, row, band, group = range(5)
+    exponents = scales.view(torch.uint8).unflatten(1, (-1, 16, 4, 4))
+    exponents = exponents.permute(tile, band, row, block, group).reshape(len(codes), -1, 1)
+    return (values.reshape(len(codes), -1, mxfp4.GROUP) * (exponents - 127.0).exp2()).flatten(1)
 
 
 def widened_mxfp4(words: Tensor, scales: Tensor, factor: Tensor) -> Tensor:
@@ -88,6 +117,7 @@ def moe_block(call: Block) -> None:
         Mlp: widened_int4,
         Mxfp4Experts: widened_mxfp4,
         TiledMxfp4Experts: widened_tiled_mxfp4,
+        InterleavedMxfp4Experts: widened_interleaved_mxfp4,
     }
     widened = readers[type(call.routed)]
     # PyTorch does not index e8m0.
@@ -97,6 +127,8 @@ def moe_block(call: Block) -> None:
     for token, chosen in enumerate(ids):
         for gain, *expert in zip(gains[token], *(part[chosen] for part in stored), strict=True):
             gate_up, down = widened(*expert[:half]), widened(*expert[half:])
+            if isinstance(call.routed, InterleavedMxfp4Experts):  # Its gate comes second.
+                gate_up = gate_up.roll(call.width, 0)
             total[token] += _through(call, call.x[token], gate_up, down, gain)
     finish(total, ids, call.router)
     call.out.copy_(total)

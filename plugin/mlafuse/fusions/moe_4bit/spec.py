@@ -1,5 +1,7 @@
 """`int4_moe_block` and `mxfp4_moe_block`: a small batch's router and its 4-bit experts."""
 
+from collections.abc import Sequence
+
 from mlafuse.formats import int4, moe
 from mlafuse.formats.moe import Scoring
 from mlafuse.fusions.moe import spec as moe_spec
@@ -12,12 +14,14 @@ from mlafuse.settings import Backend
 _BATCHES = f"batches of up to {moe.MAX_4BIT_TOKENS} tokens"
 
 
-def _refusal(layer: Layer, context: Context, *, experts: str, width_step: int) -> str | None:
-    """Why no kernel takes the routed experts. `experts` names the layout that it reads."""
+def _refusal(
+    layer: Layer, context: Context, *, layouts: Sequence[str], width_step: int
+) -> str | None:
+    """Why no kernel takes the routed experts, which must be in one of these `layouts`."""
     mlp = layer.mlp
     assert mlp and mlp.routing
-    if mlp.projections[0].gemm != experts:
-        return f"the experts are not {experts}"
+    if mlp.projections[0].gemm not in layouts:
+        return f"the experts are not {', or '.join(layouts)}"
     if context.backend == Backend.TRITON:
         return "only the native kernels include the experts"
     return (
@@ -35,7 +39,7 @@ def _refusal(layer: Layer, context: Context, *, experts: str, width_step: int) -
 
 def _guard_int4(layer: Layer, context: Context) -> Decision:
     against = moe_spec.routed_refusal(layer) or _refusal(
-        layer, context, experts=int4.TILED_EXPERTS, width_step=limits.INT4_WIDTH_STEP
+        layer, context, layouts=[int4.TILED_EXPERTS], width_step=limits.INT4_WIDTH_STEP
     )
     if layer.mlp and any(projection.gemm != PLAIN_GEMM for projection in layer.mlp.shared):
         against = against or "beside INT4 experts, the shared one must be in 16 bits"
@@ -49,9 +53,9 @@ def _guard_mxfp4(layer: Layer, context: Context) -> Decision:
     assert mlp
     if mlp.swiglu_limit is not None and not mlp.swiglu_limit > 0:
         return Decision(False, f"swiglu_limit must be positive, got {mlp.swiglu_limit}")
-    experts = context.launch.mxfp4_experts
+    layouts = context.launch.mxfp4_layouts
     against = (
-        _refusal(layer, context, experts=experts, width_step=limits.MXFP4_WIDTH_STEP)
+        _refusal(layer, context, layouts=layouts, width_step=limits.MXFP4_WIDTH_STEP)
         or moe_spec.format_refusal(mlp.shared)
         or moe_spec.layout_refusal(mlp.shared, context)
     )

@@ -1,7 +1,8 @@
 """How `int4_moe_block` and `mxfp4_moe_block` are tried."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,12 @@ from mlafuse.formats.moe import ARCHITECTURE, Routing, Scoring
 from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.trial import overlapping, random_mlp, random_router, tried_batch
 from mlafuse.fusions.moe_4bit import op
-from mlafuse.fusions.moe_4bit.call import Mxfp4Experts, PlainMlp, TiledMxfp4Experts
+from mlafuse.fusions.moe_4bit.call import (
+    InterleavedMxfp4Experts,
+    Mxfp4Experts,
+    PlainMlp,
+    TiledMxfp4Experts,
+)
 from mlafuse.fusions.moe_4bit.spec import INT4_MOE_BLOCK, MXFP4_MOE_BLOCK
 from mlafuse.hardware import Gpu
 from mlafuse.model import layer as layers
@@ -46,6 +52,11 @@ def _exponents(scratch: Scratch, experts: int, rows: int, columns: int, *, least
         return _bytes(scratch, count, below=mxfp4.MAX_EXPONENT) + least
 
     return overlapping(draw, experts, rows, columns)
+
+
+def _least_exponent(inputs: int) -> int:
+    """Of a checkpoint's scales, so that the weights keep the size of their input."""
+    return 128 - round(math.log2(_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5))
 
 
 def int4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
@@ -89,7 +100,7 @@ def tiled_mxfp4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int
     """The same in Marlin's tiles."""
     tensors = list[Tensor]()
     for outputs, inputs in (2 * width, hidden), (hidden, width):
-        least = 128 - round(math.log2(_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5))
+        least = _least_exponent(inputs)
         tensors += (
             _words(scratch, experts, inputs // int4.TILE_INPUTS, 2 * outputs),
             _exponents(scratch, experts, inputs // mxfp4.GROUP, outputs, least=least),
@@ -98,6 +109,31 @@ def tiled_mxfp4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int
         "experts": TiledMxfp4Experts(*tensors),
         "shared": random_mlp(scratch, hidden=hidden, width=width),
     }
+
+
+def interleaved_mxfp4_layer(
+    scratch: Scratch, *, hidden: int, width: int, experts: int
+) -> dict[str, Any]:
+    """The same in FlashInfer's layout."""
+    tensors, together = list[Tensor](), mxfp4.SCALE_BLOCK_OUTPUTS
+    for outputs, inputs in (2 * width, hidden), (hidden, width):
+        of_scales = outputs // together, together * inputs // mxfp4.GROUP
+        tensors += (
+            _words(scratch, experts, outputs, inputs // 8).view(torch.uint8),
+            _exponents(scratch, experts, *of_scales, least=_least_exponent(inputs)),
+        )
+    return random_router(scratch, hidden=hidden, experts=experts) | {
+        "experts": InterleavedMxfp4Experts(*tensors),
+        "shared": random_mlp(scratch, hidden=hidden, width=width),
+    }
+
+
+# Humming's layers get both kinds of factors, as only a checkpoint settles which.
+_MXFP4_LAYERS: dict[str, tuple[Callable[..., dict[str, Any]], ...]] = {
+    mxfp4.PACKED_EXPERTS: (mxfp4_layer, partial(mxfp4_layer, by_output=True)),
+    mxfp4.TILED_EXPERTS: (tiled_mxfp4_layer,),
+    mxfp4.INTERLEAVED_EXPERTS: (interleaved_mxfp4_layer,),
+}
 
 
 def random_table(scratch: Scratch, *, tokens: int, experts: int, top_k: int) -> dict[str, Any]:
@@ -125,13 +161,12 @@ def try_mxfp4_moe_block(
     experts: int,
     routing: Routing,
     by_token_id: bool,
-    is_tiled: bool,
+    layout: str,
 ) -> list[Tensor]:
-    """The same batches. Humming's get both kinds of factors, as only a checkpoint settles which."""
-    results, sizes = list[Tensor](), {"hidden": hidden, "width": width, "experts": experts}
-    packed = (mxfp4_layer(scratch, by_output=by_output, **sizes) for by_output in (False, True))
-    for layer in [tiled_mxfp4_layer(scratch, **sizes)] if is_tiled else packed:
-        given = tried_batch(scratch, layer)
+    """The same batches."""
+    results = list[Tensor]()
+    for draw in _MXFP4_LAYERS[layout]:
+        given = tried_batch(scratch, draw(scratch, hidden=hidden, width=width, experts=experts))
         if by_token_id:
             tokens = len(given["x"])
             given |= random_table(scratch, tokens=tokens, experts=experts, top_k=routing.top_k)
@@ -145,8 +180,8 @@ def _int4_trial(hidden: int, block: layers.Mlp) -> Trial:
 
 
 def _mxfp4_trial(hidden: int, block: layers.Mlp) -> Trial:
-    is_tiled = any(projection.gemm == mxfp4.TILED_EXPERTS for projection in block.projections)
-    shapes = hidden, block.width, block.experts, block.routing, block.by_token_id, is_tiled
+    layout = block.projections[0].gemm
+    shapes = hidden, block.width, block.experts, block.routing, block.by_token_id, layout
     return Trial(op.MXFP4_OP, "bfloat16", try_mxfp4_moe_block, shapes, heavy=True)
 
 
@@ -154,10 +189,15 @@ def every_kernel(gpu: Gpu) -> Iterator[Trial]:
     """The trials of `mlafuse check`: Kimi-K2.5, V4-Flash and V4-Pro, at their hidden sizes."""
     if gpu.architecture == ARCHITECTURE:
         yield _int4_trial(7168, layers.Mlp(256, (), experts=384, routing=_KIMI))
-        yield _mxfp4_trial(4096, layers.Mlp(256, (), experts=256, routing=_V4, by_token_id=True))
-        yield _mxfp4_trial(7168, layers.Mlp(128, (), experts=384, routing=_V4))
-        tiled = layers.Projection("experts", gemm=mxfp4.TILED_EXPERTS)
-        yield _mxfp4_trial(4096, layers.Mlp(128, (tiled,), experts=256, routing=_V4))
+        for layout, hidden, width, experts, by_token_id in (
+            (mxfp4.PACKED_EXPERTS, 4096, 256, 256, True),
+            (mxfp4.PACKED_EXPERTS, 7168, 128, 384, False),
+            (mxfp4.TILED_EXPERTS, 4096, 128, 256, False),
+            (mxfp4.INTERLEAVED_EXPERTS, 4096, 128, 256, False),
+        ):
+            routed = (layers.Projection("experts", gemm=layout),)
+            block = layers.Mlp(width, routed, experts=experts, routing=_V4, by_token_id=by_token_id)
+            yield _mxfp4_trial(hidden, block)
 
 
 def of_layer(plan: Plan, planned: LayerPlan) -> Iterator[tuple[str, Trial]]:

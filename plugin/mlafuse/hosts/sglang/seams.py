@@ -399,6 +399,7 @@ _MLP_SEAMS = [
             f"{_MOE}.fused_moe_triton.layer": methods_of(
                 "FusedMoE", "forward", "forward_impl", "run_moe_core"
             ),
+            "sglang.srt.layers.logits_processor": ["get_in_autotune_dummy_run"],
             f"{_MOE}.moe_runner.triton": ["fused_experts_none_to_triton"],
             f"{_QUANT}.fp8": methods_of("Fp8MoEMethod", "apply", "get_triton_quant_info"),
             f"{_QUANT}.mxfp4_flashinfer_trtllm_moe": ["maybe_fuse_routed_scale_and_shared_add"],

@@ -17,6 +17,13 @@ _ROPE = {
     ],
 }
 _MOE, _QUANT = "sglang.srt.layers.moe", "sglang.srt.layers.quantization"
+_AROUND_THE_EXPERTS = {
+    "sglang.srt.models.deepseek_v2": ["MoEOutput", "MergedMoEOutput"],
+    "sglang.srt.models.deepseek_common.moe_transport": ["MoeFinalize"],
+    f"{_MODEL}_boundary": ["MoeTransport.prepare_output"],
+    f"{_MOE}.hash_topk": methods_of("HashTopK", "forward", "routing_inputs"),
+    f"{_MOE}.topk": ["biased_topk_jit_kernel_impl"],
+}
 _PAGES = {f"{_KERNELS}.attention.dsv4.kv_layout": ["KVLayout"]}
 
 
@@ -111,11 +118,7 @@ SEAMS = [
     Seam(
         frozenset({Fusion.MXFP4_MOE_BLOCK}),
         {
-            "sglang.srt.models.deepseek_v2": ["MoEOutput", "MergedMoEOutput"],
-            "sglang.srt.models.deepseek_common.moe_transport": ["MoeFinalize"],
-            f"{_MODEL}_boundary": ["MoeTransport.prepare_output"],
-            f"{_MOE}.hash_topk": methods_of("HashTopK", "forward", "routing_inputs"),
-            f"{_MOE}.topk": ["biased_topk_jit_kernel_impl"],
+            **_AROUND_THE_EXPERTS,
             f"{_MOE}.moe_runner.marlin": ["fused_experts_none_to_marlin"],
             f"{_MOE}.fused_moe_triton.fused_marlin_moe": ["fused_marlin_moe", "swiglu_limit_func"],
             f"{_QUANT}.mxfp4_marlin_moe": [
@@ -129,5 +132,15 @@ SEAMS = [
             f"{_QUANT}.marlin_utils": ["marlin_permute_scales", "get_scale_perms"],
         },
         scope="Mxfp4MarlinMoEMethod",
+    ),
+    # The layout itself is FlashInfer's, and so is left to the proof.
+    Seam(
+        frozenset({Fusion.MXFP4_MOE_BLOCK}),
+        {
+            **_AROUND_THE_EXPERTS,
+            f"{_MOE}.moe_runner.flashinfer_cutlass": ["_fused_experts_flashinfer_mxfp4_cutlass"],
+            f"{_QUANT}.mxfp4_flashinfer_cutlass_moe": ["Mxfp4FlashinferCutlassMoEMethod"],
+        },
+        scope="Mxfp4FlashinferCutlassMoEMethod",
     ),
 ]

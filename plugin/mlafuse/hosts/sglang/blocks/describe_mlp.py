@@ -8,14 +8,14 @@ from sglang.srt.layers.moe import topk
 from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
 from sglang.srt.runtime_context import get_platform
 
-from mlafuse.formats import Quant, int4
+from mlafuse.formats import Quant, int4, mxfp4
 from mlafuse.formats.moe import BLOCK, Routing, Scoring
 from mlafuse.fusions import OF_EXPERTS, Fusion
 from mlafuse.hosts.sglang.blocks import linears
 from mlafuse.hosts.sglang.blocks.mlp import FusedMlp, FusedMoe
 from mlafuse.hosts.sglang.foreign import replaced, watched
 from mlafuse.hosts.sglang.rules.launch import block_fp8_experts
-from mlafuse.hosts.sglang.rules.windowed import MARLIN_EXPERTS
+from mlafuse.hosts.sglang.rules.windowed import FLASHINFER_EXPERTS, MARLIN_EXPERTS
 from mlafuse.model.layer import Mlp, Projection
 from mlafuse.model.obstacles import Obstacle
 
@@ -104,6 +104,11 @@ def _routed(experts: Any) -> Projection:
     method, block = experts.quant_method, [BLOCK, BLOCK]
     if type(method).__name__ == "Mxfp4MarlinMoEMethod":
         return MARLIN_EXPERTS
+    # For FP8 activations, FlashInfer has other layouts.
+    if type(method).__name__ == "Mxfp4FlashinferCutlassMoEMethod" and not (
+        method._use_sm90_humming or method._use_mxfp8_act_scaling
+    ):
+        return FLASHINFER_EXPERTS
     plain = (
         type(method).__name__ == "Fp8MoEMethod"
         and not (method.use_mxfp8 or method.is_fp4_expert or method.use_marlin)
@@ -166,10 +171,14 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
     if block.moe_ep_size > 1 or block._enable_a2a_moe or topk.is_expert_remapping_enabled():
         return
     is_int4, bias = _is_tiled_int4(experts), gate.e_score_correction_bias
-    is_tiled = is_int4 or mlp.projections[0] == MARLIN_EXPERTS
     down = experts.w2_weight_packed if is_int4 else experts.w2_weight
     tiles = mlp.width // int4.TILE_INPUTS, 2 * hidden_size
-    shape = tiles if is_tiled else (hidden_size, mlp.width)
+    of_4_bits = {
+        int4.TILED_EXPERTS: tiles,
+        mxfp4.TILED_EXPERTS: tiles,
+        mxfp4.INTERLEAVED_EXPERTS: (hidden_size, mlp.width // 2),
+    }.get(mlp.projections[0].gemm)
+    shape = of_4_bits or (hidden_size, mlp.width)
     clamps = config.gemm1_alpha, config.gemm1_beta, config.gemm1_clamp_limit
     faults = {
         f"{type(experts).__name__} is not a class that mlafuse hooks": (
@@ -184,7 +193,7 @@ def _moe_faults(block: Any, hidden_size: int, mlp: Mlp, dtype: torch.dtype) -> I
         "the shared expert is not a single one, split as the others are": (
             block.num_fused_shared_experts > 1 or block._shared_expert_tp1
         ),
-        "the shared expert is one more of the 4-bit experts": is_tiled and held > mlp.experts,
+        "the shared expert is one more of the 4-bit experts": of_4_bits and held > mlp.experts,
         "the shared expert overlaps the experts' combine": block._fuse_shared_experts_inside_sbo,
         "the experts' steps differ from DeepSeek-V3's": config.activation != "silu"
         or not config.is_gated

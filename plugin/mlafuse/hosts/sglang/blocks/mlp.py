@@ -8,6 +8,7 @@ import torch
 from sglang.srt.distributed.device_communicators.pynccl_allocator import use_symmetric_memory
 from sglang.srt.eplb import expert_distribution
 from sglang.srt.layers.dp_attention import is_allocation_symmetric
+from sglang.srt.layers.logits_processor import get_in_autotune_dummy_run
 from sglang.srt.layers.moe import topk
 from sglang.srt.models import deepseek_v2
 from sglang.srt.models.deepseek_v2 import DeepseekV2MLP, DeepseekV2MoE
@@ -72,12 +73,21 @@ def _int4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]
 
 def _mxfp4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
     layer = block.experts
-    experts = ops.TiledMxfp4Experts(
-        gate_up=layer.w13_weight,
-        gate_up_scale=layer.w13_weight_scale,
-        down=layer.w2_weight,
-        down_scale=layer.w2_weight_scale,
-    )
+    experts: ops.TiledMxfp4Experts | ops.InterleavedMxfp4Experts
+    if block.mlafuse_layout == mxfp4.TILED_EXPERTS:
+        experts = ops.TiledMxfp4Experts(
+            gate_up=layer.w13_weight,
+            gate_up_scale=layer.w13_weight_scale,
+            down=layer.w2_weight,
+            down_scale=layer.w2_weight_scale,
+        )
+    else:
+        experts = ops.InterleavedMxfp4Experts(
+            gate_up=layer.w13_weight,
+            gate_up_scale=layer.w13_weight_scale_inv.flatten(2),
+            down=layer.w2_weight,
+            down_scale=layer.w2_weight_scale_inv.flatten(2),
+        )
     shared = block.shared_experts and _weights_of(block.shared_experts)
     limit = layer.moe_runner_config.swiglu_limit
     return ops.mxfp4_moe_block(x, experts=experts, shared=shared, swiglu_limit=limit, **choosing)
@@ -116,7 +126,10 @@ class FusedMoe(DeepseekV2MoE):
         return super().forward_normal_dual_stream(hidden_states, *args, **options)
 
     def _fuses(self, x: Tensor, options: dict[str, Any]) -> bool:
-        return _is_small(x, self.mlafuse_whole.max_tokens) and not any(map(options.get, _SPECIAL))
+        """FlashInfer tunes its experts for all batch sizes in one pass, which may be small."""
+        if not _is_small(x, self.mlafuse_whole.max_tokens) or get_in_autotune_dummy_run():
+            return False
+        return not any(map(options.get, _SPECIAL))
 
     def _fused(self, x: Tensor, options: dict[str, Any]) -> Any:
         chooser = self.topk
@@ -162,8 +175,11 @@ class FusedMlp(DeepseekV2MLP):
 def fuse_moe(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
     """Send small batches through the MoE block that `plan` has on, if any."""
     whole = next((block for fusion, block in _WHOLE_BLOCKS.items() if plan.has(fusion)), None)
-    if whole and plan.layer.mlp:
-        edits.set(decoder.mlp, mlafuse_whole=whole, mlafuse_routing=plan.layer.mlp.routing)
+    if whole and (mlp := plan.layer.mlp):
+        layout = mlp.projections[0].gemm
+        edits.set(
+            decoder.mlp, mlafuse_whole=whole, mlafuse_routing=mlp.routing, mlafuse_layout=layout
+        )
         edits.set_class(decoder.mlp, FusedMoe)
 
 

@@ -35,11 +35,10 @@ FUSIONS = specs(
     Fusion.GROUPED_OUTPUT,
     Fusion.MOE_BLOCK,
     Fusion.INT4_MOE_BLOCK,
+    Fusion.MXFP4_MOE_BLOCK,
     Fusion.DENSE_MLP,
     Fusion.MOE_NORM_QUANT,
 )
-# Only its kernel for Humming's packing has run on a GPU, and here the experts are Marlin's.
-FUSIONS += (replace(Fusion.MXFP4_MOE_BLOCK.spec, has_run=False),)
 NORMS = frozenset({Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT})
 # `store_kv` only swaps the pool's writer for one with the same bytes, whoever calls it.
 ALL_BUT_STORE = frozenset(Fusion) - {Fusion.STORE_KV}
@@ -122,7 +121,7 @@ def launch(features: Iterable[Feature], aiter: bool, aiter_input_norm: bool) -> 
         obstacles=obstacles,
         left_to_aiter=left_to_aiter,
         readable_gemms=_READABLE_GEMMS,
-        mxfp4_experts=mxfp4.TILED_EXPERTS,
+        mxfp4_layouts=(mxfp4.INTERLEAVED_EXPERTS, mxfp4.TILED_EXPERTS),
     )
 
 

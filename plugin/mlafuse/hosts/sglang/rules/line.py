@@ -34,6 +34,7 @@ OPTIONS: dict[str, tuple[Any, ...]] = {
     "prefill_context_parallel_size": (int, "--attn-cp-size", "--attention-context-parallel-size"),
     "linear_backend": (str.lower, "--fp8-gemm-backend"),
     "moe_backend": (str.lower, "--moe-runner-backend"),
+    "mxfp4_moe_precision": (str, "--flashinfer-mxfp4-moe-precision"),
     "enable_dbo": (bool, "--enable-two-batch-overlap"),
     "batch_invariant": (bool, "--enable-deterministic-inference"),
     **{name: (bool, flag_of(name)) for name in ("enable_lora", "enable_hisparse")},

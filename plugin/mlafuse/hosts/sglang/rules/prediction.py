@@ -191,7 +191,12 @@ class Sglang(Prediction):
         return backend not in _NOT_MARLIN
 
     def mxfp4_experts(self, width: int) -> Projection | None:
-        return windowed.MARLIN_EXPERTS if self.options.moe_backend == "marlin" else None
+        backend = self.options.moe_backend
+        if backend == "auto" and self.options.moe_a2a_backend == "none":
+            backend = "flashinfer_mxfp4"
+        if backend == "flashinfer_mxfp4" and self.options.mxfp4_moe_precision != "fp8":
+            return windowed.FLASHINFER_EXPERTS
+        return windowed.MARLIN_EXPERTS if backend == "marlin" else None
 
     def fuses_shared_expert(self) -> bool:
         experts = self.model.config["n_routed_experts"].value

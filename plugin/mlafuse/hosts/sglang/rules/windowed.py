@@ -13,6 +13,7 @@ ARCHITECTURE = "sm90"  # Elsewhere SGLang has other weights, kernels and cache l
 BACKEND = "dsv4"
 CACHE = Cache(PageLayout.DS_V4, "FlashMLA reads FP8 rows with their scales")
 MARLIN_EXPERTS = Projection("experts", Quant.NONE, mxfp4.TILED_EXPERTS)
+FLASHINFER_EXPERTS = Projection("experts", Quant.NONE, mxfp4.INTERLEAVED_EXPERTS)
 FP8_WO_A = "SGLANG_OPT_FP8_WO_A_GEMM"
 WIDENED_WO_A = only(Fusion.GROUPED_OUTPUT, f"SGLang widens wo_a to 16 bits, unless {FP8_WO_A}=1")
 
