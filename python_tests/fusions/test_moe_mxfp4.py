@@ -40,9 +40,9 @@ V4 = Routing(top_k=6, scale=1.5, scoring=Scoring.SQRT_SOFTPLUS)
 FLASH, PRO = {"hidden": 4096, "experts": 256}, {"hidden": 7168, "experts": 384}
 ROUNDING = 0.004  # of the activations and of the result, to bfloat16
 LAYOUTS = {
-    "humming": trial.mxfp4_layer,
-    "marlin": trial.tiled_mxfp4_layer,
-    "flashinfer": trial.interleaved_mxfp4_layer,
+    "humming": Mxfp4Experts,
+    "marlin": TiledMxfp4Experts,
+    "flashinfer": InterleavedMxfp4Experts,
 }
 
 
@@ -59,7 +59,8 @@ def inputs(
     **factors,
 ):
     scratch = Scratch(device, torch.bfloat16, torch.float8_e4m3fn)
-    given = LAYOUTS[layout](scratch, hidden=hidden, width=width, experts=experts, **factors)
+    sizes = {"hidden": hidden, "width": width, "experts": experts}
+    given = trial.mxfp4_layer(scratch, kind=LAYOUTS[layout], **sizes, **factors)
     if by_id:
         given |= trial.random_table(scratch, tokens=tokens, experts=experts, top_k=top_k)
     x = random_tokens(scratch, tokens, hidden)

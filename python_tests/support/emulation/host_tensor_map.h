@@ -24,8 +24,11 @@ class TensorMap {
     for (uint32_t n = 0; n < box[0] * box[1]; ++n, next += piece_bytes) {
       const uint64_t offset = (i + n % box[0]) * strides[0] + (j + n / box[0]) * strides[1];
       const uint8_t* from = static_cast<uint8_t*>(data) + offset + k * strides[2];
-      if (!is_swizzled) barrier.tma_stream(next, from, piece_bytes);
-      for (uint32_t part = 0; is_swizzled && part < piece_bytes / 16; ++part) {
+      if (!is_swizzled) {
+        barrier.tma_stream(next, from, piece_bytes);
+        continue;
+      }
+      for (uint32_t part = 0; part < piece_bytes / 16; ++part) {
         const uint32_t line = shared_address(next) / 128;
         barrier.tma_stream(next + (part ^ line % (piece_bytes / 16)) * 16, from + part * 16, 16);
       }

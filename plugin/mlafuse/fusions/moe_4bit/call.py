@@ -99,25 +99,32 @@ def check_int4(
             expect(f"shared.{part}", getattr(shared, part), (outputs, inputs), (x.dtype,), device)
 
 
-def _mxfp4_sizes(routed: AnyMxfp4Experts, *, outputs: int, inputs: int) -> list[tuple[int, int]]:
-    """Of one expert's matrix, and of its scales."""
+class Stored(NamedTuple):
+    """How one expert's MXFP4 matrix lies: the dtype and size of its codes, and its scales' size."""
+
+    dtype: torch.dtype
+    codes: tuple[int, int]
+    scales: tuple[int, int]
+
+
+def stored_as(kind: type[AnyMxfp4Experts], *, outputs: int, inputs: int) -> Stored:
+    """A matrix of `outputs` by `inputs` among experts of this `kind`."""
     groups = inputs // mxfp4.GROUP
-    if isinstance(routed, InterleavedMxfp4Experts):
+    if issubclass(kind, InterleavedMxfp4Experts):
         together = mxfp4.SCALE_BLOCK_OUTPUTS
-        return [(outputs, inputs // 2), (outputs // together, together * groups)]
-    row_inputs = int4.TILE_INPUTS if isinstance(routed, TiledMxfp4Experts) else mxfp4.TILE_INPUTS
-    return [(inputs // row_inputs, row_inputs // 8 * outputs), (groups, outputs)]
+        return Stored(torch.uint8, (outputs, inputs // 2), (outputs // together, together * groups))
+    row_inputs = int4.TILE_INPUTS if issubclass(kind, TiledMxfp4Experts) else mxfp4.TILE_INPUTS
+    return Stored(torch.int32, (inputs // row_inputs, row_inputs // 8 * outputs), (groups, outputs))
 
 
 def check_mxfp4(routed: AnyMxfp4Experts, *, x: Tensor, width: int, experts: int) -> None:
     """Vet MXFP4 experts."""
     device, sizes = x.device, _sizes(hidden=x.shape[1], width=width, step=MXFP4_WIDTH_STEP)
-    dtype = torch.uint8 if isinstance(routed, InterleavedMxfp4Experts) else torch.int32
     for part, (outputs, inputs) in sizes.items():
         codes, scales = getattr(routed, part), getattr(routed, f"{part}_scale")
-        of_codes, of_scales = _mxfp4_sizes(routed, outputs=outputs, inputs=inputs)
-        expect(f"experts.{part}", codes, (experts, *of_codes), (dtype,), device)
-        expect(f"experts.{part}_scale", scales, (experts, *of_scales), UE8M0, device)
+        stored = stored_as(type(routed), outputs=outputs, inputs=inputs)
+        expect(f"experts.{part}", codes, (experts, *stored.codes), (stored.dtype,), device)
+        expect(f"experts.{part}_scale", scales, (experts, *stored.scales), UE8M0, device)
         if not isinstance(routed, Mxfp4Experts):
             continue
         factor = getattr(routed, f"{part}_factor")

@@ -146,7 +146,7 @@ def _build_int4(
     given = [part for part in (shared_gate_up, shared_down) if part is not None]
     routed = Mlp(gate_up, gate_up_scale, down, down_scale)
     shared = PlainMlp(*given) if given else None
-    width = _width(down_scale, int4.GROUP)
+    width = _rows(down_scale) * int4.GROUP
     check_int4(routed, shared, x=x, width=width, experts=count_experts(x, router))
     chooser = new_router(x, router, bias, routing, is_padding=is_padding, real_tokens=real_tokens)
     call = Block(x, chooser, routed=routed, shared=shared, width=width, out=x.new_empty(x.shape))
@@ -181,14 +181,13 @@ def _build_mxfp4(
     real_tokens: Tensor | None,
 ) -> Built:
     routed: AnyMxfp4Experts
-    width = _width(down_scale, mxfp4.GROUP)
     if is_interleaved:
         routed = InterleavedMxfp4Experts(gate_up, gate_up_scale, down, down_scale)
-        width = gate_up.shape[1] // 2 if gate_up.dim() > 1 else 0
     elif gate_up_factor is None or down_factor is None:
         routed = TiledMxfp4Experts(gate_up, gate_up_scale, down, down_scale)
     else:
         routed = Mxfp4Experts(gate_up, gate_up_scale, gate_up_factor, down, down_scale, down_factor)
+    width = _rows(gate_up) // 2 if is_interleaved else _rows(down_scale) * mxfp4.GROUP
     check_mxfp4(routed, x=x, width=width, experts=count_experts(x, router))
     parts = shared_gate_up, shared_gate_up_scale, shared_down, shared_down_scale
     shared = shared_expert(*parts, x=x, width=width)
@@ -209,8 +208,9 @@ def _build_mxfp4(
     return Built(call, size=x.shape[0], result=(out, chooser.ids))
 
 
-def _width(down_scale: Tensor, group: int) -> int:
-    return down_scale.shape[1] * group if down_scale.dim() > 1 else 0
+def _rows(of_experts: Tensor) -> int:
+    """Of one expert's part, in a tensor that is yet to be vetted."""
+    return of_experts.shape[1] if of_experts.dim() > 1 else 0
 
 
 def _by_id(tid2eid: Tensor | None, input_ids: Tensor | None) -> ExpertsById | None:

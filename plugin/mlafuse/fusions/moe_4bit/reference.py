@@ -46,6 +46,12 @@ def _magnitudes(codes: Tensor) -> Tensor:
     return torch.where(exponents > 0, (2 + mantissas) << exponents, 2 * mantissas) / 4
 
 
+def _scaled(codes: Tensor, exponents: Tensor) -> Tensor:
+    """[outputs, inputs] from e2m1 codes [outputs, groups, 32] and each group's e8m0 exponent."""
+    values = torch.where(codes > 7, -1, 1) * _magnitudes(codes)
+    return (values * (exponents - 127.0).exp2()).flatten(1)
+
+
 def widened_int4(tiles: Tensor, scales: Tensor) -> Tensor:
     """One expert's matrix [outputs, inputs] in float32."""
     return ((_untiled(tiles) - int4.ZERO) * _by_output(scales)).flatten(1)
@@ -53,9 +59,8 @@ def widened_int4(tiles: Tensor, scales: Tensor) -> Tensor:
 
 def widened_tiled_mxfp4(tiles: Tensor, scales: Tensor) -> Tensor:
     """The same from MXFP4. Of each four scales in a row, Marlin swaps the middle two."""
-    codes, exponents = _untiled(tiles), scales.view(torch.uint8).unflatten(1, (-1, 2, 2)).mT
-    values = torch.where(codes > 7, -1, 1) * _magnitudes(codes)
-    return (values * (_by_output(exponents.flatten(1)) - 127).exp2()).flatten(1)
+    exponents = scales.view(torch.uint8).unflatten(1, (-1, 2, 2)).mT
+    return _scaled(_untiled(tiles), _by_output(exponents.flatten(1)))
 
 
 def widened_interleaved_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
@@ -70,12 +75,11 @@ def widened_interleaved_mxfp4(codes: Tensor, scales: Tensor) -> Tensor:
     later, lower, band, half, quad, group, pair, odd = range(8)
     found = pairs.view(2, 2, len(codes) // 16, 2, 8, -1, 4, 2)
     found = found.permute(band, lower, quad, group, half, later, pair, odd)
-    values = torch.where(found > 7, -1, 1) * _magnitudes(found)
     # A block of scales has 4 groups of 64 outputs: for each of a band's rows, those of every band.
     tile, block, row, band, group = range(5)
     exponents = scales.view(torch.uint8).unflatten(1, (-1, 16, 4, 4))
     exponents = exponents.permute(tile, band, row, block, group).reshape(len(codes), -1, 1)
-    return (values.reshape(len(codes), -1, mxfp4.GROUP) * (exponents - 127.0).exp2()).flatten(1)
+    return _scaled(found.reshape(len(codes), -1, mxfp4.GROUP), exponents)
 
 
 def widened_mxfp4(words: Tensor, scales: Tensor, factor: Tensor) -> Tensor:

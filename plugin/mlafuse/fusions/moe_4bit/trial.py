@@ -1,8 +1,7 @@
 """How `int4_moe_block` and `mxfp4_moe_block` are tried."""
 
 import math
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,10 +13,12 @@ from mlafuse.fusions.moe.call import Mlp
 from mlafuse.fusions.moe.trial import overlapping, random_mlp, random_router, tried_batch
 from mlafuse.fusions.moe_4bit import op
 from mlafuse.fusions.moe_4bit.call import (
+    AnyMxfp4Experts,
     InterleavedMxfp4Experts,
     Mxfp4Experts,
     PlainMlp,
     TiledMxfp4Experts,
+    stored_as,
 )
 from mlafuse.fusions.moe_4bit.spec import INT4_MOE_BLOCK, MXFP4_MOE_BLOCK
 from mlafuse.hardware import Gpu
@@ -54,11 +55,6 @@ def _exponents(scratch: Scratch, experts: int, rows: int, columns: int, *, least
     return overlapping(draw, experts, rows, columns)
 
 
-def _least_exponent(inputs: int) -> int:
-    """Of a checkpoint's scales, so that the weights keep the size of their input."""
-    return 128 - round(math.log2(_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5))
-
-
 def int4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
     """The weights that `int4_moe_block` takes, by name. They keep the size of their input."""
     tensors = list[Tensor]()
@@ -78,61 +74,37 @@ def int4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> di
 
 
 def mxfp4_layer(
-    scratch: Scratch, *, hidden: int, width: int, experts: int, by_output: bool = False
+    scratch: Scratch,
+    *,
+    hidden: int,
+    width: int,
+    experts: int,
+    kind: type[AnyMxfp4Experts] = Mxfp4Experts,
+    by_output: bool = False,
 ) -> dict[str, Any]:
-    """The same for `mxfp4_moe_block`, with a factor for each expert or else `by_output`."""
+    """The same for `mxfp4_moe_block`. Humming's factors are by expert, or else `by_output`."""
     tensors = list[Tensor]()
     for outputs, inputs in (2 * width, hidden), (hidden, width):
-        draws = scratch.random(experts, *[outputs] * by_output, dtype=torch.float32)
-        factor = (0.5 + draws.abs() / 2) / (_MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5)
-        tensors += (
-            _words(scratch, experts, inputs // mxfp4.TILE_INPUTS, 8 * outputs),
-            _exponents(scratch, experts, inputs // mxfp4.GROUP, outputs, least=1),
-            factor.bfloat16() if by_output else factor,
-        )
+        # Unscaled, a product's spread is this. Humming's factor undoes it, and others' scales do.
+        spread = _MXFP4_SPREAD * _SCALE_SPREAD * inputs**0.5
+        least, factors = 128 - round(math.log2(spread)), []
+        if kind is Mxfp4Experts:
+            draws = scratch.random(experts, *[outputs] * by_output, dtype=torch.float32)
+            factor = (0.5 + draws.abs() / 2) / spread
+            least, factors = 1, [factor.bfloat16() if by_output else factor]
+        dtype, (rows, columns), of_scales = stored_as(kind, outputs=outputs, inputs=inputs)
+        codes = _words(scratch, experts, rows, columns * dtype.itemsize // 4).view(dtype)
+        tensors += codes, _exponents(scratch, experts, *of_scales, least=least), *factors
     return random_router(scratch, hidden=hidden, experts=experts) | {
-        "experts": Mxfp4Experts(*tensors),
+        "experts": kind(*tensors),
         "shared": random_mlp(scratch, hidden=hidden, width=width),
     }
 
 
-def tiled_mxfp4_layer(scratch: Scratch, *, hidden: int, width: int, experts: int) -> dict[str, Any]:
-    """The same in Marlin's tiles."""
-    tensors = list[Tensor]()
-    for outputs, inputs in (2 * width, hidden), (hidden, width):
-        least = _least_exponent(inputs)
-        tensors += (
-            _words(scratch, experts, inputs // int4.TILE_INPUTS, 2 * outputs),
-            _exponents(scratch, experts, inputs // mxfp4.GROUP, outputs, least=least),
-        )
-    return random_router(scratch, hidden=hidden, experts=experts) | {
-        "experts": TiledMxfp4Experts(*tensors),
-        "shared": random_mlp(scratch, hidden=hidden, width=width),
-    }
-
-
-def interleaved_mxfp4_layer(
-    scratch: Scratch, *, hidden: int, width: int, experts: int
-) -> dict[str, Any]:
-    """The same in FlashInfer's layout."""
-    tensors, together = list[Tensor](), mxfp4.SCALE_BLOCK_OUTPUTS
-    for outputs, inputs in (2 * width, hidden), (hidden, width):
-        of_scales = outputs // together, together * inputs // mxfp4.GROUP
-        tensors += (
-            _words(scratch, experts, outputs, inputs // 8).view(torch.uint8),
-            _exponents(scratch, experts, *of_scales, least=_least_exponent(inputs)),
-        )
-    return random_router(scratch, hidden=hidden, experts=experts) | {
-        "experts": InterleavedMxfp4Experts(*tensors),
-        "shared": random_mlp(scratch, hidden=hidden, width=width),
-    }
-
-
-# Humming's layers get both kinds of factors, as only a checkpoint settles which.
-_MXFP4_LAYERS: dict[str, tuple[Callable[..., dict[str, Any]], ...]] = {
-    mxfp4.PACKED_EXPERTS: (mxfp4_layer, partial(mxfp4_layer, by_output=True)),
-    mxfp4.TILED_EXPERTS: (tiled_mxfp4_layer,),
-    mxfp4.INTERLEAVED_EXPERTS: (interleaved_mxfp4_layer,),
+MXFP4_KINDS: dict[str, type[AnyMxfp4Experts]] = {
+    mxfp4.PACKED_EXPERTS: Mxfp4Experts,
+    mxfp4.TILED_EXPERTS: TiledMxfp4Experts,
+    mxfp4.INTERLEAVED_EXPERTS: InterleavedMxfp4Experts,
 }
 
 
@@ -164,9 +136,13 @@ def try_mxfp4_moe_block(
     layout: str,
 ) -> list[Tensor]:
     """The same batches."""
-    results = list[Tensor]()
-    for draw in _MXFP4_LAYERS[layout]:
-        given = tried_batch(scratch, draw(scratch, hidden=hidden, width=width, experts=experts))
+    results, kind = list[Tensor](), MXFP4_KINDS[layout]
+    # Humming's layers get both kinds of factors, as only a checkpoint settles which.
+    for by_output in (False, True) if kind is Mxfp4Experts else (False,):
+        layer = mxfp4_layer(
+            scratch, hidden=hidden, width=width, experts=experts, kind=kind, by_output=by_output
+        )
+        given = tried_batch(scratch, layer)
         if by_token_id:
             tokens = len(given["x"])
             given |= random_table(scratch, tokens=tokens, experts=experts, top_k=routing.top_k)

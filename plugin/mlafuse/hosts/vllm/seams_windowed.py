@@ -1,7 +1,7 @@
 """The code of vLLM that the hooks in DeepSeek-V4's layers rest on. seams.py has the rules."""
 
 from mlafuse.fusions import WINDOWED, Fusion
-from mlafuse.hosts.seams import Seam
+from mlafuse.hosts.seams import Seam, methods_of
 from mlafuse.hosts.vllm.rules.windowed import ATTENTION, DECODER, PACKAGE
 
 _V4 = "vllm.models.deepseek_v4"
@@ -43,15 +43,10 @@ SEAMS = [
         *(Fusion.WINDOW_PROJECTIONS, Fusion.INPUT_NORM_QUANT, Fusion.Q_NORM_QUANT),
         code={
             f"{_V4}.attention": [
-                *(f"{_BASE}.{method}" for method in _PROLOGUE),
-                *(
-                    f"DeepseekV4Indexer.{name}"
-                    for name in ("forward", "_wq_b_proj", "_q_rope_quant")
-                ),
+                *methods_of(_BASE, *_PROLOGUE),
+                *methods_of("DeepseekV4Indexer", "forward", "_wq_b_proj", "_q_rope_quant"),
             ],
-            f"{PACKAGE}.flashmla": [
-                f"{ATTENTION}.{method}" for method in (*_PROLOGUE, "forward_mqa")
-            ],
+            f"{PACKAGE}.flashmla": methods_of(ATTENTION, *_PROLOGUE, "forward_mqa"),
             f"{_V4}.compressor": ["DeepseekV4CompressorKVScoreLinear"],
             f"{_OPS}.fused_indexer_q": ["fused_indexer_q_rope_quant"],
             "vllm.models.common.ops.fused_qk_rmsnorm": ["fused_q_kv_rmsnorm"],

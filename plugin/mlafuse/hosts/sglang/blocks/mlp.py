@@ -72,9 +72,9 @@ def _int4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]
 
 
 def _mxfp4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor]:
-    layer = block.experts
+    layer, described = block.experts, block.mlafuse_block
     experts: ops.TiledMxfp4Experts | ops.InterleavedMxfp4Experts
-    if block.mlafuse_layout == mxfp4.TILED_EXPERTS:
+    if described.projections[0].gemm == mxfp4.TILED_EXPERTS:
         experts = ops.TiledMxfp4Experts(
             gate_up=layer.w13_weight,
             gate_up_scale=layer.w13_weight_scale,
@@ -89,7 +89,7 @@ def _mxfp4_block(block: Any, x: Tensor, **choosing: Any) -> tuple[Tensor, Tensor
             down_scale=layer.w2_weight_scale_inv.flatten(2),
         )
     shared = block.shared_experts and _weights_of(block.shared_experts)
-    limit = layer.moe_runner_config.swiglu_limit
+    limit = described.swiglu_limit
     return ops.mxfp4_moe_block(x, experts=experts, shared=shared, swiglu_limit=limit, **choosing)
 
 
@@ -126,7 +126,7 @@ class FusedMoe(DeepseekV2MoE):
         return super().forward_normal_dual_stream(hidden_states, *args, **options)
 
     def _fuses(self, x: Tensor, options: dict[str, Any]) -> bool:
-        """FlashInfer tunes its experts for all batch sizes in one pass, which may be small."""
+        # FlashInfer tunes its experts for all batch sizes in one pass, which may be small.
         if not _is_small(x, self.mlafuse_whole.max_tokens) or get_in_autotune_dummy_run():
             return False
         return not any(map(options.get, _SPECIAL))
@@ -143,7 +143,7 @@ class FusedMoe(DeepseekV2MoE):
                 self,
                 x,
                 router=self.gate.weight,
-                routing=self.mlafuse_routing,
+                routing=self.mlafuse_block.routing,
                 real_tokens=real_tokens,
                 **choosing,
             )
@@ -175,11 +175,8 @@ class FusedMlp(DeepseekV2MLP):
 def fuse_moe(decoder: Any, plan: LayerPlan, edits: Edits) -> None:
     """Send small batches through the MoE block that `plan` has on, if any."""
     whole = next((block for fusion, block in _WHOLE_BLOCKS.items() if plan.has(fusion)), None)
-    if whole and (mlp := plan.layer.mlp):
-        layout = mlp.projections[0].gemm
-        edits.set(
-            decoder.mlp, mlafuse_whole=whole, mlafuse_routing=mlp.routing, mlafuse_layout=layout
-        )
+    if whole and plan.layer.mlp:
+        edits.set(decoder.mlp, mlafuse_whole=whole, mlafuse_block=plan.layer.mlp)
         edits.set_class(decoder.mlp, FusedMoe)
 
 
